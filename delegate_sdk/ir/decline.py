@@ -1,0 +1,11 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Decline:
+    """Why a rule or a backend leaves something alone, in words that help its user. It is false in a test."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False

@@ -1,0 +1,47 @@
+"""How a method is called: its arguments' nesting, its state, and the conditions on its sizes."""
+
+from typing import Literal, NamedTuple
+
+from delegate_sdk.ir.dims import Dim
+
+Scalar = bool | int | float | str | None
+
+
+class Tree(NamedTuple):
+    """The nesting of an argument or a result.
+
+    A "tensor" leaf stands for the next graph input or output, and a "number" for a 0-d one that is a
+    Python number to the caller. A "constant" is `value`, which export baked in.
+    """
+
+    kind: Literal["tensor", "number", "constant", "tuple", "list", "dict", "ordered_dict", "namedtuple"]
+    children: tuple["Tree", ...] = ()
+    keys: tuple[Scalar, ...] = ()
+    value: Scalar = None
+
+    @property
+    def leaves(self) -> int:
+        return 1 if self.kind in ("tensor", "number") else sum(child.leaves for child in self.children)
+
+
+class Guard(NamedTuple):
+    """Sizes are acceptable only if `condition` is not zero."""
+
+    condition: Dim
+    text: str
+
+
+class Signature(NamedTuple):
+    """The graph's inputs are the arguments' leaves, then the state in `reads`.
+
+    Its outputs are the result's leaves, then the new state for `writes`, then the new contents of the
+    inputs whose indices are in `mutates`.
+    """
+
+    arguments: Tree  # a dict from parameter name to tree
+    positional: int  # how many of them may come by position
+    result: Tree
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    mutates: tuple[int, ...] = ()
+    guards: tuple[Guard, ...] = ()

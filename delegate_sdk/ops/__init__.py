@@ -1,0 +1,80 @@
+"""The core ops. Each is defined once: attributes, type rule, numpy meaning and, if it is big, expansion.
+
+`OPS` maps every op's name to its class, including those that are rows of a table, such as "relu" and "sum".
+"""
+
+from delegate_sdk.ops import rowwise
+from delegate_sdk.ops.attention import Attention
+from delegate_sdk.ops.conv import Conv, ConvTranspose
+from delegate_sdk.ops.creation import Arange, Size
+from delegate_sdk.ops.elementwise import Clamp, Convert, Elu, LeakyRelu, Where, elementwise
+from delegate_sdk.ops.fused import Fused, fuse, interpreter
+from delegate_sdk.ops.indexing import Gather, Index, IndexPut, Put, Take
+from delegate_sdk.ops.linear import DynamicLinear, Linear, MatMul, Weighted
+from delegate_sdk.ops.movement import Concat, Expand, Pad, Permute, Reshape, Slice, SliceUpdate
+from delegate_sdk.ops.norms import BatchNorm, LayerNorm, RmsNorm
+from delegate_sdk.ops.pooling import AdaptiveAvgPool, AvgPool, MaxPool, Resize
+from delegate_sdk.ops.quantization import (
+    ChooseQParams,
+    Dequantize,
+    DequantizeDynamic,
+    Quantize,
+    QuantizeDynamic,
+    Reinterpret,
+    Rescale,
+)
+from delegate_sdk.ops.reduction import CumSum, LogSoftmax, Softmax, reduce
+from delegate_sdk.ops.registry import OPS
+
+__all__ = [
+    "OPS",
+    "AdaptiveAvgPool",
+    "Arange",
+    "Attention",
+    "AvgPool",
+    "BatchNorm",
+    "ChooseQParams",
+    "Clamp",
+    "Concat",
+    "Conv",
+    "ConvTranspose",
+    "Convert",
+    "CumSum",
+    "Dequantize",
+    "DequantizeDynamic",
+    "DynamicLinear",
+    "Elu",
+    "Expand",
+    "Fused",
+    "Gather",
+    "Index",
+    "IndexPut",
+    "LayerNorm",
+    "LeakyRelu",
+    "Linear",
+    "LogSoftmax",
+    "MatMul",
+    "MaxPool",
+    "Pad",
+    "Permute",
+    "Put",
+    "Quantize",
+    "QuantizeDynamic",
+    "Reinterpret",
+    "Rescale",
+    "Reshape",
+    "Resize",
+    "RmsNorm",
+    "Size",
+    "Slice",
+    "SliceUpdate",
+    "Softmax",
+    "Take",
+    "Weighted",
+    "Where",
+    "elementwise",
+    "fuse",
+    "interpreter",
+    "reduce",
+    "rowwise",
+]

@@ -1,0 +1,136 @@
+"""Ops that read or write at positions computed at run time. An index out of range is an InputError."""
+
+from typing import Any
+
+import numpy as np
+
+from delegate_sdk.errors import InputError
+from delegate_sdk.ir.graph import Node
+from delegate_sdk.ir.op import Kernel, Op, to_stored
+from delegate_sdk.ir.types import Array, TensorType, broadcast_shapes, require, shapes_may_match
+from delegate_sdk.ops.movement import Update, along, resized
+from delegate_sdk.ops.registry import check_axes, common_dtype, register
+
+
+def checked(indices: Array, size: int, wrap: bool = False) -> Array:
+    """`indices`, once they are known to fit an axis of `size`; with `wrap`, negative ones count from its end."""
+    if indices.size:
+        for index in (int(indices.min()), int(indices.max())):
+            if not (-size if wrap else 0) <= index < size:
+                raise InputError(f"index {index} is out of range for an axis of size {size}")
+    return indices
+
+
+@register
+class Take(Op):
+    """x[:, ..., indices] on `axis`. An embedding is a take on axis 0."""
+
+    name = "take"
+    moves = True
+    axis: int = 0
+    wrap: bool = False
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        check_axes(x, self.axis)
+        common_dtype(indices, kinds="i")
+        return x.with_shape(resized(x.shape, self.axis, *indices.shape))
+
+    def evaluate(self, x: Array, indices: Array) -> Any:
+        return x[along(self.axis, checked(indices, x.shape[self.axis], self.wrap))]
+
+    def kernel(self, node: Node) -> Kernel:
+        table, quant = node.inputs[0].type, node.inputs[0].quant
+        if quant is None or node.output.quant == quant:
+            return super().kernel(node)
+
+        def run(codes: Array, indices: Array) -> list[Array]:  # dequantizes only the rows that are read
+            scale, zero_point = (
+                self.evaluate(np.broadcast_to(p, codes.shape), indices) if p.ndim else p for p in spread
+            )
+            rows = self.evaluate(codes, indices).astype(np.float32)
+            return [to_stored((rows - zero_point.astype(np.float32)) * scale, node.output.type)]
+
+        spread = [quant.spread(p, table.static_shape) for p in (quant.scale, quant.zero_point)]
+        return run
+
+
+@register
+class Put(Update):
+    """x[:, ..., indices] = values on `axis`, for a vector of indices. Of equal indices the last wins."""
+
+    name = "put"
+    axis: int = 0
+    wrap: bool = False
+
+    def infer(self, x: TensorType, indices: TensorType, values: TensorType) -> TensorType:
+        check_axes(x, self.axis)
+        common_dtype(indices, kinds="i")
+        fits = indices.rank == 1 and shapes_may_match(values.shape, resized(x.shape, self.axis, *indices.shape))
+        require(fits, "the values do not match the indices")
+        return x.with_dtype(common_dtype(x, values))
+
+    def update(self, x: Array, indices: Array, values: Array) -> None:
+        x[along(self.axis, checked(indices, x.shape[self.axis], self.wrap))] = values
+
+
+def _indexed_shape(x: TensorType, indices: tuple[TensorType, ...]) -> TensorType:
+    require(0 < len(indices) <= x.rank, "there must be one to rank indices")
+    for index in indices:
+        common_dtype(index, kinds="i")
+    return x.with_shape((*broadcast_shapes(*(index.shape for index in indices)), *x.shape[len(indices) :]))
+
+
+def _leading(x: Array, indices: tuple[Array, ...]) -> tuple[Array, ...]:
+    return tuple(checked(index, size, wrap=True) for index, size in zip(indices, x.shape, strict=False))
+
+
+@register
+class Index(Op):
+    """x[i, j, ...] on the leading axes, with indices that broadcast and may be negative."""
+
+    name = "index"
+    moves = True
+
+    def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
+        return _indexed_shape(x, indices)
+
+    def evaluate(self, x: Array, *indices: Array) -> Any:
+        return x[_leading(x, indices)]
+
+
+@register
+class IndexPut(Update):
+    """x[i, j, ...] = values, or += with `accumulate`. The operands are x, values, then the indices."""
+
+    name = "index_put"
+    accumulate: bool = False
+
+    def infer(self, x: TensorType, values: TensorType, *indices: TensorType) -> TensorType:
+        target = _indexed_shape(x, indices).shape
+        require(shapes_may_match(broadcast_shapes(target, values.shape), target), "the values do not fit")
+        return x.with_dtype(common_dtype(x, values))
+
+    def update(self, x: Array, values: Array, *indices: Array) -> None:
+        if self.accumulate:
+            np.add.at(x, _leading(x, indices), values)
+        else:
+            x[_leading(x, indices)] = values
+
+
+@register
+class Gather(Op):
+    """result[i, j, k] = x[i, indices[i, j, k], k] for axis 1. The other axes have equal sizes."""
+
+    name = "gather"
+    moves = True
+    axis: int
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        check_axes(x, self.axis)
+        common_dtype(indices, kinds="i")
+        same = shapes_may_match(resized(x.shape, self.axis), resized(indices.shape, self.axis))
+        require(same and x.rank == indices.rank, "the other axes differ")
+        return x.with_shape(indices.shape)
+
+    def evaluate(self, x: Array, indices: Array) -> Any:
+        return np.take_along_axis(x, checked(indices, x.shape[self.axis]), self.axis)

@@ -1,0 +1,31 @@
+"""The table of core ops, and checks that their type rules share."""
+
+from typing import TypeVar
+
+from delegate_sdk.errors import GraphError
+from delegate_sdk.ir.op import Op
+from delegate_sdk.ir.types import DType, TensorType, is_float
+
+OPS: dict[str, type[Op]] = {}
+_Definition = TypeVar("_Definition", bound=type[Op])
+
+
+def register(definition: _Definition) -> _Definition:
+    assert definition.name not in OPS, definition.name
+    OPS[definition.name] = definition
+    return definition
+
+
+def common_dtype(*types: TensorType, kinds: str = "biuf") -> DType:
+    """The one dtype of `types`, which must be of one of numpy's `kinds`. Ops never promote."""
+    dtype = types[0].dtype
+    if any(other.dtype != dtype for other in types):
+        raise GraphError("the operands' dtypes differ")
+    if ("f" if is_float(dtype) else dtype.kind) not in kinds:
+        raise GraphError(f"it is not defined on {dtype}")
+    return dtype
+
+
+def check_axes(x: TensorType, *axes: int) -> None:
+    if len(set(axes)) != len(axes) or not all(0 <= axis < x.rank for axis in axes):
+        raise GraphError(f"axes {list(axes)} do not fit rank {x.rank}")

@@ -1,0 +1,1 @@
+"""Rowwise quantization in FBGEMM's fused layouts."""
