@@ -1,0 +1,33 @@
+"""What a backend is written with: the hook marker, and the types of the hooks' answers."""
+
+from delegate_sdk.hooks.answers import (
+    Backend,
+    Claim,
+    Executable,
+    Limits,
+    Payload,
+    Qdq,
+    QuantizationNeeds,
+    Run,
+    Span,
+    Tolerance,
+    in_place_updates,
+)
+from delegate_sdk.hooks.specs import hookimpl
+from delegate_sdk.ir import Decline
+
+__all__ = [
+    "Backend",
+    "Claim",
+    "Decline",
+    "Executable",
+    "Limits",
+    "Payload",
+    "Qdq",
+    "QuantizationNeeds",
+    "Run",
+    "Span",
+    "Tolerance",
+    "hookimpl",
+    "in_place_updates",
+]

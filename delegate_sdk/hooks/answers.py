@@ -1,0 +1,169 @@
+"""What hooks are given, and what they answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from delegate_sdk.ir import Array, Graph, Node, TensorType, Value
+
+if TYPE_CHECKING:
+    from delegate_sdk.passes import Rule
+
+HOOK_VERSION = 1
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds on one region; None is no bound. The core cuts regions to fit, and drops those not worth a call."""
+
+    max_nodes: int | None = None
+    max_inputs: int | None = None
+    max_constant_bytes: int | None = None
+    min_arithmetic: int = 0
+    static_shapes: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tolerance:
+    """How far results may be from the reference runtime's: floats by rtol and atol, quantized values in steps."""
+
+    rtol: float = 1e-4
+    atol: float = 1e-5
+    steps: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizationNeeds:
+    """What `delegate_sdk.quantize` must produce for the backend's integer kernels to take it."""
+
+    activation_dtypes: tuple[Literal["int8", "uint8"], ...] = ("int8", "uint8")  # the first is preferred
+    symmetric_activations: bool = False
+    per_channel_weights: bool = True
+    ops: frozenset[str] | None = None  # the core ops worth quantizing statically; None for the quantizer's choice
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The answer to `delegate_backend`."""
+
+    name: str
+    version: str = "0"
+    options: type = field(default=NoOptions, kw_only=True)  # a dataclass, filled from `lower(options=...)`
+    load_options: type = field(default=NoOptions, kw_only=True)  # likewise from `load(options=...)`
+    limits: Limits = field(default=Limits(), kw_only=True)
+    tolerance: Tolerance = field(default=Tolerance(), kw_only=True)
+    quantization: QuantizationNeeds = field(default=QuantizationNeeds(), kw_only=True)
+    # Tried on a declined node; a rewrite is kept only if the backend claims all that it adds.
+    prepare: Sequence[Rule] = field(default=(), kw_only=True)
+    # For a torch.library op such as "mylib::swish": f(graph, *args) builds its meaning from core ops.
+    # The backend is then offered one Fused node of that kind.
+    torch_ops: Mapping[str, Callable[..., Value | Sequence[Value]]] = field(default_factory=dict, kw_only=True)
+    package: str = field(default="", kw_only=True)  # what to install, for the error where the plugin is missing
+    hook_version: int = field(default=HOOK_VERSION, kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qdq:
+    """The answer to `delegate_qdq`, for one node that has a quantized operand or result."""
+
+    folded: bool = True  # offer it on quantized types, its q and dq implicit
+    explicit: bool = True  # then offer it as a float op between quantize and dequantize nodes
+    # For a quantize of a region's input, or a dequantize to its output: "outside" leaves it to
+    # later backends or the host, so that codes cross the edge.
+    edge: Literal["inside", "outside"] = "inside"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """An answer to `delegate_partition`: take `nodes`, among them the offered one, as one Fused node of `kind`."""
+
+    nodes: Sequence[Node]
+    kind: str
+
+
+@dataclass(frozen=True)
+class Payload:
+    """The answer to `delegate_serialize`."""
+
+    data: bytes = b""  # a FlatBuffer in the plugin's own schema
+    blobs: Mapping[str, bytes | Array] = field(default_factory=dict, kw_only=True)  # load as uint8 arrays
+    target: str = field(default="", kw_only=True)  # what the blobs were compiled for
+    # False leaves the graph and its weights out of the file; only the plugin can then run the payload.
+    keep_graph: bool = field(default=True, kw_only=True)
+
+
+class Span(NamedTuple):
+    """The time that one node took, in nanoseconds from the start of the call."""
+
+    node: str
+    op: str
+    start_ns: int
+    end_ns: int
+    thread: int = 0
+
+
+Run = Callable[[Sequence[Array], Sequence[Array]], None]
+
+
+class Executable:
+    """A loaded payload: the answer to `delegate_load`. Subclasses override `plan`."""
+
+    # Whether plans may run from several threads at once. If not, calls take turns.
+    thread_safe = False
+    # Whether a plan copes when state is updated in place, that is, when output j is the very array
+    # that is input i, for a pair in `in_place_updates(graph)`.
+    updates_in_place = False
+
+    def plan(self, graph: Graph) -> Run:
+        """Prepares the payload's graph with every size filled in. Called once for each shape.
+
+        Returns run(inputs, outputs), which fills the outputs. All are aligned C-contiguous arrays of the graph's
+        types, valid during the call only. Without `keep_graph`, the graph has inputs and outputs but no nodes.
+        """
+        raise NotImplementedError
+
+    def shortcut(self, run: Run, fallback: Callable[..., Any], single: bool) -> Callable[..., Any] | None:
+        """Optionally, a replacement for `session.run` when this plan is the whole model, to save Python's overhead.
+
+        It takes arrays by position, and returns one new array if `single`, else a tuple of them.
+        It hands any other call, unchanged, to `fallback`.
+        """
+        return None
+
+    def allocate(self, index: int, type_: TensorType) -> Any:
+        """Optionally, a device buffer for output `index`, which the plan then gets in place of an array.
+
+        Asked on each call, and only for outputs that go straight to the caller, who receives that object.
+        """
+        return None
+
+    def profile(self, run: Run, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Span] | None:
+        """Optionally, does what `run`, one of this executable's plans, does, and says where the time went."""
+        return None
+
+    def reset(self) -> None:
+        """Restores any state that the payload owns."""
+
+    def close(self) -> None:
+        """Frees threads and memory. No plan runs afterwards."""
+
+
+def in_place_updates(graph: Graph) -> dict[int, int]:
+    """{output index: input index} for outputs that update an input, when nothing else reads that input."""
+    inputs = {value: index for index, value in enumerate(graph.inputs)}
+    pairs = {}
+    for index, value in enumerate(graph.outputs):
+        node = value.producer
+        if node is None or not node.op.updates or any(v.quant for v in (value, *node.inputs)):
+            continue
+        target = node.inputs[0]
+        if target in inputs and node.inputs.count(target) == 1 and graph.sole_user(target):
+            pairs[index] = inputs[target]
+    return pairs

@@ -1,0 +1,1 @@
+"""Offers, partitioning and the pipeline from a graph to a program."""

@@ -1,0 +1,66 @@
+"""A backend as lowering sees it, and the node that stands for a region it has compiled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from delegate_sdk.format.program import Step
+from delegate_sdk.hooks import Claim, Qdq
+from delegate_sdk.hooks.plugins import Plugin
+from delegate_sdk.ir import Decline, Graph, Node, Op, TensorType, dims
+
+
+@dataclass(frozen=True)
+class Target:
+    plugin: Plugin
+    options: Any
+
+    @property
+    def name(self) -> str:
+        return self.plugin.name
+
+    def qdq(self, node: Node) -> Qdq:
+        return self.plugin.call("delegate_qdq", node.name, node=node, options=self.options) or Qdq()
+
+    def ask(self, graph: Graph, node: Node) -> bool | Claim | Decline:
+        """The backend's answer for the node as it is; never False."""
+        if self.plugin.backend.limits.static_shapes and not is_static(node):
+            return Decline("it takes static shapes only")
+        if is_folded(node) and not self.qdq(node).folded:
+            return Decline(f"it does not take {node.op.name} on quantized types")
+        answer = self.plugin.call("delegate_partition", node.name, node=node, graph=graph, options=self.options)
+        return answer if answer or isinstance(answer, Decline) else Decline(f"it does not take {node.op.name}")
+
+
+class Delegated(Op):
+    name = "delegated"
+    sees_quantization = True
+    step: Step
+
+    def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
+        return [value.type for value in self.step.outputs]
+
+    def __repr__(self) -> str:
+        return f"delegated<{self.step.backend}: {', '.join(self.step.ops)}>"
+
+
+def is_static(node: Node) -> bool:
+    return node.op.is_static and all(value.type.is_static for value in (*node.inputs, *node.outputs))
+
+
+def is_folded(node: Node) -> bool:
+    """Whether the node has implicit q or dq."""
+    recodes = node.op.name in ("quantize", "dequantize", "reinterpret")
+    return not recodes and any(value.quant for value in (*node.inputs, *node.outputs))
+
+
+def estimate(size: dims.Dim) -> int:
+    """A number for a size that may be symbolic: unbounded dimensions count as 128."""
+    sizes = {s.name: max(s.low, 128) if s.high is None else s.high for s in dims.symbols(size)}
+    result = dims.substitute(size, sizes)
+    assert isinstance(result, int)
+    return result
+
+
+def arithmetic(nodes: Sequence[Node]) -> int:
+    return sum(estimate(node.op.arithmetic(node)) for node in nodes)

@@ -1,0 +1,72 @@
+"""Rules that work constants into the weights of linear layers and convolutions."""
+
+import numpy as np
+
+from delegate_sdk import ops
+from delegate_sdk.ir import Decline, Graph, Node, Value
+from delegate_sdk.ir.types import FLOAT32, FLOAT64
+from delegate_sdk.passes.engine import Replacement, rule
+
+
+def _weighted_producer(graph: Graph, value: Value) -> Node | Decline:
+    node = value.producer
+    if node is None or not isinstance(node.op, ops.Weighted):
+        return Decline("it does not follow a linear layer or a convolution")
+    if graph.sole_user(value) is None:
+        return Decline(f"{value.name} has other users")
+    if value.quant or value.dtype not in (FLOAT32, FLOAT64) or not node.inputs[2].is_constant:
+        return Decline(f"{node.name} rounds its result, or computes its bias at run time")
+    return node
+
+
+@rule("batch_norm", effect="reorders")
+def fold_batch_norm(graph: Graph, node: Node) -> Replacement:
+    """batch_norm(conv(x, w, b), scale, shift) -> conv(x, w * scale, b * scale + shift); likewise for linear."""
+    layer = _weighted_producer(graph, node.inputs[0])
+    if isinstance(layer, Decline):
+        return layer
+    x, weight, bias = layer.inputs
+    if not all(v.is_constant and not v.quant for v in (weight, bias, *node.inputs[1:])) or node.output.quant:
+        return Decline("the weights are quantized, or computed at run time")
+    if isinstance(layer.op, ops.Linear) and x.type.rank != 2:
+        return Decline("the norm's channels are not the layer's outputs")
+    scale, shift, data = node.inputs[1].data, node.inputs[2].data, weight.data
+    if not np.isfinite(scale).all():
+        return Decline("a scale is not finite")
+    spatial = [1] * (data.ndim - 2)
+    if isinstance(layer.op, ops.ConvTranspose):
+        groups = layer.op.groups
+        factors = np.repeat(scale.reshape(groups, -1), len(data) // groups, 0).reshape(*data.shape[:2], *spatial)
+    else:
+        factors = scale.reshape(-1, 1, *spatial)
+    with graph.derived_from(layer, node):
+        return graph.add(layer.op, x, graph.constant(data * factors), graph.constant(bias.data * scale + shift))
+
+
+@rule("matmul", effect="reorders")
+def matmul_to_linear(graph: Graph, node: Node) -> Replacement:
+    """matmul(x, w) -> linear(x, w^T, 0) for a weight w, which backends can then pack."""
+    x, matrix = node.inputs
+    stored = source.inputs[0] if (source := matrix.made_by("dequantize", "permute")) else matrix
+    if matrix.type.rank != 2 or not stored.is_constant:
+        return Decline("the right operand is not a constant matrix")
+    bias = graph.constant(np.zeros(matrix.type.static_shape[1], node.output.type.real.dtype))
+    transposed = graph.add(ops.Permute((1, 0)), matrix)
+    return graph.add(ops.Linear(), x, transposed, bias, like=node.output.type)
+
+
+@rule("add", effect="reorders")
+def fold_bias(graph: Graph, node: Node) -> Replacement:
+    """add(linear(x, w, 0), c) -> linear(x, w, c)"""
+    for product, addend in (node.inputs, node.inputs[::-1]):
+        layer = _weighted_producer(graph, product)
+        if isinstance(layer, Decline) or not isinstance(layer.op, ops.Linear) or node.output.quant:
+            continue
+        bias = layer.inputs[2]
+        if addend.is_constant and addend.type == bias.type and not bias.quant and not bias.data.any():
+            with graph.derived_from(layer, node):
+                return graph.add(layer.op, *layer.inputs[:2], addend)
+    return None
+
+
+WEIGHT_RULES = (fold_batch_norm, matmul_to_linear, fold_bias)
