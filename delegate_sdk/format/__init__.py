@@ -1,0 +1,1 @@
+"""Programs, and the .dlg files that hold them."""

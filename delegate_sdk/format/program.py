@@ -1,0 +1,90 @@
+"""A lowered program, as it is in memory between `lower` and a file, and between a file and a session."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from delegate_sdk.hooks.answers import Payload
+from delegate_sdk.ir import Array, Graph, Value
+from delegate_sdk.ir.signature import Signature
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call: to a backend's payload, or to the reference runtime if `backend` is None.
+
+    `inputs` and `outputs` are the variant's values. Their positions, inputs first, are the external ids,
+    and are also their positions in `graph`, which has no nodes unless `payload.keep_graph`.
+    """
+
+    backend: str | None
+    graph: Graph
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    payload: Payload = field(default_factory=Payload)
+    ops: tuple[str, ...] = ()
+    backend_version: str = ""
+    package: str = ""
+
+
+@dataclass(frozen=True)
+class Declined:
+    node: str
+    op: str
+    backend: str
+    reason: str
+    line: str = ""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A method's steps, for calls whose named dimensions have `sizes`; for any call if that is empty."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]  # results of steps, inputs or constants
+    steps: tuple[Step, ...]
+    declined: tuple[Declined, ...] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Method:
+    signature: Signature
+    inputs: tuple[Value, ...]  # with their named dimensions, whichever variant runs
+    variants: tuple[Variant, ...]  # the first that fits a call runs
+
+
+@dataclass(frozen=True, repr=False)
+class Program:
+    """What `lower` returns."""
+
+    methods: Mapping[str, Method]
+    state: Mapping[str, Array]  # initial values
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .dlg file. If that fails, what was at `path` stays whole."""
+        from delegate_sdk.format.writer import write_program  # it imports this module
+
+        write_program(self, path)
+
+    def describe(self) -> dict[str, Any]:
+        """Plain data: the steps, what crosses their edges, and why backends declined what they did."""
+        from delegate_sdk.format.description import describe
+
+        return describe(self)
+
+    def __repr__(self) -> str:
+        steps = {name: [s.backend or "host" for s in m.variants[0].steps] for name, m in self.methods.items()}
+        return f"<Program {steps}>"
+
+
+def interface(inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """A graph with these inputs and outputs, and no nodes."""
+    graph = Graph()
+    for value in inputs:
+        graph.input(value.name, value.type)
+    graph.outputs = [Value(value.name, value.type) for value in outputs]
+    return graph

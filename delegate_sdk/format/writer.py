@@ -1,0 +1,170 @@
+"""Programs to FlatBuffers. The same program always gives the same bytes."""
+
+import os
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+
+from delegate_sdk.errors import FormatError
+from delegate_sdk.format import program_generated as fb
+from delegate_sdk.format.constants import ConstantWriter
+from delegate_sdk.format.container import write_file
+from delegate_sdk.format.program import Method, Program, Step, Variant
+from delegate_sdk.ir import Expr, Graph, Node, Op, Quantization, TensorType, Value, dims
+from delegate_sdk.ir.signature import Tree
+from delegate_sdk.ir.types import UINT8
+from delegate_sdk.ops import OPS
+
+Kind = fb.LiteralKind
+
+
+def write_program(program: Program, path: str | os.PathLike[str]) -> None:
+    writer = _Writer()
+    methods = [writer.method(name, method) for name, method in program.methods.items()]
+    state = [Value(name, TensorType(array.dtype, array.shape), array) for name, array in program.state.items()]
+    state_table = writer.graph(state, [], [], state)
+    table = _finish(fb.ProgramT(writer.constants.table, state_table, methods), b"DLG1")
+    write_file(path, table, writer.constants.data())
+
+
+def _finish(root: Any, identifier: bytes) -> bytes:
+    builder = flatbuffers.Builder(1024)
+    builder.Finish(root.Pack(builder), identifier)
+    return bytes(builder.Output())
+
+
+def _number(items: Iterable[Hashable]) -> dict[Any, int]:
+    return {item: index for index, item in enumerate(dict.fromkeys(items))}
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.constants = ConstantWriter()
+
+    def method(self, name: str, method: Method) -> Any:
+        signature = method.signature
+        return fb.MethodT(
+            name=name,
+            inputs=self.graph(method.inputs, [], method.inputs, []),
+            arguments=self.tree(signature.arguments),
+            positional=signature.positional,
+            result=self.tree(signature.result),
+            reads=signature.reads,
+            writes=signature.writes,
+            mutates=signature.mutates,
+            guards=[fb.GuardT(self.literal(guard.condition), guard.text) for guard in signature.guards],
+            variants=[self.variant(variant) for variant in method.variants],
+        )
+
+    def tree(self, tree: Tree) -> Any:
+        return fb.TreeT(tree.kind, [*map(self.tree, tree.children)], self.literal(tree.keys), self.literal(tree.value))
+
+    def variant(self, variant: Variant) -> Any:
+        slots = _number([*variant.inputs, *(v for step in variant.steps for v in step.outputs), *variant.outputs])
+        return fb.VariantT(
+            sizeNames=list(variant.sizes),
+            sizeValues=list(variant.sizes.values()),
+            values=self.graph(list(slots), [], variant.inputs, variant.outputs),
+            steps=[self.step(step, slots) for step in variant.steps],
+            declined=[fb.DeclinedT(d.node, d.op, d.backend, d.reason, d.line) for d in variant.declined],
+        )
+
+    def step(self, step: Step, slots: dict[Value, int]) -> Any:
+        payload = fb.PayloadT(
+            graph=self.whole(step.graph),
+            opaque=not step.payload.keep_graph,
+            data=np.frombuffer(step.payload.data, UINT8),
+            blobs=[fb.BlobT(name, self.blob(blob)) for name, blob in step.payload.blobs.items()],
+            target=step.payload.target,
+        )
+        return fb.StepT(
+            backend=step.backend,
+            backendVersion=step.backend_version,
+            package=step.package,
+            ops=step.ops,
+            inputs=[slots[value] for value in step.inputs],
+            outputs=[slots[value] for value in step.outputs],
+            payload=np.frombuffer(_finish(payload, b"DLGP"), UINT8),
+        )
+
+    def blob(self, blob: Any) -> int:
+        return self.constants.add(blob if isinstance(blob, np.ndarray) else np.frombuffer(blob, UINT8), raw=True)
+
+    def whole(self, graph: Graph) -> Any:
+        return self.graph([*dict.fromkeys((*graph.values, *graph.outputs))], graph.nodes, graph.inputs, graph.outputs)
+
+    def graph(
+        self, values: Sequence[Value], nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> Any:
+        index, types, ops = _number(values), _number(v.type for v in values), _number(node.op for node in nodes)
+        lines = _number(source.line for node in nodes for source in node.sources)
+        return fb.GraphT(
+            types=[self.type(type_) for type_ in types],
+            ops=[self.op(op) for op in ops],
+            lines=list(lines),
+            values=[
+                fb.ValueT(v.name, types[v.type], -1 if v.storage is None else self.constants.add(v.storage, v.quant))
+                for v in values
+            ],
+            nodes=[
+                fb.NodeT(
+                    op=ops[node.op],
+                    inputs=[index[value] for value in node.inputs],
+                    outputs=[index[value] for value in node.outputs],
+                    sourceNames=[source.name for source in node.sources],
+                    sourceLines=[lines[source.line] for source in node.sources],
+                )
+                for node in nodes
+            ],
+            inputs=[index[value] for value in inputs],
+            outputs=[index[value] for value in outputs],
+        )
+
+    def type(self, type_: TensorType) -> Any:
+        return fb.TypeT(type_.dtype.name, self.literal(type_.shape), type_.quant and self.quantization(type_.quant))
+
+    def quantization(self, quant: Quantization) -> Any:
+        first = int(quant.zero_point.flat[0]) if quant.zero_point.size else 0
+        table = fb.QuantizationT(uniform=bool((quant.zero_point == first).all()), qmin=quant.qmin, qmax=quant.qmax)
+        if table.uniform:
+            table.onlyZeroPoint = first
+        else:
+            table.zeroPoint = self.constants.add(quant.zero_point)
+        if quant.per_tensor:
+            table.onlyScale, table.reciprocal = float(quant.scale), quant.reciprocal
+        else:
+            table.shape, table.scale = quant.scale.shape, self.constants.add(quant.scale)
+        return table
+
+    def op(self, op: Op) -> Any:
+        if OPS.get(op.name) is not type(op):
+            raise FormatError(f"{op.name} is not a core op, so no reader could run it; give it a body with ops.fuse")
+        return fb.OpT(op.name, op.version, op.fields, [self.literal(value) for value in op.attributes.values()])
+
+    def literal(self, value: Any) -> Any:
+        match value.item() if isinstance(value, np.generic) else value:
+            case None:
+                return fb.LiteralT(Kind.Nothing)
+            case bool(number) | int(number):
+                return fb.LiteralT(Kind.Bool if isinstance(number, bool) else Kind.Int, ints=[number])
+            case float(real):
+                return fb.LiteralT(Kind.Float, floats=[real])
+            case str(text):
+                return fb.LiteralT(Kind.Text, text=text)
+            case np.dtype():
+                return fb.LiteralT(Kind.DType, text=value.name)
+            case dims.Symbol(name, low, high):
+                return fb.LiteralT(Kind.Symbol, ints=[low] if high is None else [low, high], text=name)
+            case dims.Call(function, left, right):
+                return fb.LiteralT(Kind.Call, text=function, items=[self.literal(left), self.literal(right)])
+            case Expr():
+                return fb.LiteralT(Kind.Sum, ints=list(value.terms.values()), items=[*map(self.literal, value.terms)])
+            case tuple() | list() if all(type(item) is int for item in value):
+                return fb.LiteralT(Kind.Ints, ints=value)
+            case tuple() | list():
+                return fb.LiteralT(Kind.Tuple, items=[*map(self.literal, value)])
+            case Graph():
+                return fb.LiteralT(Kind.Graph, graph=self.whole(value))
+        raise FormatError(f"{value!r} cannot be saved; attributes are numbers, strings, dtypes and tuples of them")

@@ -1,0 +1,1 @@
+"""Sessions, and the reference runtime. Nothing here imports torch."""

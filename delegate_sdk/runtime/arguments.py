@@ -1,0 +1,128 @@
+"""Between the caller's nested arguments and results, and a method's flat arrays."""
+
+import collections
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from delegate_sdk.errors import InputError
+from delegate_sdk.ir import Array, TensorType
+from delegate_sdk.ir.signature import Signature, Tree
+from delegate_sdk.ir.types import BFLOAT16
+
+
+def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The call's tensors and numbers, in the graph's order."""
+    names: Any = signature.arguments.keys
+    given = dict(zip(names[: signature.positional], args, strict=False))
+    if len(given) < len(args):
+        raise InputError(
+            f"the model takes {signature.positional} inputs by position {_listed(names)}, and got {len(args)}"
+        )
+    for name in kwargs:
+        if name in given or name not in names:
+            problem = "was given twice" if name in given else "is not one of the model's"
+            raise InputError(f"the input {name} {problem}; the inputs are {_listed(names)}")
+    given.update(kwargs)
+    leaves: list[Any] = []
+    for name, tree in zip(names, signature.arguments.children, strict=True):
+        if name in given:
+            _flatten(tree, given[name], name, leaves)
+        elif tree.kind != "constant":
+            raise InputError(f"the input {name} is missing; the inputs are {_listed(names)}")
+    return leaves
+
+
+def _listed(names: Sequence[Any]) -> str:
+    return f"({', '.join(map(str, names))})"
+
+
+def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
+    if tree.kind in ("tensor", "number"):
+        leaves.append(value)
+        return
+    if tree.kind == "constant":
+        if not isinstance(value, bool | int | float | str | np.generic | None) or not (
+            value == tree.value or (value != value and tree.value != tree.value)
+        ):
+            raise InputError(f"the input {path} was fixed to {tree.value!r} at export, and got {value!r}; export again")
+        return
+    if tree.kind in ("dict", "ordered_dict"):
+        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+            value = {name: item for name, item in vars(value).items() if item is not None or name in tree.keys}
+        if not isinstance(value, Mapping) or set(value) != set(tree.keys):
+            found = f"the keys {_listed(list(value))}" if isinstance(value, Mapping) else type(value).__name__
+            raise InputError(f"the input {path} must be a dict with the keys {_listed(tree.keys)}, and got {found}")
+        keys: Sequence[Any] = tree.keys
+    else:
+        keys = range(len(tree.children))
+        if not isinstance(value, tuple | list) or len(value) != len(keys):
+            found = str(len(value)) if isinstance(value, tuple | list) else type(value).__name__
+            raise InputError(f"the input {path} must be a tuple or list of {len(keys)} items, and got {found}")
+    for key, child in zip(keys, tree.children, strict=True):
+        _flatten(child, value[key], f"{path}[{key!r}]", leaves)
+
+
+def view_of(value: Any, name: str, expected: TensorType) -> Array:
+    """The caller's tensor as an array that shares its memory, with dtype and rank checked."""
+    if not isinstance(value, np.ndarray):
+        value = _to_numpy(value, name, expected)
+    if value.dtype != expected.dtype and value.dtype.newbyteorder() != expected.dtype:
+        raise InputError(f"the input {name} must be {expected.dtype}, and got {value.dtype}; convert it first")
+    if value.ndim != expected.rank:
+        raise InputError(
+            f"the input {name} must have rank {expected.rank}, shape {list(expected.shape)}, and got {list(value.shape)}"
+        )
+    return np.asarray(value)
+
+
+def _to_numpy(value: Any, name: str, expected: TensorType) -> Array:
+    torch = sys.modules.get("torch")  # a caller who has a tensor has imported it
+    if torch and isinstance(value, torch.Tensor):
+        try:
+            tensor = value.detach().resolve_neg()
+            return np.asarray(
+                tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+            )
+        except (TypeError, RuntimeError) as error:
+            raise InputError(f"the input {name} must be a dense tensor on the CPU: {error}") from None
+    if isinstance(value, np.generic):
+        return np.asarray(value)
+    if (
+        isinstance(value, bool | int | float)
+        and not expected.shape
+        and np.result_type(value, expected.dtype) == expected.dtype
+    ):
+        try:
+            return np.asarray(value, expected.dtype)
+        except OverflowError as error:
+            raise InputError(f"the input {name} does not fit: {error}") from None
+    raise InputError(
+        f"the input {name} must be a numpy array or CPU tensor, {expected}, and got {type(value).__name__}"
+    )
+
+
+def contiguous(array: Array, expected: TensorType) -> Array:
+    flags = array.flags
+    ready = flags.c_contiguous and flags.aligned and array.dtype == expected.dtype
+    return array if ready else np.array(array, expected.dtype, order="C")
+
+
+_namedtuple = functools.cache(collections.namedtuple)
+
+
+def unflatten(tree: Tree, leaves: Iterator[Array]) -> Any:
+    if tree.kind == "tensor":
+        return next(leaves)
+    if tree.kind in ("number", "constant"):
+        return next(leaves).item() if tree.kind == "number" else tree.value
+    items = [unflatten(child, leaves) for child in tree.children]
+    if tree.kind in ("tuple", "list"):
+        return tuple(items) if tree.kind == "tuple" else items
+    if tree.kind == "namedtuple":
+        return _namedtuple("Result", tree.keys, rename=True)(*items)
+    return (dict if tree.kind == "dict" else collections.OrderedDict)(zip(tree.keys, items, strict=True))

@@ -1,0 +1,142 @@
+"""Loading a .dlg file."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self
+
+from delegate_sdk.errors import DelegateError, PluginError
+from delegate_sdk.format.program import Program, Step
+from delegate_sdk.format.reader import read_program
+from delegate_sdk.hooks import Executable
+from delegate_sdk.hooks.options import build_options, check_option_owners
+from delegate_sdk.hooks.plugins import Plugin, find_plugin
+from delegate_sdk.runtime.method import Caller, State
+from delegate_sdk.runtime.plan import LoadedStep
+from delegate_sdk.runtime.reference import Reference
+
+
+class Session:
+    """A loaded program.
+
+    `run(*args, **kwargs)` takes what the model's forward took, as numpy arrays or CPU tensors, and returns new
+    numpy arrays, nested as the model's result was. `methods[name]` is called in the same way.
+    """
+
+    run: Callable[..., Any]
+    methods: Mapping[str, Callable[..., Any]]
+
+    def __init__(self, program: Program, load_step: Callable[[Step], Executable]) -> None:
+        self._state = State(program.state)
+        self._executables: list[Executable] = []
+        self._callers: dict[str, Caller] = {}
+
+        def loaded(step: Step) -> LoadedStep:
+            self._executables.append(load_step(step))
+            return LoadedStep(step, self._executables[-1])
+
+        try:
+            for name, method in program.methods.items():
+                steps = [[*map(loaded, variant.steps)] for variant in method.variants]
+                self._callers[name] = Caller(method, steps, self._state)
+            self.methods = MappingProxyType({name: caller.entry_point() for name, caller in self._callers.items()})
+        except BaseException:
+            self.close()
+            raise
+        only = next(iter(self.methods.values())) if len(self.methods) == 1 else _ambiguous(list(self.methods))
+        self.run = self.methods.get("forward", only)
+
+    def reset(self) -> None:
+        """Restores all state to what was exported."""
+        with self._state.lock:
+            self._state.reset()
+            for executable in self._executables:
+                executable.reset()
+
+    def close(self) -> None:
+        """Frees threads and memory. Later calls raise DelegateError."""
+        with self._state.lock:
+            self._state.closed = True
+            for caller in self._callers.values():
+                caller.close()
+            while self._executables:
+                self._executables.pop().close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _ambiguous(names: list[str]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        raise DelegateError(f"the program has the methods {names} and no forward; call session.methods[name](...)")
+
+    return run
+
+
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    reference: bool = False,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    *,
+    backends: Sequence[object] = (),
+) -> Session:
+    """Loads a .dlg file, without importing torch.
+
+    `threads` defaults to the CPUs that the process may use. `reference` runs every payload on the reference
+    runtime, and needs no plugin. `options` holds each backend's load options under its name. `backends` are
+    modules or objects with hooks, used in place of installed plugins of the same names.
+    """
+    return open_program(read_program(path), threads, reference, options, backends)
+
+
+def open_program(
+    program: Program,
+    threads: int | None = None,
+    reference: bool = False,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    backends: Sequence[object] = (),
+) -> Session:
+    if threads is None:
+        threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
+        raise DelegateError(f"threads must be a positive integer, or None for all CPUs, not {threads!r}")
+    steps = [step for method in program.methods.values() for variant in method.variants for step in variant.steps]
+    used = {step.backend: step for step in steps if step.backend}
+    check_option_owners(options or {}, used)
+    plugins = {plugin.name: plugin for plugin in map(find_plugin, backends)}
+    shared: dict[str, dict[Any, Any]] = {name: {} for name in used}
+
+    def load_step(step: Step) -> Executable:
+        executable = None
+        if step.backend and not reference:
+            plugin = plugins[step.backend] = plugins.get(step.backend) or _installed_plugin(step)
+            settings = build_options(plugin.name, plugin.backend.load_options, (options or {}).get(plugin.name))
+            executable = plugin.call(
+                "delegate_load",
+                f"the step that makes {step.outputs[0].name}",
+                graph=step.graph,
+                payload=step.payload,
+                threads=threads,
+                options=settings,
+                shared=shared[plugin.name],
+            )
+        if executable is None and not step.payload.keep_graph:
+            raise PluginError(f"{step.backend} left the graph out of its payload, so only that plugin can run it")
+        return executable or Reference()
+
+    return Session(program, load_step)
+
+
+def _installed_plugin(step: Step) -> Plugin:
+    try:
+        return find_plugin(step.backend)
+    except PluginError as error:
+        package = f"the package {step.package}" if step.package else "its package"
+        way_out = ", or load with reference=True (--reference)" if step.payload.keep_graph else ""
+        raise PluginError(
+            f"the file needs the backend {step.backend}: install {package}{way_out}. Cause: {error}"
+        ) from error

@@ -1,0 +1,51 @@
+"""Finds the named dimensions' values from a call's shapes, and refuses those outside the exported bounds."""
+
+from collections.abc import Sequence
+
+from delegate_sdk.errors import InputError
+from delegate_sdk.ir import Value, dims
+from delegate_sdk.ir.signature import Guard
+
+
+def bind_sizes(inputs: Sequence[Value], shapes: Sequence[tuple[int, ...]], guards: Sequence[Guard]) -> dict[str, int]:
+    axes = [
+        (value, shape, axis, dim)
+        for value, shape in zip(inputs, shapes, strict=True)
+        for axis, dim in enumerate(value.shape)
+    ]
+    sizes: dict[str, int] = {}
+    setters: dict[str, str] = {}
+    for value, shape, axis, dim in axes:
+        found = set(dims.symbols(dim))
+        if len(found) != 1 or (symbol := found.pop()).name in sizes:
+            continue
+        # Export allows an input's size to be a named dimension, or a multiple of one plus a constant.
+        offset, unit = (dims.substitute(dim, {symbol.name: n}) for n in (0, 1))
+        assert isinstance(offset, int) and isinstance(unit, int)
+        step = max(unit - offset, 1)
+        size, rest = divmod(shape[axis] - offset, step)
+        if rest or size < symbol.low or (symbol.high is not None and size > symbol.high):
+            low, high = dims.bounds(dim)
+            allowed = f"at least {low}" if symbol.high is None else f"from {low} to {high}"
+            raise InputError(
+                f"the input {value.name} has size {shape[axis]} on axis {axis} ({dim}), which must be {allowed}"
+                f"{f' in steps of {step}' if step > 1 else ''}; export with wider bounds to allow it"
+            )
+        sizes[symbol.name], setters[symbol.name] = size, f"axis {axis} of {value.name}"
+    for value, shape, axis, dim in axes:
+        if (expected := dims.substitute(dim, sizes)) != shape[axis]:
+            reasons = ", ".join(setters[s.name] for s in dims.symbols(dim) if s.name in setters)
+            raise InputError(
+                f"the input {value.name} must have shape {list(value.shape)}, and got {list(shape)}: "
+                f"axis {axis} must be "
+                + (
+                    f"{expected}, to match {reasons}"
+                    if reasons
+                    else f"{expected}; export with dynamic_shapes to vary it"
+                )
+            )
+    for guard in guards:
+        if dims.substitute(guard.condition, sizes) == 0:
+            given = ", ".join(f"{name} = {size} ({setters[name]})" for name, size in sizes.items())
+            raise InputError(f"the model was exported for sizes where {guard.text}, and got {given}")
+    return sizes
