@@ -1,0 +1,25 @@
+"""Put a PyTorch model on new hardware: lower it to backend delegates, save it, and run it without torch.
+
+Backends are written with `delegate_sdk.hooks`, `delegate_sdk.ir`, `delegate_sdk.ops` and `delegate_sdk.passes`.
+"""
+
+from delegate_sdk.api.lowering import lower
+from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError, PluginError, UnsupportedError
+from delegate_sdk.format.program import Program
+from delegate_sdk.hooks import hookimpl
+from delegate_sdk.runtime.session import Session, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "DelegateError",
+    "FormatError",
+    "GraphError",
+    "InputError",
+    "PluginError",
+    "Program",
+    "Session",
+    "UnsupportedError",
+    "hookimpl",
+    "load",
+    "lower",
+]

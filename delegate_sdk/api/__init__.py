@@ -1,0 +1,14 @@
+"""The functions that need torch. They import it when called, so that loading and running never do."""
+
+import importlib.util
+
+from delegate_sdk.errors import DelegateError
+
+
+def require_torch(purpose: str, *more: str) -> None:
+    for package in ("torch", *more):
+        if importlib.util.find_spec(package) is None:
+            raise DelegateError(
+                f"{purpose} needs {package}, which is not installed; install the extra delegate-sdk[torch], "
+                "as in `pip install '.[torch]'` in a checkout"
+            )

@@ -1,0 +1,37 @@
+"""`lower`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from delegate_sdk.api import require_torch
+from delegate_sdk.format.program import Program
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+
+def lower(
+    exported: ExportedProgram | Mapping[str, ExportedProgram],
+    backends: Sequence[object] = (),
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    strict: bool = False,
+    *,
+    extensions: Sequence[object] = (),
+) -> Program:
+    """Lowers an exported program, or a dict of them by method name, which then share weights and state.
+
+    Each of `backends`, in order, takes what it can, and the host runs the rest; with `strict`, work left to
+    the host is an error. A backend is an installed plugin's name, or a module or object with the hooks.
+    `options` holds each backend's options under its name. `extensions` are objects whose hooks wrap or
+    override each backend's, the last outermost.
+    """
+    require_torch("lowering")
+    from delegate_sdk.frontend.methods import import_methods
+    from delegate_sdk.lowering.pipeline import find_targets, lower_graphs
+
+    targets = find_targets(backends, options, extensions)
+    torch_ops = {name: build for target in reversed(targets) for name, build in target.plugin.backend.torch_ops.items()}
+    methods, state = import_methods(exported, torch_ops)
+    return lower_graphs(methods, state, targets, strict)

@@ -1,0 +1,1 @@
+"""One module for each command. They import heavy packages only inside `run`."""

@@ -1,0 +1,80 @@
+"""Overloads that index with tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from delegate_sdk import ops
+from delegate_sdk.frontend.builder import Builder, axis_of, converts
+from delegate_sdk.frontend.tensors import Refusal
+from delegate_sdk.ir import Value
+from delegate_sdk.ir.types import broadcast_shapes
+from delegate_sdk.ops.movement import resized
+
+
+def at_least_1d(b: Builder, x: Value) -> Value:
+    return b.reshape(x, x.shape or (1,))
+
+
+converts("embedding")(lambda b, table, indices, *_: b.add(ops.Take(), table, indices))
+
+
+@converts("index_select")
+def _index_select(b: Builder, x: Value, axis: int, indices: Value) -> Value:
+    return b.reshape(b.add(ops.Take(axis_of(x, axis)), at_least_1d(b, x), at_least_1d(b, indices)), b.result.shape)
+
+
+@converts("index_copy")
+def _index_copy(b: Builder, x: Value, axis: int, indices: Value, values: Value) -> Value:
+    axis, x, indices = axis_of(x, axis), at_least_1d(b, x), at_least_1d(b, indices)
+    values = b.reshape(values, resized(x.shape, axis, *indices.shape))
+    return b.reshape(b.add(ops.Put(axis), x, indices, values), b.result.shape)
+
+
+@converts("gather")
+def _gather(b: Builder, x: Value, axis: int, indices: Value, sparse_grad: bool) -> Value:
+    if 0 in b.result.shape:
+        return b.full(b.result.shape, 0, x.dtype)
+    axis, x, indices = axis_of(x, axis), at_least_1d(b, x), at_least_1d(b, indices)
+    for other, size in enumerate(indices.shape):
+        if other != axis and size != x.shape[other]:
+            x = b.add(ops.Slice(other, 0, size), x)
+    return b.reshape(b.add(ops.Gather(axis), x, indices), b.result.shape)
+
+
+def _split_indices(x: Value, indices: Sequence[Value | None]) -> tuple[list[Value], list[int], list[int]]:
+    """The index tensors; the order that puts their axes first; and the order of PyTorch's result from Index's."""
+    axes, tensors = [i for i, index in enumerate(indices) if index is not None], [i for i in indices if i is not None]
+    if any(index.dtype.kind != "i" for index in tensors):
+        raise Refusal("indexing by a mask gives a size that depends on the data; use torch.where")
+    rank, rest = len(broadcast_shapes(*(index.shape for index in tensors))), x.type.rank - len(axes)
+    lead = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0  # adjacent indices keep their place
+    result_order = [*range(rank, rank + lead), *range(rank), *range(rank + lead, rank + rest)]
+    return tensors, axes + [axis for axis in range(x.type.rank) if axis not in axes], result_order
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+@converts("index.Tensor", "_unsafe_index.Tensor")
+def _index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
+    tensors, order, result_order = _split_indices(x, indices)
+    if len(tensors) == 1:
+        return b.add(ops.Take(order[0], wrap=True), x, tensors[0])
+    return b.permute(b.add(ops.Index(), b.permute(x, order), *tensors), result_order)
+
+
+@converts("index_put", "_unsafe_index_put")
+def _index_put(b: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Any:
+    values, mask = b.cast(values, x.dtype), indices[0]
+    if len(indices) == 1 and mask and mask.dtype.kind == "b" and values.type.size == 1:
+        mask = b.reshape(mask, (*mask.shape, *[1] * (x.type.rank - mask.type.rank)))
+        values = b.reshape(values, ())
+        return b.add(ops.Where(), mask, b.apply("add", x, values) if accumulate else values, x)
+    tensors, order, result_order = _split_indices(x, indices)
+    values = b.reshape(values, (*[1] * len(result_order), *values.shape)[values.type.rank :])
+    if len(tensors) == 1 and tensors[0].type.rank == 1 and not accumulate:
+        values = b.expand(values, resized(x.shape, order[0], *tensors[0].shape))
+        return b.add(ops.Put(order[0], wrap=True), x, tensors[0], values)
+    result = b.add(ops.IndexPut(accumulate), b.permute(x, order), b.permute(values, _inverse(result_order)), *tensors)
+    return b.permute(result, _inverse(order))

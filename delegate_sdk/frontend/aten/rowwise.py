@@ -1,0 +1,1 @@
+"""PyTorch's and FBGEMM's rowwise conversions."""

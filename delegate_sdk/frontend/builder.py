@@ -1,0 +1,123 @@
+"""What a converter builds one ATen node's meaning with, and the table of converters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from delegate_sdk import ops
+from delegate_sdk.frontend.tensors import Refusal
+from delegate_sdk.ir import Array, Dim, DType, Expr, Graph, Op, TensorType, Value
+from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT32
+
+# A tensor, or a number. A number that is known only at run time is an Expr, or a 0-d Value.
+Operand: TypeAlias = Value | Expr | bool | int | float
+# convert(builder, *positional arguments with defaults filled in, **keyword-only arguments) -> a value or several.
+# NotImplemented asks for PyTorch's decomposition instead.
+Converter: TypeAlias = Callable[..., Any]
+CONVERTERS: dict[str, Converter] = {}
+_Converter = TypeVar("_Converter", bound=Converter)
+
+
+def converts(*names: str) -> Callable[[_Converter], _Converter]:
+    """Registers a converter for overloads, such as "add.Tensor", "relu" (.default) or "torchao::quantize_affine"."""
+
+    def register(converter: _Converter) -> _Converter:
+        for name in names:
+            qualified = name if "::" in name else f"aten::{name}"
+            assert qualified not in CONVERTERS, name
+            CONVERTERS[qualified] = converter
+        return converter
+
+    return register
+
+
+class Builder:
+    """`results` are the types that PyTorch gives the node, which settle promotion and most shapes.
+
+    A converter's results are cast to those dtypes afterwards, so it may compute in wider ones.
+    """
+
+    def __init__(self, graph: Graph, results: Sequence[TensorType], examples: Sequence[Any]) -> None:
+        self.graph, self.results = graph, results
+        self.examples = examples  # the positional arguments as PyTorch saw them: fake tensors and numbers
+
+    @property
+    def result(self) -> TensorType:
+        return self.results[0]
+
+    @property
+    def wide(self) -> DType:
+        """The dtype in which PyTorch computes the result."""
+        return widened(self.result.dtype)
+
+    def add(self, op: Op, *inputs: Value) -> Value:
+        return self.graph.add(op, *inputs)
+
+    def cast(self, x: Operand, dtype: DType) -> Value:
+        if isinstance(x, Expr):
+            x = self.add(ops.Size(x))
+        if not isinstance(x, Value):
+            with np.errstate(all="ignore"):  # numbers wrap and overflow, as in PyTorch
+                return self.graph.constant(np.asarray(x).astype(dtype))
+        return x if x.dtype == dtype else self.add(ops.Convert(dtype), x)
+
+    def apply(self, name: str, *operands: Operand, dtype: DType | None = None) -> Value:
+        """The elementwise op `name` on operands cast to `dtype`: by default, the first tensor's."""
+        dtype = dtype or next(x.dtype for x in operands if isinstance(x, Value))
+        return self.add(ops.OPS[name](), *(self.cast(x, dtype) for x in operands))
+
+    def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
+        return x if x.shape == tuple(shape) else self.add(ops.Reshape(tuple(shape)), x)
+
+    def expand(self, x: Value, shape: Sequence[Dim]) -> Value:
+        return x if x.shape == tuple(shape) else self.add(ops.Expand(tuple(shape)), x)
+
+    def permute(self, x: Value, axes: Sequence[int]) -> Value:
+        return x if list(axes) == sorted(axes) else self.add(ops.Permute(tuple(axes)), x)
+
+    def full(self, shape: Sequence[Dim], fill: Operand, dtype: DType) -> Value:
+        return self.expand(self.cast(fill, dtype), shape)
+
+    def vector(self, given: Value | None, shape: Sequence[Dim], default: float, dtype: DType) -> Value:
+        """An optional weight or bias, made explicit."""
+        if given is not None:
+            return self.cast(given, dtype)
+        static = TensorType(dtype, tuple(shape))
+        return (
+            self.graph.constant(np.full(static.static_shape, default, dtype))
+            if static.is_static
+            else self.full(shape, default, dtype)
+        )
+
+
+def widened(dtype: DType) -> DType:
+    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
+
+
+def axis_of(x: Value, axis: int) -> int:
+    """A non-negative axis. PyTorch lets a 0-d tensor have axis 0 or -1."""
+    return axis % max(x.type.rank, 1)
+
+
+def per_axis(given: int | Sequence[int], count: int) -> tuple[int, ...]:
+    """A stride, padding or the like, which may be given once for all spatial axes."""
+    values = (given,) if isinstance(given, int) else tuple(given)
+    if not all(isinstance(value, int) for value in values):
+        raise Refusal("a window size, stride or padding varies at run time; make it a constant")
+    return values * count if len(values) == 1 else values
+
+
+def known(value: Value) -> Array | None:
+    """The value's elements, if they follow from constants alone."""
+    if value.is_constant:
+        return value.data
+    node = value.producer
+    if node is None or not node.op.is_static:
+        return None
+    operands = []
+    for operand in node.inputs:
+        operands.append(known(operand))
+        if operands[-1] is None:
+            return None
+    return node.op.kernel(node)(*operands)[node.outputs.index(value)]

@@ -1,0 +1,170 @@
+"""Exported programs to graphs with signatures: inputs, weights, state and the nesting of results."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+
+from delegate_sdk.errors import DelegateError, UnsupportedError
+from delegate_sdk.frontend.builder import Builder
+from delegate_sdk.frontend.functional import make_functional
+from delegate_sdk.frontend.importer import FAILED, Importer
+from delegate_sdk.frontend.tensors import Refusal, Sizes, to_array
+from delegate_sdk.ir import Array, Graph, TensorType, Value
+from delegate_sdk.ir.signature import Signature, Tree
+from delegate_sdk.ir.types import BOOL, INT64
+
+_STATE_WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+def import_methods(
+    exported: Any, torch_ops: Mapping[str, Callable[..., Any]]
+) -> tuple[dict[str, tuple[Graph, Signature]], dict[str, Array]]:
+    """Each method's graph and signature, and the initial value of all state: whatever any method mutates."""
+    given = exported if isinstance(exported, Mapping) else {"forward": exported}
+    for name, program in given.items():
+        if not isinstance(name, str) or not isinstance(program, torch.export.ExportedProgram):
+            raise DelegateError(
+                f"lower takes the result of torch.export.export(model, example_inputs), or a dict of those by "
+                f"method name, and got {type(program).__name__}"
+            )
+    if not given:
+        raise DelegateError("there is no method to lower; pass an exported program")
+    programs = {name: make_functional(program) for name, program in given.items()}
+    state: dict[str, Array] = {}
+    for program in programs.values():
+        for spec in program.graph_signature.output_specs:
+            if spec.kind in _STATE_WRITES and spec.target not in state:
+                state[spec.target] = to_array(_weight(program, spec.target)).copy()
+    weights: dict[Any, Array] = {}
+    return {name: _import(name, program, state, weights, torch_ops) for name, program in programs.items()}, state
+
+
+def _weight(program: Any, target: str) -> Any:
+    return program.state_dict[target] if target in program.state_dict else program.constants[target]
+
+
+def _import(
+    method: str,
+    program: Any,
+    state: Mapping[str, Array],
+    weights: dict[Any, Array],
+    torch_ops: Mapping[str, Callable[..., Any]],
+) -> tuple[Graph, Signature]:
+    graph, sizes, specs = Graph(), Sizes(program), program.graph_signature
+    importer = Importer(graph, sizes, torch_ops)
+    placeholders = list(zip(program.graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
+    written = {spec.target for spec in specs.output_specs if spec.kind in _STATE_WRITES}
+    values: dict[Any, Any] = {}
+    argument_leaves, reads = [], []
+    for node, spec in sorted(placeholders, key=lambda pair: pair[1].kind != InputKind.USER_INPUT):
+        try:
+            if spec.kind == InputKind.USER_INPUT:
+                values[node], leaf = _user_input(graph, sizes, node, spec.arg)
+                argument_leaves.append(leaf)
+            elif spec.kind not in _WEIGHTS:
+                raise Refusal("custom objects and side effects are not supported")
+            elif not node.users and spec.target not in written and spec.target not in state:
+                values[node] = None
+            elif spec.target in state:
+                values[node] = graph.input(spec.target, TensorType(state[spec.target].dtype, state[spec.target].shape))
+                reads.append(spec.target)
+            else:
+                values[node] = _constant(spec.target, _weight(program, spec.target), weights)
+        except Refusal as error:
+            values[node] = FAILED
+            importer.refuse(node, error)
+    results = list(
+        zip(importer.walk(program.graph_module, [values[n] for n, _ in placeholders]), specs.output_specs, strict=True)
+    )
+    if importer.refusals:
+        raise UnsupportedError(f"these parts of {method} cannot be lowered:\n" + "\n".join(importer.refusals))
+
+    outputs: list[Value] = []
+    result_leaves = []
+    for value, spec in results:
+        if spec.kind == OutputKind.USER_OUTPUT:
+            result_leaves.append(_user_output(graph, value, spec.arg, outputs))
+        elif spec.kind not in (*_STATE_WRITES, OutputKind.USER_INPUT_MUTATION):
+            raise UnsupportedError(f"{method} has a {spec.kind.name.lower()} output; export the model for inference")
+    writes = {spec.target: value for value, spec in results if spec.kind in _STATE_WRITES}
+    by_name = {node.name: values[node] for node, _ in placeholders}
+    mutated = {by_name[spec.target]: value for value, spec in results if spec.kind == OutputKind.USER_INPUT_MUTATION}
+    # PyTorch assigns with copy_, which casts and broadcasts.
+    builder = Builder(graph, [], [])
+    targets = [*(next(v for v in reversed(graph.inputs) if v.name == name) for name in writes), *mutated]
+    for target, value in zip(targets, [*writes.values(), *mutated.values()], strict=True):
+        outputs.append(builder.expand(builder.cast(value, target.dtype), target.shape))
+    graph.outputs = outputs
+    arguments, positional = _arguments(program, iter(argument_leaves))
+    return graph, Signature(
+        arguments=arguments,
+        positional=positional,
+        result=_tree(program.call_spec.out_spec, iter(result_leaves)),
+        reads=tuple(reads),
+        writes=tuple(writes),
+        mutates=tuple(map(graph.inputs.index, mutated)),
+        guards=tuple(guard for guard in importer.guards if guard.condition != 1),
+    )
+
+
+def _user_input(graph: Graph, sizes: Sizes, node: Any, argument: Any) -> tuple[Any, Tree]:
+    if isinstance(argument, ConstantArgument):
+        return argument.value, Tree("constant", value=argument.value)
+    if not isinstance(argument, TensorArgument):
+        raise Refusal("an input is a dynamic number; pass it as a 0-d tensor")
+    for axis, size in enumerate(node.meta["val"].shape):
+        sizes.declare(size, f"{node.name}_axis{axis}")
+    return graph.input(node.name, sizes.type(node.meta["val"])), Tree("tensor")
+
+
+def _user_output(graph: Graph, value: Any, argument: Any, outputs: list[Value]) -> Tree:
+    if isinstance(argument, TensorArgument):
+        outputs.append(value)
+        return Tree("tensor")
+    if value is None or isinstance(argument, ConstantArgument):
+        return Tree("constant", value=value)
+    dtype = value.dtype if isinstance(value, Value) else BOOL if "Bool" in type(argument).__name__ else INT64
+    outputs.append(Builder(graph, [], []).cast(value, dtype))
+    return Tree("number")
+
+
+def _constant(name: str, tensor: Any, weights: dict[Any, Array]) -> Value:
+    """Tied weights, and those of several methods, get one storage."""
+    array = to_array(tensor)
+    array.flags.writeable = False
+    key = (array.__array_interface__["data"][0], array.dtype, array.shape, array.strides)
+    return Value(name, TensorType(array.dtype, array.shape), weights.setdefault(key, np.asarray(array)))
+
+
+def _arguments(program: Any, leaves: Iterator[Tree]) -> tuple[Tree, int]:
+    by_position, by_keyword = _tree(program.call_spec.in_spec, leaves).children
+    count, signature = len(by_position.children), program.module_call_graph[0].signature
+    names = list((signature and signature.forward_arg_names) or [])[:count]
+    names += [f"arg{index}" for index in range(len(names), count)]
+    return Tree("dict", (*by_position.children, *by_keyword.children), (*names, *by_keyword.keys)), count
+
+
+def _tree(spec: Any, leaves: Iterator[Tree]) -> Tree:
+    if spec.is_leaf():
+        return next(leaves)
+    kind, context = spec.type, spec.context
+    children = tuple(_tree(child, leaves) for child in spec.children())
+    if kind is collections.namedtuple:
+        return Tree("namedtuple", children, tuple(context._fields))
+    if issubclass(kind, tuple) and kind is not tuple and hasattr(kind, "__match_args__"):  # torch.return_types
+        return Tree("namedtuple", children, tuple(kind.__match_args__))
+    if issubclass(kind, tuple | list | collections.deque):
+        return Tree("tuple" if issubclass(kind, tuple) else "list", children)
+    if kind is collections.defaultdict:
+        context = context[1]
+    elif not issubclass(kind, dict) and dataclasses.is_dataclass(spec.type):
+        context = context[0]
+    if not isinstance(context, list | tuple) or len(context) != len(children):
+        raise UnsupportedError(f"the model takes or returns a {kind.__name__}; use tuples, lists, dicts or dataclasses")
+    return Tree("ordered_dict" if kind is collections.OrderedDict else "dict", children, tuple(context))
