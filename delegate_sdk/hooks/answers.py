@@ -37,6 +37,7 @@ class Tolerance:
     rtol: float = 1e-4
     atol: float = 1e-5
     steps: int = 1
+    finite_only: bool = False  # True promises nothing where an operand or a result is NaN or infinite
 
 
 @dataclass(frozen=True, kw_only=True)
