@@ -1,17 +1,22 @@
 """From a typed graph to a program. Nothing here needs torch."""
 
+import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from delegate_sdk.errors import DelegateError, UnsupportedError
+from delegate_sdk.errors import DelegateError, GraphError, UnsupportedError
 from delegate_sdk.format.program import Method, Program, Variant
 from delegate_sdk.hooks.options import build_options, check_option_owners
-from delegate_sdk.hooks.plugins import find_plugin
+from delegate_sdk.hooks.plugins import Plugin, find_plugin
 from delegate_sdk.ir import Array, Graph
 from delegate_sdk.ir.signature import Signature, Tree
+from delegate_sdk.lowering.buckets import Buckets, resolve_buckets
+from delegate_sdk.lowering.dump import Dump
 from delegate_sdk.lowering.steps import delegate, source_line
 from delegate_sdk.lowering.target import Target
 from delegate_sdk.passes.simplify import simplify
+from delegate_sdk.progress import stage
 
 
 def find_targets(
@@ -24,22 +29,82 @@ def find_targets(
     if len(set(names)) < len(names):
         raise DelegateError(f"a backend is listed twice in {names}; list each once")
     check_option_owners(options or {}, names)
-    return [Target(p, build_options(p.name, p.backend.options, (options or {}).get(p.name))) for p in plugins]
+    targets = []
+    for plugin in plugins:
+        given = (options or {}).get(plugin.name)
+        if isinstance(given, Mapping) and _takes_buckets(plugin):
+            given = {name: value for name, value in given.items() if name != "buckets"}
+        targets.append(Target(plugin, build_options(plugin.name, plugin.backend.options, given)))
+    return targets
+
+
+def _takes_buckets(plugin: Plugin) -> bool:
+    own = {field.name for field in dataclasses.fields(plugin.backend.options)}
+    return plugin.backend.limits.static_shapes and "buckets" not in own
+
+
+def find_buckets(
+    buckets: Buckets | None, options: Mapping[str, Mapping[str, Any]] | None, targets: Sequence[Target]
+) -> Buckets | None:
+    """The buckets, whether given by keyword or among the options of a backend that needs them."""
+    places = [(options or {}).get(target.name) or {} for target in targets if _takes_buckets(target.plugin)]
+    given = [found for found in (buckets, *(place.get("buckets") for place in places)) if found is not None]
+    if any(other != given[0] for other in given[1:]):
+        raise DelegateError("different buckets are given in two places; give them once, as lower(buckets=...)")
+    return given[0] if given else None
 
 
 def lower_graphs(
-    methods: Mapping[str, tuple[Graph, Signature]], state: Mapping[str, Array], targets: Sequence[Target], strict: bool
+    methods: Mapping[str, tuple[Graph, Signature]],
+    state: Mapping[str, Array],
+    targets: Sequence[Target],
+    strict: bool,
+    *,
+    buckets: Buckets | None = None,
+    dump: str | os.PathLike[str] | None = None,
 ) -> Program:
     """Simplifies and lowers each method's graph, which is used up."""
+    dumps, sizes_by_method = Dump(dump), resolve_buckets(buckets, methods)
+
+    def prepare(label: str, graph: Graph) -> None:
+        def after(name: str) -> None:
+            if dump is not None:  # on a copy, so that asking for a dump changes no name in the program
+                name_uniquely(shown := graph.copy())
+                dumps.write(f"{label} {name}", shown)
+
+        after("start")
+        with stage(f"simplifying {label}"):
+            simplify(graph, after)
+            name_uniquely(graph)
+            graph.verify()
+
+    def compile_variant(label: str, graph: Graph, takers: Sequence[Target]) -> Variant:
+        with stage(f"lowering {label} to {', '.join(target.name for target in takers) or 'the host'}"):
+            variant = delegate(graph, takers)
+        dumps.write_steps(label, variant)
+        if strict:
+            _refuse_host_work(label, variant)
+        return variant
+
     lowered = {}
     for name, (graph, signature) in methods.items():
-        simplify(graph)
-        name_uniquely(graph)
-        graph.verify()
-        variant = delegate(graph, targets)
-        if strict:
-            _refuse_host_work(name, variant)
-        lowered[name] = Method(signature, variant.inputs, (variant,))
+        prepare(name, graph)
+        variants = []
+        for sizes in sizes_by_method[name]:
+            label = f"{name} at {', '.join(f'{dim}={size}' for dim, size in sizes.items())}"
+            fixed = graph.copy(sizes)
+            try:
+                fixed.verify()
+            except GraphError as error:
+                raise DelegateError(f"the model cannot run in the bucket {sizes}: {error}") from None
+            prepare(label, fixed)
+            variants.append(dataclasses.replace(compile_variant(label, fixed, targets), sizes=sizes))
+        if not variants:
+            variants.append(compile_variant(name, graph, targets))
+        elif not strict:
+            flexible = [target for target in targets if not target.plugin.backend.limits.static_shapes]
+            variants.append(compile_variant(name, graph, flexible))
+        lowered[name] = Method(signature, tuple(graph.inputs), tuple(variants))
     return Program(lowered, state)
 
 
@@ -75,8 +140,10 @@ def _refuse_host_work(method: str, variant: Variant) -> None:
         for node in step.graph.nodes
     ]
     if lines:
+        dynamic = not all(value.type.is_static for value in variant.inputs)
         raise UnsupportedError(
             f"strict lowering leaves no work to the host, but in {method} no backend takes:\n"
             + "\n".join(lines)
             + "\nAdd a backend that takes these, or lower without strict to run them on the host."
+            + (" For a backend that takes static shapes only, name sizes with buckets=." if dynamic else "")
         )

@@ -1,6 +1,7 @@
 """One callable method of a session."""
 
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from delegate_sdk.errors import DelegateError, InputError
-from delegate_sdk.format.program import Method
+from delegate_sdk.format.program import Method, Variant
 from delegate_sdk.ir import Array
 from delegate_sdk.runtime.arguments import contiguous, flatten, unflatten, view_of
 from delegate_sdk.runtime.plan import LoadedStep, Plan
@@ -38,6 +39,7 @@ class Caller:
         self._inputs = method.inputs[: method.signature.arguments.leaves]
         self._plans: OrderedDict[tuple[tuple[int, ...], ...], Plan] = OrderedDict()
         self._planning = threading.Lock()
+        self._warned = False
 
     def entry_point(self) -> Callable[..., Any]:
         """What users call: this, or a backend's faster stand-in. Plans a static method now."""
@@ -96,12 +98,25 @@ class Caller:
             sizes = bind_sizes(self._inputs, shapes, self._signature.guards)
             for variant, steps in zip(self._method.variants, self._steps, strict=True):
                 if variant.sizes.items() <= sizes.items():
+                    if not variant.sizes and len(self._steps) > 1 and not self._warned:
+                        self._warn_of_fallback(variant, sizes)
                     plan = self._plans[shapes] = Plan(variant, steps, self._signature, sizes)
                     if len(self._plans) > MAX_PLANS:
                         self._plans.popitem(last=False)
                     return plan
         offered = [dict(variant.sizes) for variant in self._method.variants]
         raise InputError(f"the file was lowered for the sizes {offered} only, and got {sizes}; lower it for these too")
+
+    def _warn_of_fallback(self, variant: Variant, sizes: Mapping[str, int]) -> None:
+        offered = [dict(other.sizes) for other in self._method.variants if other.sizes]
+        runners = " and ".join(dict.fromkeys(step.backend or "the host" for step in variant.steps)) or "the host"
+        warnings.warn(
+            f"the sizes {dict(sizes)} are in none of the buckets {offered}, so they run on {runners}, as will "
+            "any other such sizes; add them to lower(buckets=...) for the static-shape backends to take them",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        self._warned = True  # afterwards, so that a filter that makes it an error refuses every such call
 
     def close(self) -> None:
         self._plans.clear()
