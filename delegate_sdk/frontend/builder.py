@@ -8,11 +8,14 @@ import numpy as np
 from delegate_sdk import ops
 from delegate_sdk.frontend.tensors import Refusal
 from delegate_sdk.ir import Array, Dim, DType, Expr, Graph, Op, TensorType, Value
+from delegate_sdk.ir.op import holds
 from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT32
+from delegate_sdk.ops.routine import OPERAND
 
 # A tensor, or a number. A number that is known only at run time is an Expr, or a 0-d Value.
 Operand: TypeAlias = Value | Expr | bool | int | float
 # convert(builder, *positional arguments with defaults filled in, **keyword-only arguments) -> a value or several.
+# It may leave out last results that only training reads; a program that reads one is refused.
 # NotImplemented asks for PyTorch's decomposition instead.
 Converter: TypeAlias = Callable[..., Any]
 CONVERTERS: dict[str, Converter] = {}
@@ -38,8 +41,11 @@ class Builder:
     A converter's results are cast to those dtypes afterwards, so it may compute in wider ones.
     """
 
-    def __init__(self, graph: Graph, results: Sequence[TensorType], examples: Sequence[Any]) -> None:
+    def __init__(
+        self, graph: Graph, results: Sequence[TensorType], examples: Sequence[Any], dim: Callable[[Any], Dim] = int
+    ) -> None:
         self.graph, self.results = graph, results
+        self.dim = dim  # translates a size of one of the examples
         self.examples = examples  # the positional arguments as PyTorch saw them: fake tensors and numbers
 
     @property
@@ -52,7 +58,23 @@ class Builder:
         return widened(self.result.dtype)
 
     def add(self, op: Op, *inputs: Value) -> Value:
+        if holds(tuple(op.attributes.values()), Value):
+            raise Refusal("an argument that must be a constant or a size is computed from data; make it a constant")
         return self.graph.add(op, *inputs)
+
+    def routine(self, function: str, *arguments: Any, count: int | None = None) -> list[Value]:
+        """A function of `ops.routines`, which gives all the results, or the first `count`."""
+        operands = []
+
+        def template(argument: Any) -> Any:
+            if isinstance(argument, Value):
+                operands.append(argument)
+                return OPERAND
+            return tuple(map(template, argument)) if isinstance(argument, list | tuple) else argument
+
+        results = self.results[:count]
+        op = ops.Routine(function, template(arguments), (*(t.dtype for t in results),), (*(t.shape for t in results),))
+        return list(self.graph.add_node(op, operands).outputs)
 
     def cast(self, x: Operand, dtype: DType) -> Value:
         if isinstance(x, Expr):

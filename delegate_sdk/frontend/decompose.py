@@ -1,15 +1,57 @@
 """Breaks up one node that has no converter. Retracing only that node keeps importing fast and linear."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from delegate_sdk.frontend.tensors import Refusal
 
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Decomposition(NamedTuple):
+    module: Any  # functional
+    taken: list[int]  # the arguments' leaves that are its inputs
+    assumptions: list[Any]  # SymBools: what tracing took for granted about dynamic sizes
+
+
+class _Size(NamedTuple):
+    expression: Any
+    hint: int
+
+
+class _Tensor(NamedTuple):
+    dtype: Any
+    shape: tuple[int | _Size, ...]
+    strides: tuple[int | _Size, ...]
+    offset: int | _Size
+
+
+class _Number(NamedTuple):
+    """One that is computed at run time."""
+
+    kind: str
+
+
+class _Literal(NamedTuple):
+    value: Any
+    text: str  # tells 1 from 1.0 and True
+
+
+def is_composite(op: Any) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(_COMPOSITE))
+
+
+def mutates(node: Any) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
 
 
 @functools.cache
@@ -19,41 +61,103 @@ def _decompositions() -> dict[Any, Any]:
     return {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
 
 
-def decompose(op: Any, args: Any, kwargs: Any) -> tuple[Any, list[int]]:
-    """A functional FX module for `op` on these fake arguments, and which of their leaves it takes."""
+def meaning_of(op: Any) -> Any:
+    """A function that computes `op` with other ops, if PyTorch has one."""
+    return op.decompose if is_composite(op) else getattr(op, "impl_aten", None) or _decompositions().get(op)
+
+
+def refusal_reason(op: Any) -> str | None:
+    """Why an op that has no converter cannot be decomposed either, whatever its arguments."""
+    if is_composite(op):
+        return None
+    if torch.Tag.nondeterministic_seeded in op.tags or op.name() in ("prims::uniform", "prims::normal"):
+        return "it draws random numbers; call model.eval() before export, or pass the noise as an input"
+    if torch.Tag.dynamic_output_shape in op.tags:
+        return "its result's size depends on the data; use a fixed-size form, such as a mask with torch.where"
+    if meaning_of(op) is not None:
+        return None
+    if op.namespace not in ("aten", "prims"):
+        return "it is a custom op with no definition; list a backend that defines it, or use standard ops"
+    if "backward" in op._opname:
+        return "it belongs to a backward pass; export the model for inference"
+    if op._opname.startswith("_fft_"):
+        return "it works on complex numbers; keep real and imaginary parts in separate tensors"
+    return f"{op} has no implementation and no decomposition; write it with other ops"
+
+
+def decompose(op: Any, args: Any, kwargs: Any) -> Decomposition:
+    """`op` on these fake arguments. Calls with one signature are traced once."""
+    if meaning_of(op) is None:
+        raise Refusal(f"{op} is not supported with these arguments")
     leaves, structure = pytree.tree_flatten((args, kwargs))
-    taken = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _SYMBOLIC)]
-    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-        meaning = op.decompose
-    elif (meaning := _decompositions().get(op)) is None:
-        advice = "" if op.namespace in ("aten", "prims") else "; list a backend that defines it, or use standard ops"
-        raise Refusal(f"it has no implementation and no decomposition{advice}")
+    symbols: dict[Any, Any] = {}
+    signature = tuple(_describe(leaf, symbols) for leaf in leaves)
+    return _trace(op, structure, signature, tuple(symbols.items()), torch.get_default_dtype())
+
+
+def _describe(leaf: Any, symbols: dict[Any, Any]) -> Any:
+    def size(given: Any) -> int | _Size:
+        if isinstance(given, int) or given.node.expr.is_number:
+            return int(given)
+        if free_unbacked_symbols(given):
+            raise Refusal("a size depends on the data; use a fixed-size form, such as a mask with torch.where")
+        environment = given.node.shape_env
+        for symbol in given.node.expr.free_symbols:
+            symbols[symbol] = environment.backed_var_to_val[symbol], environment.var_to_range[symbol]
+        return _Size(given.node.expr, int(given.node.expr.xreplace(environment.backed_var_to_val)))
+
+    if isinstance(leaf, torch.Tensor):
+        return _Tensor(leaf.dtype, (*map(size, leaf.shape),), (*map(size, leaf.stride()),), size(leaf.storage_offset()))
+    if isinstance(leaf, torch.SymInt) and not free_unbacked_symbols(leaf):
+        known = size(leaf)
+        return known if isinstance(known, _Size) else _Literal(known, repr(known))
+    return _Number(type(leaf).__name__.lower()) if isinstance(leaf, _SYMBOLIC) else _Literal(leaf, repr(leaf))
+
+
+def _example(description: Any, environment: Any) -> Any:
+    match description:
+        case _Tensor(dtype, shape, strides, offset):
+            shape, strides = (tuple(_example(size, environment) for size in sizes) for sizes in (shape, strides))
+            tensor = torch.empty_strided(shape, strides, dtype=dtype)
+            return tensor.as_strided(shape, strides, _example(offset, environment)) if offset else tensor
+        case _Size(expression, hint):
+            return environment.create_symintnode(expression, hint=hint)
+        case _Number(kind):
+            with environment.ignore_fresh_unbacked_symbols():
+                return getattr(environment, f"create_unbacked_{kind}")()
+    return description
+
+
+@functools.lru_cache(maxsize=2048)
+def _trace(op: Any, structure: Any, signature: tuple[Any, ...], symbols: Any, _default_dtype: Any) -> Decomposition:
+    # In the program's own environment, tracing could pin a dynamic size for good, and say nothing.
+    environment = ShapeEnv()
+    for symbol, (hint, bounds) in symbols:
+        environment.add_backed_var_to_val(symbol, hint)
+        environment.var_to_range[symbol] = bounds
+        environment.var_to_sources[symbol] = [ConstantSource(str(symbol))]
+    taken = [index for index, leaf in enumerate(signature) if not isinstance(leaf, _Literal)]
 
     def call(*operands: Any) -> Any:
-        filled = list(leaves)
-        for index, operand in zip(taken, operands, strict=True):
-            filled[index] = operand
-        call_args, call_kwargs = pytree.tree_unflatten(filled, structure)
-        return meaning(*call_args, **call_kwargs)
+        given = iter(operands)
+        leaves = [leaf.value if isinstance(leaf, _Literal) else next(given) for leaf in signature]
+        call_args, call_kwargs = pytree.tree_unflatten(leaves, structure)
+        # FX's own lists are frozen, and some decompositions change theirs.
+        result = meaning_of(op)(*(list(x) if isinstance(x, list) else x for x in call_args), **call_kwargs)
+        if result is NotImplemented:
+            raise NotImplementedError("not with these arguments")
+        return tuple(result) if isinstance(result, tuple) else result  # a named tuple would become a node
 
-    # Tracing tells tensors apart by identity, and one may be passed twice.
-    examples = [leaves[i].detach() if isinstance(leaves[i], torch.Tensor) else leaves[i] for i in taken]
-    trace = functools.partial(
-        make_fx, tracing_mode="symbolic" if _is_symbolic(examples) else "fake", _allow_non_fake_inputs=True
-    )
     try:
-        with torch.no_grad():
-            module = trace(call)(*examples)
-            if any(map(mutates, module.graph.nodes)):
-                module = trace(torch.func.functionalize(module))(*examples)
+        with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), enable_python_dispatcher():
+            examples = [_example(signature[index], environment) for index in taken]
+            with torch.no_grad():
+                module = make_fx(call)(*examples)
+                if any(map(mutates, module.graph.nodes)):
+                    module = make_fx(torch.func.functionalize(module))(*examples)
     except Exception as error:
         raise Refusal(f"PyTorch cannot decompose it: {str(error).strip().partition(chr(10))[0]}") from error
-    return module, taken
-
-
-def _is_symbolic(examples: list[Any]) -> bool:
-    return any(not isinstance(x, torch.Tensor) or x._has_symbolic_sizes_strides for x in examples)
-
-
-def mutates(node: Any) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
+    if any(symbol in environment.replacements and environment.replacements[symbol].is_number for symbol, _ in symbols):
+        raise Refusal("PyTorch decomposes it for one size only; export that axis with a fixed size")
+    # The tracing environment now takes its guards for true, so they are restated in a blank one.
+    return Decomposition(module, taken, [ShapeEnv().create_symboolnode(guard.expr) for guard in environment.guards])

@@ -1,20 +1,23 @@
 """Walks an FX graph and converts each node. ATen's overloads and defaults end here."""
 
+import contextlib
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-import delegate_sdk.frontend.aten  # noqa: F401  (fills CONVERTERS)
 from delegate_sdk import ops
-from delegate_sdk.errors import GraphError, PluginError
+from delegate_sdk.errors import DelegateError, PluginError
+from delegate_sdk.frontend.aten.rowwise import repair_metadata  # importing the package also fills CONVERTERS
 from delegate_sdk.frontend.builder import CONVERTERS, Builder
-from delegate_sdk.frontend.decompose import decompose, mutates
+from delegate_sdk.frontend.decompose import decompose, mutates, refusal_reason
 from delegate_sdk.frontend.functional import functional_twin
+from delegate_sdk.frontend.scalars import NUMBER_DTYPES, compute
 from delegate_sdk.frontend.tensors import Refusal, Sizes, to_array
 from delegate_sdk.ir import Graph, Source, TensorType, Value
 from delegate_sdk.ir.signature import Guard
@@ -22,8 +25,13 @@ from delegate_sdk.ir.types import shapes_may_match
 
 # The result's type already says all that these do.
 _SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
-_IGNORED = {"aten::_assert_tensor_metadata", "aten::sym_constrain_range", "aten::sym_constrain_range_for_size"}
-_MAX_DEPTH = 12  # decompositions of decompositions
+_IGNORED = {
+    "aten::_assert_tensor_metadata",
+    "aten::sym_constrain_range",
+    "aten::sym_constrain_range_for_size",
+    "aten::_linalg_check_errors",  # the routines raise by themselves
+}
+_ASSERTIONS = {"_assert_scalar", "_assert_async"}
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in \S+(?:\n +([^\n]+))?')
 FAILED = object()  # the result of a refused node; its users are not reported again
 
@@ -40,94 +48,143 @@ class Importer:
         self.graph, self.sizes, self.torch_ops = graph, sizes, torch_ops
         self.guards: list[Guard] = []
         self.refusals: list[str] = []
+        self._assertions: list[tuple[Value, str]] = []
 
-    def walk(self, module: Any, inputs: Sequence[Any], depth: int = 0) -> Any:
-        """Converts a module's nodes, and returns what it returns. Refusals are collected at the top level."""
+    def walk(self, module: Any, inputs: Sequence[Any], within: tuple[Any, ...] = ()) -> Any:
+        """Converts a module's nodes, and returns what it returns. Refusals are collected at the top level.
+
+        `within` holds the ops whose decompositions led here.
+        """
+        if not within:
+            repair_metadata(module)
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in module.graph.nodes:
             if node.op == "output":
-                return map_arg(node.args[0], values.__getitem__)
+                results = map_arg(node.args[0], values.__getitem__)
+                return results if within else self._asserted(list(results))
             if node.op == "placeholder":
                 continue
-            if depth:
-                values[node] = self._node(module, node, values, depth)
+            if within:
+                values[node] = self._node(module, node, values, within)
                 continue
-            line = source_line(node)
             try:
-                with self.graph.deriving(node.name, [Source(node.name, line)]):
-                    values[node] = self._node(module, node, values, depth)
-            except (Refusal, GraphError) as error:
+                with self.graph.deriving(node.name, [Source(node.name, source_line(node))]):
+                    values[node] = self._node(module, node, values, within)
+            except (PluginError, MemoryError):
+                raise
+            except Exception as error:
                 values[node] = self._after_failure(node)
-                self.refuse(node, error)
+                known = isinstance(error, Refusal | DelegateError)
+                self.refuse(node, error if known else f"these arguments are not supported ({error!r})")
 
     def refuse(self, node: Any, reason: object) -> None:
         line, what = source_line(node), getattr(node.target, "__name__", node.target)
         what = node.target if isinstance(node.target, torch._ops.OpOverload) else what
         self.refusals.append(f"  {node.name} ({what}): {reason}" + (f"\n      at {line}" if line else ""))
 
-    def _node(self, module: Any, node: Any, values: Mapping[Any, Any], depth: int) -> Any:
+    def _node(self, module: Any, node: Any, values: Mapping[Any, Any], within: tuple[Any, ...]) -> Any:
         if node.op == "get_attr":
             attribute = operator.attrgetter(node.target)(module)
             return self.graph.constant(to_array(attribute)) if isinstance(attribute, torch.Tensor) else attribute
         if isinstance(node.target, torch._ops.HigherOrderOperator):
-            raise Refusal("control flow is not supported; compute both branches and choose with torch.where")
-        example = node.meta.get("val")
+            raise Refusal(_higher_order_reason(node))
+        example, is_op = node.meta.get("val"), isinstance(node.target, torch._ops.OpOverload)
         if any(values[operand] is FAILED for operand in node.all_input_nodes):
+            if is_op and not mutates(node) and not isinstance(example, tuple(NUMBER_DTYPES)):
+                self._check_defined(node.target)
             return self._after_failure(node)
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
+            if args[0][args[1]] is None and example is not None and node.users:
+                raise Refusal(f"result {args[1]} of {node.args[0].target} is not computed; only its first is")
             return args[0][args[1]]
-        if isinstance(example, torch.SymInt | torch.SymBool):
-            return self.sizes.dim(example)
         if isinstance(example, bool | int | float):
             return example
-        if not isinstance(node.target, torch._ops.OpOverload):
-            raise Refusal("this Python-level operation is not supported")
-        op = functional_twin(node) if mutates(node) and not depth else node.target
+        if is_op and node.target._opname.startswith("sym_") and example is not None:
+            return self.sizes.dim(example)
+        if not is_op:
+            return self._number(node, list(args))
+        op = functional_twin(node) if mutates(node) and not within else node.target
+        if op is None or (op._schema.is_mutable and op.name() not in CONVERTERS):
+            raise Refusal("it changes a tensor in place, and PyTorch cannot rewrite it; use its out-of-place form")
         if op.name() in _IGNORED:
             return None
-        if op.name() == "aten::_assert_scalar":
-            self.guards.append(Guard(args[0], args[1]))
-            return None
+        if op._opname in _ASSERTIONS:
+            return self._assume(args[0], args[1] if len(args) > 1 else "a tensor is not all true")
         examples = map_arg((node.args, node.kwargs), lambda operand: _example(module, operand))
-        types = [None if leaf is None else self.sizes.type(leaf) for leaf in pytree.tree_leaves(example)]
-        results = self._call(op, args, kwargs, examples, [t for t in types if t], depth)
-        several = isinstance(example, tuple | list)
-        fitted = [
-            self._fit(value, type_) for value, type_ in zip(results if several else [results], types, strict=False)
-        ]
-        return fitted if several else fitted[0] if fitted else None
+        self._check_defined(op)
+        types = [self._type(leaf) for leaf in pytree.tree_leaves(example)]
+        results = self._call(op, args, kwargs, examples, [t for t in types if t], within)
+        leaves = [*pytree.tree_leaves(results), *[None] * len(types)]
+        return pytree.tree_unflatten(map(self._fit, leaves, types), pytree.tree_structure(example))
+
+    def _type(self, example: Any) -> TensorType | None:
+        if type(example) in NUMBER_DTYPES:
+            return TensorType(NUMBER_DTYPES[type(example)], ())
+        return self.sizes.type(example) if isinstance(example, torch.Tensor) else None
+
+    def _number(self, node: Any, operands: list[Any]) -> Any:
+        """Python arithmetic: a size if it is integer arithmetic on sizes, and otherwise a 0-d tensor."""
+        example = node.meta.get("val")
+        if type(example) not in NUMBER_DTYPES:
+            raise Refusal("this Python-level operation is not supported")
+        if not isinstance(example, torch.SymFloat) and not any(map(free_unbacked_symbols, _operand_examples(node))):
+            with contextlib.suppress(Refusal):
+                return self.sizes.dim(example)
+        return compute(self.graph, node.target, operands, example)
+
+    def _assume(self, condition: Any, text: str) -> None:
+        if not isinstance(condition, Value):
+            self.guards.append(Guard(condition, text))
+        elif not (condition.is_constant and condition.data.all()):
+            self._assertions.append((condition, text))
+
+    def _asserted(self, results: list[Any]) -> list[Any]:
+        """The last result passes through the model's assertions on data, which would otherwise be pruned."""
+        last = max((index for index, result in enumerate(results) if isinstance(result, Value)), default=None)
+        if last is not None:
+            for condition, text in self._assertions:
+                b = Builder(self.graph, [results[last].type], [])
+                (results[last],) = b.routine("check", results[last], condition, text)
+        return results
 
     def _after_failure(self, node: Any) -> Any:
         """Goes on with a stand-in where the shape is known, so that every unsupported op is listed at once."""
-        example = node.meta.get("val")
         try:
-            return Value(node.name, self.sizes.type(example)) if isinstance(example, torch.Tensor) else FAILED
+            return pytree.tree_map(
+                lambda leaf: Value(node.name, type_) if (type_ := self._type(leaf)) else FAILED, node.meta.get("val")
+            )
         except Refusal:
             return FAILED
 
-    def _call(self, op: Any, args: Any, kwargs: Any, examples: Any, types: list[TensorType], depth: int) -> Any:
+    def _check_defined(self, op: Any) -> None:
+        ours = op._opname in _ASSERTIONS or any(op.name() in names for names in (CONVERTERS, self.torch_ops, _IGNORED))
+        if not ours and (reason := refusal_reason(op)):
+            raise Refusal(reason)
+
+    def _call(
+        self, op: Any, args: Any, kwargs: Any, examples: Any, types: list[TensorType], within: tuple[Any, ...]
+    ) -> Any:
         name = op.name()
         if (definition := self.torch_ops.get(name)) is not None:
             return self._custom(name, definition, *_bind(op, args, kwargs))
         if name in CONVERTERS:
             positional, keywords = _bind(op, args, kwargs)
-            builder = Builder(self.graph, types, _bind(op, *examples)[0])
+            builder = Builder(self.graph, types, _bind(op, *examples)[0], self.sizes.dim)
             results = CONVERTERS[name](builder, *positional, **{k: v for k, v in keywords.items() if k not in _SETTLED})
             if results is not NotImplemented:
                 return results
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Refusal("it draws random numbers; call model.eval() before export, or pass the noise as an input")
-        if depth > _MAX_DEPTH:
-            raise Refusal(f"{op} has no implementation")
-        module, taken = decompose(op, *examples)
+        if within.count(op) > 2:  # aten and prims ops can be defined by each other
+            raise Refusal(f"{op} has no implementation; write it with other ops")
+        decomposition = decompose(op, *examples)
+        for assumption in decomposition.assumptions:
+            condition = self.sizes.dim(assumption)
+            self.guards.append(Guard(condition, f"{condition} holds, which PyTorch's decomposition of {op} assumes"))
         leaves = pytree.tree_leaves((args, kwargs))
         try:
-            return self.walk(module, [leaves[index] for index in taken], depth + 1)
+            return self.walk(decomposition.module, [leaves[index] for index in decomposition.taken], (*within, op))
         except Refusal as error:
-            raise Refusal(
-                str(error) if "decomposes into" in str(error) else f"it decomposes into an op that is refused: {error}"
-            ) from None
+            raise Refusal(str(error) if within else f"it decomposes into an op that is refused: {error}") from None
 
     def _custom(self, name: str, definition: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         """A plugin's meaning for a torch.library op, as one Fused node."""
@@ -160,6 +217,17 @@ class Importer:
         if value.shape != expected.shape:  # equal sizes, spelled differently: keep torch's spelling
             value = self.graph.add(ops.Reshape(expected.shape), value)
         return value
+
+
+def _operand_examples(node: Any) -> list[Any]:
+    return [operand.meta.get("val") for operand in node.all_input_nodes]
+
+
+def _higher_order_reason(node: Any) -> str:
+    operand = node.args[0] if node.args else None
+    if isinstance(operand, torch._ops.OpOverload):  # a wrapper around a custom op that mutates or has effects
+        return f"{operand} changes its operands or has side effects; give it a functional form"
+    return "control flow is not supported; unroll loops, or compute both branches and choose with torch.where"
 
 
 def _example(module: Any, node: Any) -> Any:

@@ -69,8 +69,7 @@ class Op:
     @property
     def is_static(self) -> bool:
         """Whether no attribute mentions a named dimension."""
-        groups = (value if isinstance(value, tuple) else (value,) for value in self.attributes.values())
-        return not any(isinstance(item, Expr) for group in groups for item in group)
+        return not holds(tuple(self.attributes.values()), Expr)
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{**self.attributes, **changes})
@@ -123,6 +122,11 @@ class Op:
     def __repr__(self) -> str:
         attributes = ", ".join(f"{name}={value!r}" for name, value in self.attributes.items())
         return f"{self.name}<{attributes}>" if attributes else self.name
+
+
+def holds(attribute: Any, kind: type) -> bool:
+    """Whether `attribute` is of this kind, or is a tuple that holds one at any depth."""
+    return any(holds(item, kind) for item in attribute) if isinstance(attribute, tuple) else isinstance(attribute, kind)
 
 
 def _upper(dim: Dim) -> float:

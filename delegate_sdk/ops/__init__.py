@@ -5,14 +5,16 @@
 
 from delegate_sdk.ops import rowwise
 from delegate_sdk.ops.attention import Attention
+from delegate_sdk.ops.bags import EmbeddingBag
 from delegate_sdk.ops.conv import Conv, ConvTranspose
 from delegate_sdk.ops.creation import Arange, Size
 from delegate_sdk.ops.elementwise import Clamp, Convert, Elu, LeakyRelu, Where, elementwise
 from delegate_sdk.ops.fused import Fused, fuse, interpreter
-from delegate_sdk.ops.indexing import Gather, Index, IndexPut, Put, Take
+from delegate_sdk.ops.indexing import Gather, Index, IndexPut, Put, Scatter, Take
 from delegate_sdk.ops.linear import DynamicLinear, Linear, MatMul, Weighted
 from delegate_sdk.ops.movement import Concat, Expand, Pad, Permute, Reshape, Slice, SliceUpdate
-from delegate_sdk.ops.norms import BatchNorm, LayerNorm, RmsNorm
+from delegate_sdk.ops.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+from delegate_sdk.ops.ordering import Sort
 from delegate_sdk.ops.pooling import AdaptiveAvgPool, AvgPool, MaxPool, Resize
 from delegate_sdk.ops.quantization import (
     ChooseQParams,
@@ -25,6 +27,7 @@ from delegate_sdk.ops.quantization import (
 )
 from delegate_sdk.ops.reduction import CumSum, LogSoftmax, Softmax, reduce
 from delegate_sdk.ops.registry import OPS
+from delegate_sdk.ops.routine import Routine
 
 __all__ = [
     "OPS",
@@ -44,9 +47,11 @@ __all__ = [
     "DequantizeDynamic",
     "DynamicLinear",
     "Elu",
+    "EmbeddingBag",
     "Expand",
     "Fused",
     "Gather",
+    "GroupNorm",
     "Index",
     "IndexPut",
     "LayerNorm",
@@ -65,10 +70,13 @@ __all__ = [
     "Reshape",
     "Resize",
     "RmsNorm",
+    "Routine",
+    "Scatter",
     "Size",
     "Slice",
     "SliceUpdate",
     "Softmax",
+    "Sort",
     "Take",
     "Weighted",
     "Where",

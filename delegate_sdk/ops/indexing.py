@@ -134,3 +134,43 @@ class Gather(Op):
 
     def evaluate(self, x: Array, indices: Array) -> Any:
         return np.take_along_axis(x, checked(indices, x.shape[self.axis]), self.axis)
+
+
+_COMBINERS = {"sum": np.add, "mean": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@register
+class Scatter(Op):
+    """x[i, indices[i, j, k], k] = values[i, j, k] for axis 1; the other axes may be shorter than x's.
+
+    Values that meet are combined by "sum", "mean", "prod", "max" or "min", with x's own element if `include_self`.
+    With "last", the last one wins.
+    """
+
+    name = "scatter"
+    axis: int
+    combine: str = "last"
+    include_self: bool = True
+
+    def infer(self, x: TensorType, indices: TensorType, values: TensorType) -> TensorType:
+        check_axes(x, self.axis)
+        common_dtype(indices, kinds="i")
+        require(self.combine == "last" or self.combine in _COMBINERS, "the combination is unknown")
+        require(x.rank == indices.rank and shapes_may_match(indices.shape, values.shape), "the values do not fit")
+        return x.with_dtype(common_dtype(x, values))
+
+    def evaluate(self, x: Array, indices: Array, values: Array) -> Any:
+        axes = list(np.indices(indices.shape, sparse=True))
+        axes[self.axis] = checked(indices, x.shape[self.axis])
+        where, result = _leading(x, tuple(axes)), np.array(x)
+        if self.combine == "last":
+            result[where] = values
+            return result
+        if not self.include_self:
+            result[where] = {"sum": 0, "mean": 0, "prod": 1}.get(self.combine, values)
+        _COMBINERS[self.combine].at(result, where, values)
+        if self.combine != "mean":
+            return result
+        counts = np.full(x.shape, int(self.include_self))
+        np.add.at(counts, where, 1)
+        return (np.divide if x.dtype.kind == "f" else np.floor_divide)(result, np.maximum(counts, 1))

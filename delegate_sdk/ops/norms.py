@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from delegate_sdk.ir import dims
+from delegate_sdk.ir.dims import Dim, Shape
 from delegate_sdk.ir.graph import Graph, Value
 from delegate_sdk.ir.op import Op
 from delegate_sdk.ir.types import FLOAT64, Array, TensorType, require, shapes_may_match
@@ -91,3 +93,35 @@ class LayerNorm(_TrailingNorm):
         x, weight, bias = inputs
         centered = elementwise(graph, "sub", x, reduce(graph, "mean", x, _last_axes(x, weight)))
         return elementwise(graph, "add", self.expand_scaled(graph, centered, weight), bias)
+
+
+@register
+class GroupNorm(Op):
+    """Normalizes each group of axis 1's channels, over those and all later axes; the parameters are per channel."""
+
+    name = "group_norm"
+    groups: Dim
+    eps: float
+
+    def infer(self, x: TensorType, weight: TensorType, bias: TensorType) -> TensorType:
+        result = BatchNorm().infer(x, weight, bias)
+        divides = dims.bounds(self.groups)[1] > 0 and not dims.provably_differ(x.shape[1] % self.groups, 0)
+        require(divides, "the groups do not divide the channels")
+        return result
+
+    def grouped(self, shape: Shape) -> Any:
+        return shape[0], self.groups, shape[1] // self.groups * dims.product(shape[2:])
+
+    def evaluate(self, x: Array, weight: Array, bias: Array) -> Any:
+        rows = x.reshape(self.grouped(x.shape))
+        plain = LayerNorm(self.eps).evaluate(rows, np.ones(rows.shape[2], x.dtype), np.zeros((), x.dtype))
+        return BatchNorm().evaluate(plain.reshape(x.shape), weight, bias)
+
+    def expand(self, graph: Graph, *inputs: Value) -> Value | None:
+        x, weight, bias = inputs
+        rows = graph.add(Reshape(self.grouped(x.shape)), x)
+        centered = elementwise(graph, "sub", rows, reduce(graph, "mean", rows, (2,)))
+        power = reduce(graph, "mean", elementwise(graph, "mul", centered, centered), (2,))
+        factor = elementwise(graph, "rsqrt", elementwise(graph, "add", power, self.eps))
+        plain = graph.add(Reshape(x.shape), elementwise(graph, "mul", centered, factor))
+        return graph.add(BatchNorm(), plain, weight, bias)

@@ -90,7 +90,7 @@ class AdaptiveAvgPool(Op):
         return x
 
 
-def _cubic(t: Array) -> list[Array]:
+def cubic_weights(t: Array) -> list[Array]:
     a = -0.75  # PyTorch's choice of Keys' parameter
     near = [((a + 2) * u - (a + 3)) * u * u + 1 for u in (t, 1 - t)]
     far = [((a * u - 5 * a) * u + 8 * a) * u - 4 * a for u in (t + 1, 2 - t)]
@@ -129,7 +129,7 @@ class Resize(Op):
             source = out if size == n else np.maximum(source, 0)
         first = np.minimum(np.floor(source), n - 1)
         t = np.clip(source - first, 0, 1)
-        offsets, weights = ((0, 1), [1 - t, t]) if self.mode == "linear" else ((-1, 0, 1, 2), _cubic(t))
+        offsets, weights = ((0, 1), [1 - t, t]) if self.mode == "linear" else ((-1, 0, 1, 2), cubic_weights(t))
         return np.clip(np.add.outer(offsets, first.astype(np.intp)), 0, n - 1), np.stack(weights)
 
     def evaluate(self, x: Array) -> Any:

@@ -1,3 +1,16 @@
 """Converters from ATen overloads to core ops. An overload with none is decomposed by PyTorch."""
 
-from delegate_sdk.frontend.aten import indexing, layers, pointwise, quantized, reductions, rowwise, shapes  # noqa: F401
+from delegate_sdk.frontend.aten import (  # noqa: F401
+    creation,
+    indexing,
+    layers,
+    norms,
+    ordering,
+    pointwise,
+    quantized,
+    reductions,
+    routines,
+    rowwise,
+    scatters,
+    shapes,
+)

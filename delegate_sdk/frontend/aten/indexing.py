@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from delegate_sdk import ops
-from delegate_sdk.frontend.builder import Builder, axis_of, converts
+from delegate_sdk.frontend.builder import Builder, Operand, axis_of, converts
 from delegate_sdk.frontend.tensors import Refusal
-from delegate_sdk.ir import Value
+from delegate_sdk.ir import Dim, Value, dims
 from delegate_sdk.ir.types import broadcast_shapes
 from delegate_sdk.ops.movement import resized
 
@@ -78,3 +78,57 @@ def _index_put(b: Builder, x: Value, indices: Sequence[Value | None], values: Va
         return b.add(ops.Put(order[0], wrap=True), x, tensors[0], values)
     result = b.add(ops.IndexPut(accumulate), b.permute(x, order), b.permute(values, _inverse(result_order)), *tensors)
     return b.permute(result, _inverse(order))
+
+
+@converts("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(
+    b: Builder, table: Value, indices: Value, offsets: Value, scale_gradient: bool, mode: int, sparse: bool,
+    weights: Value | None, include_last_offset: bool, padding: Any = -1,
+) -> list[Value]:  # fmt: skip
+    op = ops.EmbeddingBag(("sum", "mean", "max")[mode], bool(include_last_offset), None if padding < 0 else padding)
+    return [b.add(op, table, indices, offsets, *([weights] if weights else []))]
+
+
+@converts("embedding_bag.padding_idx")
+def _padded_embedding_bag(b: Builder, table: Value, *rest: Any) -> list[Value]:
+    arguments: Any = (*rest[:-1], -1 if rest[-1] is None else rest[-1] % table.shape[0])
+    return _embedding_bag(b, table, *arguments)
+
+
+def _steps(b: Builder, count: Dim, step: Dim, start: Operand = 0) -> Value:
+    return b.apply("add", b.apply("mul", b.add(ops.Arange(count)), step), start)
+
+
+@converts("flip", "prims::rev")
+def _flip(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    for axis in [axis_of(x, axis) for axis in axes if x.shape]:
+        x = b.add(ops.Take(axis), x, _steps(b, x.shape[axis], -1, x.shape[axis] - 1))
+    return x
+
+
+@converts("unfold", "unfold_copy")
+def _unfold(b: Builder, x: Value, axis: int, size: Dim, step: Dim) -> Value:
+    if not x.shape:
+        return b.expand(x, b.result.shape)
+    axis = axis_of(x, axis)
+    starts = b.reshape(_steps(b, b.result.shape[axis], step), (b.result.shape[axis], 1))
+    windows = b.add(ops.Take(axis), x, _steps(b, size, 1, starts))
+    return b.permute(windows, [*range(axis + 1), *range(axis + 2, b.result.rank), axis + 1])
+
+
+def _diagonal_indices(b: Builder, x: Value, count: Dim, offset: Dim, *axes: int) -> list[Value | None]:
+    starts = {axis_of(x, axes[0]): dims.maximum(-offset, 0), axis_of(x, axes[1]): dims.maximum(offset, 0)}
+    return [_steps(b, count, 1, starts[axis]) if axis in starts else None for axis in range(x.type.rank)]
+
+
+@converts("diagonal", "diagonal_copy")
+def _diagonal(b: Builder, x: Value, *where: Any) -> Value:
+    tensors, order, _ = _split_indices(x, _diagonal_indices(b, x, b.result.shape[-1], *where))
+    return b.permute(b.add(ops.Index(), b.permute(x, order), *tensors), [*range(1, b.result.rank), 0])
+
+
+@converts("diagonal_scatter")
+def _diagonal_scatter(b: Builder, x: Value, values: Value, *where: Any) -> Value:
+    tensors, order, _ = _split_indices(x, _diagonal_indices(b, x, values.shape[-1], *where))
+    values = b.permute(b.cast(values, x.dtype), [values.type.rank - 1, *range(values.type.rank - 1)])
+    return b.permute(b.add(ops.IndexPut(), b.permute(x, order), values, *tensors), _inverse(order))

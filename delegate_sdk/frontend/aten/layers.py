@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from delegate_sdk import ops
-from delegate_sdk.frontend.builder import Builder, Converter, converts, per_axis
+from delegate_sdk.frontend.builder import Builder, Converter, Operand, converts, per_axis
 from delegate_sdk.frontend.tensors import Refusal
 from delegate_sdk.ir import Op, Value
 from delegate_sdk.ir.types import BOOL
@@ -27,13 +27,38 @@ def _matmul(b: Builder, x: Value, y: Value) -> Value:
     return b.reshape(b.add(ops.MatMul(), x, y), b.result.shape)
 
 
-@converts("addmm", "baddbmm")
+@converts("addmm", "baddbmm", "addbmm")
 def _addmm(b: Builder, addend: Value, x: Value, y: Value, beta: float, alpha: float) -> Value:
+    turned = y.made_by("permute")
+    if turned and y.type.rank == 2 and addend.shape == y.shape[1:] and alpha == beta == 1:  # a decomposed linear
+        return b.add(ops.Linear(), x, turned.inputs[0], addend)
     product = b.add(ops.MatMul(), b.cast(x, b.wide), b.cast(y, b.wide))
+    if product.type.rank > b.result.rank:  # addbmm
+        product = b.reshape(ops.reduce(b.graph, "sum", product, (0,)), b.result.shape)
     product = product if alpha == 1 else b.apply("mul", product, alpha)
     if beta == 0:  # then even a NaN in the addend is ignored
         return product
     return b.apply("add", product, addend if beta == 1 else b.apply("mul", addend, beta, dtype=b.wide))
+
+
+@converts("bilinear")
+def _bilinear(b: Builder, x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
+    x, y, weight = (b.cast(part, b.wide) for part in (x, y, weight))
+    *lead, outputs = b.result.shape
+    halfway = b.add(ops.MatMul(), b.reshape(x, (*lead, 1, 1, x.shape[-1])), weight)
+    result = b.reshape(b.add(ops.MatMul(), halfway, b.reshape(y, (*lead, 1, y.shape[-1], 1))), (*lead, outputs))
+    return b.apply("add", result, bias) if bias else result
+
+
+@converts("_trilinear")
+def _trilinear(b: Builder, *args: Any) -> Value:
+    factors = []
+    for x, missing in zip(args[:3], args[3:6], strict=True):
+        sizes = iter(x.shape)
+        shape = [1 if axis in missing else next(sizes) for axis in range(x.type.rank + len(missing))]
+        factors.append(b.reshape(b.cast(x, b.wide), shape))
+    product = b.apply("mul", b.apply("mul", *factors[:2]), factors[2])
+    return b.reshape(ops.reduce(b.graph, "sum", product, tuple(sorted(args[6]))), b.result.shape)
 
 
 def spatial(b: Builder, op: Op, axes: int, x: Value, *operands: Value) -> Value:
@@ -91,8 +116,13 @@ def window_of(axes: int, window: Ints, stride: Ints, padding: Ints, dilation: In
 def _max_pool(axes: int) -> Converter:
     def convert(
         b: Builder, x: Value, window: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
-    ) -> Value:
-        return spatial(b, ops.MaxPool(*window_of(axes, window, stride, padding, dilation), bool(ceil_mode)), axes, x)
+    ) -> Any:
+        geometry = window_of(axes, window, stride, padding, dilation)
+        values = spatial(b, ops.MaxPool(*geometry, bool(ceil_mode)), axes, x)
+        if len(b.results) == 1:
+            return values
+        # A node of their own, which is pruned if nothing reads them.
+        return [values, b.routine("max_pool_with_indices", x, b.result.shape[-axes:], *geometry)[1]]
 
     return convert
 
@@ -125,7 +155,7 @@ def _adaptive_avg_pool(axes: int) -> Converter:
 
 
 for _axes in (1, 2, 3):
-    converts(f"max_pool{_axes}d")(_max_pool(_axes))
+    converts(f"max_pool{_axes}d", f"max_pool{_axes}d_with_indices")(_max_pool(_axes))
     converts(f"avg_pool{_axes}d")(_avg_pool(_axes))
     converts(f"adaptive_avg_pool{_axes}d", f"_adaptive_avg_pool{_axes}d")(_adaptive_avg_pool(_axes))
 
@@ -142,6 +172,8 @@ def _resize(mode: str) -> Converter:
             if len(scales) == len(sizes)
             else [0] * len(sizes)
         )
+        if x.dtype.kind in "iu" and not mode.startswith("nearest"):
+            raise Refusal("interpolation on integers is not supported; convert the image to float32")
         return b.add(ops.Resize(mode, sizes, tuple(float(scale or 0) for scale in scales), bool(align_corners)), x)
 
     return convert
@@ -156,62 +188,34 @@ for _mode, _names in {
     converts(*(name + overload for name in _names.split() for overload in ("", ".vec")))(_resize(_mode))
 
 
-@converts("batch_norm")
-def _batch_norm(
-    b: Builder, x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value,
-    training: bool, momentum: float, eps: float, *_: Any,
-) -> Any:  # fmt: skip
-    if training:
-        return NotImplemented
-    scale = b.apply("rsqrt", b.apply("add", variance, eps, dtype=b.wide))
-    scale = b.apply("mul", scale, weight) if weight else scale
-    shift = b.apply("sub", bias or 0, b.apply("mul", scale, mean), dtype=b.wide)
-    return b.add(ops.BatchNorm(), b.cast(x, b.wide), scale, shift)
-
-
-@converts("_native_batch_norm_legit_no_training")
-def _batch_norm_no_training(
-    b: Builder, x: Value, weight: Any, bias: Any, mean: Value, variance: Value, *numbers: float
-) -> Any:
-    result = _batch_norm(b, x, weight, bias, mean, variance, False, *numbers)
-    return [result, *(b.full(unused.shape, 0, unused.dtype) for unused in b.results[1:])]
-
-
-@converts("layer_norm")
-def _layer_norm(
-    b: Builder, x: Value, shape: Ints, weight: Value | None, bias: Value | None, eps: float, *_: Any
-) -> Value:
-    dtype = x.dtype if all(p is None or p.dtype == x.dtype for p in (weight, bias)) else b.wide
-    return b.add(
-        ops.LayerNorm(float(eps)), b.cast(x, dtype), b.vector(weight, shape, 1, dtype), b.vector(bias, shape, 0, dtype)
-    )
-
-
-@converts("rms_norm")
-def _rms_norm(b: Builder, x: Value, shape: Ints, weight: Value | None, eps: float | None) -> Value:
-    dtype = x.dtype if weight is None or weight.dtype == x.dtype else b.wide
-    eps = 2.0 ** (-52 if b.wide.itemsize == 8 else -23) if eps is None else eps
-    return b.add(ops.RmsNorm(float(eps)), b.cast(x, dtype), b.vector(weight, shape, 1, dtype))
-
-
 @converts("scaled_dot_product_attention")
 def _attention(
     b: Builder, query: Value, key: Value, value: Value, mask: Value | None, dropout: float, causal: bool,
-    scale: float | None, enable_gqa: bool,
-) -> Any:  # fmt: skip
+    scale: Operand | None, enable_gqa: bool,
+) -> Value:  # fmt: skip
     if dropout:
         raise Refusal("attention has dropout; call model.eval() before export")
     width = query.shape[-1]
-    if not isinstance(scale, int | float) and not (scale is None and isinstance(width, int)):
-        return NotImplemented
+    if scale is None:
+        scale = max(width, 1) ** -0.5 if isinstance(width, int) else b.apply("rsqrt", width, dtype=b.wide)
+    if not isinstance(scale, int | float):  # known only at run time
+        query, scale = b.cast(b.apply("mul", query, scale, dtype=b.wide), query.dtype), 1.0
     masks = [] if mask is None else [mask if mask.dtype == BOOL else b.cast(mask, query.dtype)]
     if enable_gqa:
         key, value = (_repeat_heads(b, x, query.shape[-3]) for x in (key, value))
-    op = ops.Attention(float(max(width, 1) ** -0.5 if scale is None else scale), bool(causal))  # type: ignore[type-var,operator]
-    return b.add(op, query, key, value, *masks)
+    return b.add(ops.Attention(float(scale), bool(causal)), query, key, value, *masks)
+
+
+@converts("_scaled_dot_product_flash_attention_for_cpu")
+def _flash_attention(
+    b: Builder, query: Value, key: Value, value: Value, dropout: float, causal: bool, attn_mask: Any, scale: Any
+) -> list[Value]:
+    return [_attention(b, query, key, value, attn_mask, dropout, causal, scale, key.shape[-3] != query.shape[-3])]
 
 
 def _repeat_heads(b: Builder, x: Value, heads: Any) -> Value:
     *batch, own, length, width = x.shape
+    if own == heads:
+        return x
     repeated = b.expand(b.reshape(x, (*batch, own, 1, length, width)), (*batch, own, heads // own, length, width))
     return b.reshape(repeated, (*batch, heads, length, width))

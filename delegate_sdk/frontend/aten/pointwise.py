@@ -11,16 +11,28 @@ from delegate_sdk.frontend.tensors import to_dtype
 from delegate_sdk.ir import DType, Value
 from delegate_sdk.ir.types import BOOL, is_float
 
-_UNARY = "sigmoid silu hardsigmoid hardswish tanh erf erfc exp log sqrt rsqrt reciprocal sin cos relu abs neg"
+_UNARY = """sigmoid silu hardsigmoid hardswish tanh erf erfc exp log sqrt rsqrt reciprocal sin cos relu abs neg
+    tan sinh cosh exp2 expm1 log2 log10 log1p asin acos atan asinh acosh atanh"""
 _ROUNDINGS = "floor ceil round trunc"
 # core op: overloads whose operands are cast to the result's dtype
 _IN_RESULT_DTYPE = {
-    **{name: name for name in _UNARY.split()},
-    "not": "bitwise_not logical_not",
-    "mul": "mul.Tensor mul.Scalar",
+    **{name: f"{name} prims::{name}" for name in _UNARY.split()},
+    "not": "bitwise_not",
+    "atan2": "atan2",
+    "hypot": "hypot",
+    "copysign": "copysign.Tensor copysign.Scalar",
+    "gcd": "gcd prims::gcd",
+    **{
+        f"shift_{side}": " ".join(
+            [f"bitwise_{side}_shift.{overload}" for overload in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")]
+            + [f"__{side[0]}shift__.{overload}" for overload in ("Tensor", "Scalar")]
+        )
+        for side in ("left", "right")
+    },
+    "mul": "mul.Tensor mul.Scalar prims::mul",
     "div": "div.Tensor div.Scalar",
-    "maximum": "maximum",
-    "minimum": "minimum",
+    "maximum": "maximum prims::maximum",
+    "minimum": "minimum prims::minimum",
     "floor_divide": "floor_divide floor_divide.Scalar",
     "remainder": "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor",
     "fmod": "fmod.Tensor fmod.Scalar",
@@ -30,6 +42,7 @@ _IN_RESULT_DTYPE = {
     },
 }
 _COMPARISONS = "eq ne lt le gt ge"
+_STAND_INS = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
 
 
 def arithmetic(b: Builder, name: str, *operands: Operand) -> Value:
@@ -52,7 +65,7 @@ def _logical(name: str) -> Converter:
 
 def promoted(b: Builder) -> DType:
     """The dtype in which PyTorch compares the first two arguments."""
-    first, second = (0 if isinstance(x, torch.SymInt) else x for x in b.examples[:2])
+    first, second = (_STAND_INS.get(type(x), x) for x in b.examples[:2])
     return to_dtype(torch.result_type(first, second))
 
 
@@ -64,10 +77,10 @@ for _name, _overloads in _IN_RESULT_DTYPE.items():
     converts(*_overloads.split())(_in_result_dtype(_name))
 for _name in _ROUNDINGS.split():
     converts(_name)(_rounding(_name))
-for _name in ("and", "or", "xor"):
+for _name in ("and", "or", "xor", "not"):
     converts(f"logical_{_name}")(_logical(_name))
 for _name in _COMPARISONS.split():
-    converts(f"{_name}.Tensor", f"{_name}.Scalar")(_comparison(_name))
+    converts(f"{_name}.Tensor", f"{_name}.Scalar", f"prims::{_name}")(_comparison(_name))
 
 
 def _with_alpha(name: str, swap: bool = False) -> Converter:
@@ -78,8 +91,8 @@ def _with_alpha(name: str, swap: bool = False) -> Converter:
     return convert
 
 
-converts("add.Tensor", "add.Scalar")(_with_alpha("add"))
-converts("sub.Tensor", "sub.Scalar")(_with_alpha("sub"))
+converts("add.Tensor", "add.Scalar", "prims::add")(_with_alpha("add"))
+converts("sub.Tensor", "sub.Scalar", "prims::sub")(_with_alpha("sub"))
 converts("rsub.Tensor", "rsub.Scalar")(_with_alpha("sub", swap=True))
 
 
@@ -117,9 +130,54 @@ converts("leaky_relu")(lambda b, x, slope: b.add(ops.LeakyRelu(float(slope)), x)
 converts("elu")(lambda b, x, *factors: b.add(ops.Elu(*map(float, factors)), x))
 
 
-@converts("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
+@converts("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", "prims::where")
 def _where(b: Builder, condition: Value, x: Operand, y: Operand) -> Value:
     return b.add(ops.Where(), b.cast(condition, BOOL), b.cast(x, b.result.dtype), b.cast(y, b.result.dtype))
 
 
 converts("masked_fill.Scalar", "masked_fill.Tensor")(lambda b, x, mask, fill: _where(b, mask, fill, x))
+
+converts("isnan")(lambda b, x: b.apply("ne", x, x))
+converts("prims::div")(lambda b, x, y: arithmetic(b, "div" if is_float(b.result.dtype) else "trunc_divide", x, y))
+
+
+@converts("isinf")
+def _isinf(b: Builder, x: Value) -> Value:
+    return b.apply("eq", b.apply("abs", x), math.inf) if is_float(x.dtype) else b.full(x.shape, False, BOOL)
+
+
+@converts("sign", "sgn")
+def _sign(b: Builder, x: Value) -> Value:
+    if x.dtype == BOOL:
+        return x
+    return b.apply("sub", b.apply("gt", x, 0), b.apply("lt", x, 0), dtype=x.dtype)
+
+
+@converts("signbit")
+def _signbit(b: Builder, x: Value) -> Value:
+    return b.apply("lt", b.apply("copysign", 1, x) if is_float(x.dtype) else x, 0)
+
+
+@converts("angle")
+def _angle(b: Builder, x: Value) -> Value:
+    x = b.cast(x, b.result.dtype)
+    return _where(b, b.apply("ne", x, x), x, _where(b, b.apply("lt", x, 0), math.pi, 0))
+
+
+@converts("round.decimals")
+def _round_decimals(b: Builder, x: Value, decimals: int) -> Value:
+    there, back = ("mul", "div") if decimals >= 0 else ("div", "mul")
+    factor = 10.0 ** abs(decimals)
+    return b.apply(back, b.apply("round", b.apply(there, x, factor, dtype=b.wide)), factor)
+
+
+def _ignoring_nan(name: str) -> Converter:
+    def convert(b: Builder, x: Value, y: Value) -> Value:
+        x, y = b.cast(x, b.result.dtype), b.cast(y, b.result.dtype)
+        return _where(b, b.apply("ne", x, x), y, _where(b, b.apply("ne", y, y), x, b.apply(name, x, y)))
+
+    return convert
+
+
+converts("fmax")(_ignoring_nan("maximum"))
+converts("fmin")(_ignoring_nan("minimum"))

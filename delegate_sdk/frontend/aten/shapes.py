@@ -4,36 +4,43 @@ from collections.abc import Sequence
 from typing import Any
 
 from delegate_sdk import ops
-from delegate_sdk.frontend.builder import Builder, Operand, axis_of, converts
+from delegate_sdk.frontend.builder import Builder, axis_of, converts
 from delegate_sdk.frontend.tensors import Refusal
 from delegate_sdk.ir import Dim, Expr, Value, dims
-from delegate_sdk.ir.types import FLOAT64, INT64, is_float
 from delegate_sdk.ops.movement import resized
 
 # The result is the first argument, in the result's dtype.
 _COPIES = """clone alias detach detach_copy alias_copy contiguous lift_fresh lift_fresh_copy _to_copy to.dtype
-    to.dtype_layout to.device to.other type_as prims::convert_element_type"""
+    to.dtype_layout to.device to.other type_as prims::convert_element_type prims::clone prims::view_of lift
+    resolve_conj resolve_neg _local_scalar_dense item is_nonzero"""
 # The result is the first argument, in the result's shape.
 _RESHAPES = """view view_copy _unsafe_view reshape reshape_as view_as flatten.using_ints unflatten.int squeeze
-    squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim squeeze_copy.dims unsqueeze unsqueeze_copy"""
-# overload: the fill, for tensors whose shape and dtype are the result's
-_FILLS = {
-    **dict.fromkeys(["zeros", "zeros_like", "new_zeros"], 0),
-    **dict.fromkeys(["empty.memory_format", "empty_like", "new_empty", "empty_strided"], 0),
-    **dict.fromkeys(["ones", "ones_like", "new_ones"], 1),
-}
+    squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim squeeze_copy.dims unsqueeze unsqueeze_copy
+    prims::reshape prims::squeeze prims::split_dim prims::collapse_view prims::collapse _reshape_copy"""
 
-converts(*_COPIES.split())(lambda b, x, *_, **__: x)
+converts(*_COPIES.split())(lambda b, x, *_, **__: x if b.result.rank else b.reshape(x, ()))
 converts(*_RESHAPES.split())(lambda b, x, *_: b.reshape(x, b.result.shape))
 converts("expand", "expand_copy", "expand_as", "broadcast_to")(lambda b, x, _: b.expand(x, b.result.shape))
 converts("copy")(lambda b, _, source, *__: b.expand(b.cast(source, b.result.dtype), b.result.shape))
-for _name, _fill in _FILLS.items():
-    converts(_name)(lambda b, *_, fill=_fill: b.full(b.result.shape, fill, b.result.dtype))
 
 
-@converts("full", "full_like", "new_full", "scalar_tensor", "fill.Scalar", "fill.Tensor")
-def _full(b: Builder, *args: Any) -> Value:
-    return b.full(b.result.shape, args[-1], b.result.dtype)
+@converts("prims::broadcast_in_dim")
+def _broadcast_in_dim(b: Builder, x: Value, _: Any, axes: Sequence[int]) -> Value:
+    sizes = dict(zip(axes, x.shape, strict=True))
+    return b.expand(b.reshape(x, [sizes.get(axis, 1) for axis in range(b.result.rank)]), b.result.shape)
+
+
+@converts("repeat")
+def _repeat(b: Builder, x: Value, counts: Sequence[Dim]) -> Value:
+    pairs = list(zip(counts, (*[1] * (len(counts) - x.type.rank), *x.shape), strict=True))
+    spread = b.reshape(x, [size for count, n in pairs for size in ((n,) if count == 1 else (1, n))])
+    spread = b.expand(spread, [size for count, n in pairs for size in ((n,) if count == 1 else (count, n))])
+    return b.reshape(spread, b.result.shape)
+
+
+@converts("native_dropout")
+def _native_dropout(b: Builder, x: Value, probability: float, training: bool | None) -> list[Value]:
+    return [_dropout(b, x, probability, training is not False), b.full(x.shape, True, b.results[1].dtype)]
 
 
 @converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -43,16 +50,9 @@ def _dropout(b: Builder, x: Value, probability: float, training: bool) -> Value:
     return x
 
 
-@converts("arange.start", "arange.start_step")
-def _arange(b: Builder, start: Operand, end: Operand, step: Operand = 1) -> Value:
-    counts = b.add(ops.Arange(b.result.shape[0]))
-    dtype = FLOAT64 if is_float(b.result.dtype) else INT64
-    counts = counts if step == 1 else b.apply("mul", counts, step, dtype=dtype)
-    return counts if start == 0 else b.apply("add", counts, start, dtype=dtype)
-
-
-converts("arange")(lambda b, end: _arange(b, 0, end))
-converts("permute", "permute_copy")(lambda b, x, axes: b.permute(x, [axis_of(x, axis) for axis in axes]))
+converts("permute", "permute_copy", "prims::transpose")(
+    lambda b, x, axes: b.permute(x, [axis_of(x, axis) for axis in axes])
+)
 converts("t", "t_copy", "numpy_T")(lambda b, x: b.permute(x, range(x.type.rank)[::-1]))
 
 
@@ -80,8 +80,10 @@ def _slice(b: Builder, x: Value, axis: int, start: Dim | None, end: Dim | None, 
 
 
 @converts("select.int", "select_copy.int")
-def _select(b: Builder, x: Value, axis: int, index: Dim) -> Value:
+def _select(b: Builder, x: Value, axis: int, index: Dim | Value) -> Value:
     axis = axis_of(x, axis)
+    if isinstance(index, Value):
+        return b.add(ops.Take(axis, wrap=True), x, index)
     return b.reshape(b.add(ops.Slice(axis, from_end(index, x.shape[axis]), 1), x), b.result.shape)
 
 
@@ -96,10 +98,32 @@ def _slice_scatter(
 
 
 @converts("select_scatter")
-def _select_scatter(b: Builder, x: Value, values: Value, axis: int, index: Dim) -> Value:
+def _select_scatter(b: Builder, x: Value, values: Value, axis: int, index: Dim | Value) -> Value:
     axis = axis_of(x, axis)
     values = b.reshape(b.cast(values, x.dtype), resized(x.shape, axis, 1))
+    if isinstance(index, Value):
+        return b.add(ops.Put(axis, wrap=True), x, b.reshape(index, (1,)), values)
     return b.add(ops.SliceUpdate(axis, from_end(index, x.shape[axis]), 1), x, values)
+
+
+@converts("narrow", "narrow_copy")
+def _narrow(b: Builder, x: Value, axis: int, start: Dim | Value, _: Any) -> Value:
+    axis = axis_of(x, axis)
+    if not isinstance(start, Value):
+        return b.add(ops.Slice(axis, from_end(start, x.shape[axis]), b.result.shape[axis]), x)
+    start = b.add(ops.Where(), b.apply("lt", start, 0), b.apply("add", start, x.shape[axis]), start)
+    return b.add(ops.Take(axis), x, b.apply("add", b.add(ops.Arange(b.result.shape[axis])), start))
+
+
+@converts("unbind.int", "unbind_copy.int")
+def _unbind(b: Builder, x: Value, axis: int) -> list[Value]:
+    return [_select(b, x, axis, index) for index in range(len(b.results))]
+
+
+@converts("stack")
+def _stack(b: Builder, tensors: Sequence[Value], axis: int) -> Value:
+    axis %= b.result.rank
+    return _cat(b, [b.reshape(x, resized(b.result.shape, axis, 1)) for x in tensors], axis)
 
 
 @converts("split.Tensor", "split.sizes", "split_with_sizes", "split_with_sizes_copy", "split_copy.Tensor", "chunk")
@@ -112,7 +136,7 @@ def _split(b: Builder, x: Value, _: Any, axis: int) -> list[Value]:
     return parts
 
 
-@converts("cat", "concat", "concatenate")
+@converts("cat", "concat", "concatenate", "prims::cat")
 def _cat(b: Builder, tensors: Sequence[Value], axis: int) -> Value:
     axis %= b.result.rank
     parts = [b.cast(x, b.result.dtype) for x in tensors if x.type.rank == b.result.rank and x.shape[axis] != 0]
@@ -120,12 +144,14 @@ def _cat(b: Builder, tensors: Sequence[Value], axis: int) -> Value:
 
 
 @converts("pad")
-def _pad(b: Builder, x: Value, widths: Sequence[Dim], mode: str, value: float | None) -> Value:
+def _pad(b: Builder, x: Value, widths: Sequence[Dim], mode: str, value: float | None) -> Any:
     rank = x.type.rank
     pairs = [(0, 0)] * (rank - len(widths) // 2) + list(zip(widths[-2::-2], widths[::-2], strict=True))
     before, after = (tuple(dims.maximum(pair[side], 0) for pair in pairs) for side in (0, 1))
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    x = b.add(ops.Pad(before, after, mode, value or 0.0), x)
+    if mode == "wrap" and not all(dims.provably_le(0, width) for width in widths):
+        return NotImplemented  # this one crops before it pads
+    x = b.add(ops.Pad(before, after, mode, 0.0 if value is None else value), x)
     for axis, (pair, size) in enumerate(zip(pairs, b.result.shape, strict=True)):
         if not all(dims.provably_le(0, width) for width in pair):  # negative padding crops
             x = b.add(ops.Slice(axis, dims.maximum(-pair[0], 0), size), x)

@@ -1,0 +1,67 @@
+"""The op that carries the long tail: one node for any function in `ops.routines`."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from delegate_sdk.errors import InputError
+from delegate_sdk.ir.dims import Dim
+from delegate_sdk.ir.op import Op
+from delegate_sdk.ir.types import Array, DType, TensorType, require
+from delegate_sdk.ops.registry import register
+
+OPERAND = "<operand>"
+
+
+@functools.cache
+def _functions() -> dict[str, Callable[..., Any]]:
+    from delegate_sdk.ops.routines import FUNCTIONS  # few models need them, so few pay for the import
+
+    return FUNCTIONS
+
+
+def _filled(argument: Any, operands: Iterator[Array]) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(_filled(item, operands) for item in argument)
+    return next(operands) if argument == OPERAND else argument
+
+
+def _count(argument: Any) -> int:
+    return sum(map(_count, argument)) if isinstance(argument, tuple) else int(argument == OPERAND)
+
+
+@register
+class Routine(Op):
+    """`function(*arguments)`, with each OPERAND among the arguments replaced by the next operand.
+
+    For rare ops, such as "cholesky", that no pass rewrites. Their results' types are stated instead of inferred.
+    """
+
+    name = "routine"
+    function: str
+    arguments: tuple[Any, ...]
+    dtypes: tuple[DType, ...]
+    shapes: tuple[tuple[Dim, ...], ...]
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.function]
+
+    def infer(self, *operands: TensorType) -> list[TensorType]:
+        require(self.function in _functions(), "the function is unknown; upgrade delegate-sdk")
+        require(_count(self.arguments) == len(operands), f"it has {_count(self.arguments)} operands")
+        return [TensorType(*pair) for pair in zip(self.dtypes, self.shapes, strict=True)]
+
+    def evaluate(self, *operands: Array) -> Any:
+        shapes: Any = self.shapes
+        if all(0 in shape for shape in shapes):
+            return tuple(map(np.empty, shapes))
+        try:
+            results = _functions()[self.function](*_filled(self.arguments, iter(operands)))
+        except (ValueError, IndexError) as error:  # numpy's LinAlgError is a ValueError
+            raise InputError(f"{self.function} cannot take these values: {error}") from error
+        pairs = zip(results if isinstance(results, tuple) else (results,), shapes, strict=False)
+        return tuple(np.reshape(result, shape) if math.prod(shape) else np.empty(shape) for result, shape in pairs)

@@ -1,0 +1,110 @@
+"""Runs PyTorch's operator samples through export, lower, save, load and run. See docs/operators.md."""
+
+import argparse
+import collections
+import json
+import logging
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from helpers import reload, to_numpy
+from op_samples import OPERATORS, Case, prepare, samples
+from torch.utils import _pytree as pytree
+
+import delegate_sdk
+
+# (relative, absolute) for each result's dtype; integers and bools must be equal.
+TOLERANCES = {
+    torch.float64: (1e-7, 1e-7),
+    torch.float32: (1e-4, 1e-4),
+    torch.float16: (1e-2, 1e-2),
+    torch.bfloat16: (5e-2, 5e-2),
+}
+# Their elements are undefined, so only shapes and dtypes are compared.
+UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# Their vectors are defined up to sign, so magnitudes are compared.
+UP_TO_SIGN = {"svd", "linalg.svd", "linalg.eigh"}
+COUNTED = ("right", "refused", "wrong")
+
+
+def compare(name, got, want, inputs):
+    ours, theirs = pytree.tree_leaves(got), pytree.tree_leaves(want)
+    assert len(ours) == len(theirs), "the numbers of results differ"
+    for mine, expected in zip(ours, theirs, strict=True):
+        if not torch.is_tensor(expected):
+            assert mine == expected, f"{mine} is not {expected}"
+            continue
+        # A result is no more precise than the least precise float on its way.
+        floats = [x.dtype for x in (expected, *inputs) if x.is_floating_point()] if expected.is_floating_point() else []
+        tolerance = max((TOLERANCES[dtype] for dtype in floats), default=None)
+        expected = to_numpy(expected.resolve_neg())
+        assert (mine.dtype, mine.shape) == (expected.dtype, expected.shape), f"{mine.dtype}{mine.shape} is the type"
+        if name in UNINITIALIZED:
+            continue
+        if tolerance is None:
+            np.testing.assert_array_equal(mine, expected)
+            continue
+        pair = [(np.abs(x) if name in UP_TO_SIGN else x).astype(np.float64) for x in (mine, expected)]
+        np.testing.assert_allclose(*pair, *tolerance)
+
+
+def judge(name, case):
+    """(verdict, detail). Anything but PyTorch's answer, or an UnsupportedError from `lower`, is wrong."""
+    if not isinstance(case, Case):
+        return case, ""
+    try:
+        try:
+            program = delegate_sdk.lower(case.exported)
+        except delegate_sdk.UnsupportedError as error:
+            return "refused", str(error)
+        compare(name, reload(program).run(*(x.clone() for x in case.inputs)), case.expected, case.inputs)
+    except Exception as error:
+        return "wrong", f"{type(error).__name__}: {error}"
+    return "right", ""
+
+
+def report(records):
+    """Prints the tally, and returns whether it meets the goal: at least 95% right, and none wrong."""
+    tally = collections.Counter(record["verdict"] for record in records)
+    for verdict in COUNTED[1:]:
+        names = collections.Counter(record["op"] for record in records if record["verdict"] == verdict)
+        print(f"{verdict}: {', '.join(f'{name} {count}' for name, count in names.most_common()) or 'none'}\n")
+    counted = sum(tally[verdict] for verdict in COUNTED)
+    print(f"{dict(tally)}\n{tally['right']} of {counted} are right ({tally['right'] / max(counted, 1):.2%})")
+    return not tally["wrong"] and tally["right"] >= 0.95 * counted
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="op_db names; by default, all")
+    parser.add_argument("--dtypes", default="float32", help="separated by commas")
+    parser.add_argument("--cap", type=int, help="at most this many samples for each op and dtype")
+    parser.add_argument("--log", type=Path, default=Path("build/op_sweep.jsonl"), help="one line for each sample")
+    parser.add_argument("--resume", action="store_true", help="keep the log's verdicts, except the wrong ones")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.ops) - OPERATORS.keys():
+        parser.error(f"op_db has no {', '.join(sorted(unknown))}")
+    logging.disable(logging.CRITICAL)  # export logs a traceback for each sample that it cannot trace
+    torch.set_num_threads(1)
+    arguments.log.parent.mkdir(parents=True, exist_ok=True)
+    # What follows the last newline was cut off by an interruption.
+    lines = arguments.log.read_text().split("\n")[:-1] if arguments.resume and arguments.log.exists() else []
+    done = {(r["op"], r["dtype"], r["sample"]): r for r in map(json.loads, lines) if r["verdict"] != "wrong"}
+    records = []
+    with arguments.log.open("w") as log:
+        log.writelines(json.dumps(record) + "\n" for record in done.values())
+        for dtype in arguments.dtypes.split(","):
+            for name in arguments.ops or OPERATORS:
+                for number, sample in samples(name, getattr(torch, dtype), arguments.cap):
+                    if (record := done.get((name, dtype, number))) is None:
+                        verdict, detail = judge(name, prepare(name, sample))
+                        record = {"op": name, "dtype": dtype, "sample": number, "verdict": verdict, "detail": detail}
+                        print(json.dumps(record), file=log, flush=True)
+                    records.append(record)
+    return 0 if report(records) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
