@@ -7,7 +7,7 @@ import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.errors import InputError
-from delegate_sdk.ir import Decline, Graph, Node, Quantization, Value
+from delegate_sdk.ir import Decline, Graph, Node, Quantization, TensorType, Value
 from delegate_sdk.ir.types import is_float
 from delegate_sdk.passes.engine import Replacement, Rule, rule
 
@@ -29,34 +29,36 @@ def drop_identity(graph: Graph, node: Node) -> Replacement:
     return x if x.type == node.output.type and _IS_IDENTITY[node.op.name](node.op) else None
 
 
-def _keeps_codes(node: Node) -> bool:
+def keeps_codes(node: Node) -> bool:
+    """Whether a view only moves what is stored. With the same per-axis scales on both sides it requantizes."""
     quant = node.output.quant
-    return quant is None if node.inputs[0].quant is None else quant == node.inputs[0].quant
+    return (
+        quant == node.inputs[0].quant and node.output.dtype == node.inputs[0].dtype and (not quant or quant.per_tensor)
+    )
+
+
+def moves_exactly(type_: TensorType) -> bool:
+    """Whether a view that takes the scales along keeps each code, which it may dequantize and quantize again."""
+    if type_.quant is None or type_.quant.per_tensor:
+        return True
+    scale, zero_point = np.abs(type_.quant.scale), np.abs(type_.quant.zero_point)
+    return bool(type_.dtype.itemsize <= 2 and ((scale > 1e-30) & (scale < 1e30) & (zero_point < 1 << 16)).all())
 
 
 @rule("reshape")
 def merge_reshapes(graph: Graph, node: Node) -> Replacement:
     """reshape(reshape(x)) -> reshape(x)"""
     inner = node.inputs[0].made_by("reshape")
-    if inner is None or not _keeps_codes(inner):
+    if inner is None or not keeps_codes(inner):
         return None
     return graph.add(node.op, inner.inputs[0], like=node.output.type)
-
-
-@rule("convert")
-def lift_convert(graph: Graph, node: Node) -> Replacement:
-    """convert(reshape(convert(x))) -> reshape(convert(convert(x))), so that the casts meet."""
-    view = node.inputs[0].made_by("reshape")
-    if view is None or not view.inputs[0].made_by("convert") or view.output.quant or node.output.quant:
-        return None
-    return graph.add(view.op, graph.add(node.op, view.inputs[0]))
 
 
 @rule("permute")
 def merge_permutes(graph: Graph, node: Node) -> Replacement:
     """permute(permute(x)) -> permute(x)"""
     inner = node.inputs[0].made_by("permute")
-    if inner is None or not _keeps_codes(inner):
+    if inner is None or not keeps_codes(inner):
         return None
     assert isinstance(node.op, ops.Permute) and isinstance(inner.op, ops.Permute)
     axes = tuple(inner.op.axes[axis] for axis in node.op.axes)
@@ -95,9 +97,11 @@ def constant_folder(allowance_bytes: float) -> Rule:
         if not node.op.is_static:
             return Decline("it depends on a size that is known only at run time")
         # A reshape's bytes are its operand's, which the file stores once.
-        if node.op.name not in ("reshape", "reinterpret"):
+        if node.op.name not in ("reshape", "reinterpret") or node.output.dtype != node.inputs[0].dtype:
             freed = sum(_nbytes(v) for v in set(node.inputs) if graph.sole_user(v))
-            if sum(map(_nbytes, node.outputs)) - freed > allowance_bytes:
+            # Whoever stored a weight in four bits wants it small, and as floats it is eight times the size.
+            unpacks = not node.output.quant and any(v.quant and v.quant.qmax - v.quant.qmin < 16 for v in node.inputs)
+            if sum(map(_nbytes, node.outputs)) - freed > allowance_bytes / (64 if unpacks else 1):
                 return Decline("the result is much larger than its operands")
         try:
             with np.errstate(all="ignore"):
@@ -134,4 +138,4 @@ def _identity(value: Value) -> object:
     return value.type, value.data.tobytes() if _nbytes(value) <= 64 else id(value.storage)
 
 
-CLEANUP_RULES = (drop_identity, merge_reshapes, merge_permutes, drop_round_trip, lift_convert)
+CLEANUP_RULES = (drop_identity, merge_reshapes, merge_permutes, drop_round_trip)

@@ -1,11 +1,14 @@
 """The passes that every model goes through before any backend sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from delegate_sdk.ir import Graph, Node
 from delegate_sdk.passes.cleanup import CLEANUP_RULES, FOLDING_ALLOWANCE_BYTES, constant_folder, merge_duplicates
+from delegate_sdk.passes.conversions import CONVERSION_RULES
 from delegate_sdk.passes.engine import Replacement, Rule, rewrite, rule
+from delegate_sdk.passes.gelu import recognize_gelu
 from delegate_sdk.passes.qdq import QDQ_RULES, settle_edges
+from delegate_sdk.passes.sinking import SINKING_RULES
 from delegate_sdk.passes.weights import WEIGHT_RULES
 
 _fold = constant_folder(FOLDING_ALLOWANCE_BYTES)
@@ -17,6 +20,10 @@ def fold_constants(graph: Graph, node: Node) -> Replacement:
     return None if node.op.name == "dequantize" else _fold.apply(graph, node)
 
 
+# For a backend's regions, beside rules of its own.
+EXACT_RULES = (*CLEANUP_RULES, *SINKING_RULES, *CONVERSION_RULES, fold_constants)
+
+
 def optimize(graph: Graph, rules: Sequence[Rule]) -> None:
     """Applies `rules` and merges common subexpressions, until neither changes the graph."""
     rewrite(graph, rules)
@@ -24,11 +31,16 @@ def optimize(graph: Graph, rules: Sequence[Rule]) -> None:
         pass
 
 
-def simplify(graph: Graph) -> None:
-    """Cleans up an imported graph and folds its q/dq, in place."""
+def simplify(graph: Graph, after: Callable[[str], None] = lambda name: None) -> None:
+    """Cleans up an imported graph and folds its q/dq, in place. Calls `after` with each pass's name."""
     # First, as PT2E's dq for each user hides that they share one value.
     merge_duplicates(graph)
-    rules = (*CLEANUP_RULES, fold_constants, *WEIGHT_RULES, *QDQ_RULES)
+    after("merge_duplicates")
+    rules = (*CLEANUP_RULES, fold_constants, *WEIGHT_RULES, *QDQ_RULES, recognize_gelu)
     optimize(graph, rules)
+    after("fold_qdq")
     settle_edges(graph)
-    optimize(graph, (*rules, _fold))
+    after("settle_edges")
+    # Only now, so that q/dq folding sees the graph as the quantizer left it.
+    optimize(graph, (*rules, *SINKING_RULES, *CONVERSION_RULES, _fold))
+    after("sink_and_fold")

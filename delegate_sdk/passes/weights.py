@@ -47,7 +47,9 @@ def fold_batch_norm(graph: Graph, node: Node) -> Replacement:
 def matmul_to_linear(graph: Graph, node: Node) -> Replacement:
     """matmul(x, w) -> linear(x, w^T, 0) for a weight w, which backends can then pack."""
     x, matrix = node.inputs
-    stored = source.inputs[0] if (source := matrix.made_by("dequantize", "permute")) else matrix
+    stored = matrix
+    for name in ("permute", "dequantize", "permute"):
+        stored = source.inputs[0] if (source := stored.made_by(name)) else stored
     if matrix.type.rank != 2 or not stored.is_constant:
         return Decline("the right operand is not a constant matrix")
     bias = graph.constant(np.zeros(matrix.type.static_shape[1], node.output.type.real.dtype))
@@ -69,4 +71,28 @@ def fold_bias(graph: Graph, node: Node) -> Replacement:
     return None
 
 
-WEIGHT_RULES = (fold_batch_norm, matmul_to_linear, fold_bias)
+@rule("mul", effect="reorders")
+def fold_multiplier(graph: Graph, node: Node) -> Replacement:
+    """mul(linear(x, w, b), c) -> linear(x, w * c, b * c), for a constant c with one number for each feature."""
+    for product, factor in (node.inputs, node.inputs[::-1]):
+        layer = _weighted_producer(graph, product)
+        if isinstance(layer, Decline) or not isinstance(layer.op, ops.Linear) or node.output.type != product.type:
+            continue
+        x, weight, bias = layer.inputs
+        if not all(v.is_constant and not v.quant for v in (weight, bias, factor)):
+            return Decline("the weights or the multiplier are quantized, or computed at run time")
+        if factor.shape[-1:] != bias.shape or factor.type.size != bias.type.size:
+            return Decline("the multiplier is not one number for each feature")
+        if not graph.sole_user(weight):
+            return Decline("the weight is shared, and would be stored twice")
+        scale = factor.data.reshape(-1)
+        with np.errstate(all="ignore"):
+            scaled = weight.data * scale[:, None], bias.data * scale
+        if not all(np.isfinite(data).all() for data in scaled):
+            return Decline("a scaled weight is not finite")
+        with graph.derived_from(layer, node):
+            return graph.add(layer.op, x, *map(graph.constant, scaled))
+    return None
+
+
+WEIGHT_RULES = (fold_batch_norm, matmul_to_linear, fold_bias, fold_multiplier)

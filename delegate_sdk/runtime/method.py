@@ -11,7 +11,7 @@ import numpy as np
 from delegate_sdk.errors import DelegateError, InputError
 from delegate_sdk.format.program import Method, Variant
 from delegate_sdk.ir import Array
-from delegate_sdk.runtime.arguments import contiguous, flatten, unflatten, view_of
+from delegate_sdk.runtime.arguments import check_mutated, contiguous, flatten, unflatten, view_of
 from delegate_sdk.runtime.plan import LoadedStep, Plan
 from delegate_sdk.runtime.sizes import bind_sizes
 
@@ -67,11 +67,8 @@ class Caller:
             raise DelegateError("the session is closed; load the file again")
         leaves = flatten(signature, args, kwargs)
         views = [view_of(leaf, value.name, value.type) for leaf, value in zip(leaves, self._inputs, strict=True)]
-        for index in signature.mutates:
-            if not views[index].flags.writeable:
-                raise InputError(
-                    f"the model changes its input {self._inputs[index].name}, which is read-only; pass a copy"
-                )
+        if signature.mutates:
+            check_mutated(signature, views, [value.name for value in self._inputs])
         plan = self._plan(tuple([view.shape for view in views]))
         arrays = [contiguous(view, value.type) for view, value in zip(views, self._inputs, strict=True)]
         results = self._run_with_state(plan, arrays) if signature.reads else plan.run(arrays)

@@ -1,0 +1,169 @@
+"""Threads, the payload, and the simulated timeline."""
+
+import contextlib
+import gc
+import itertools
+import json
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import flatbuffers
+import numpy as np
+import pytest
+import threadpoolctl
+from delegate_nnpi_like import _native, perfetto_trace, schedule_generated, simulated_timeline
+from delegate_nnpi_like.executable import Chip
+from delegate_nnpi_like.layout import Layout
+from delegate_nnpi_like.payload import read_schedule
+from small_graphs import assert_same_bits, coded, evaluate, linear, lowered, samples
+
+from delegate_sdk import DelegateError, FormatError, ops
+from delegate_sdk.ir import Graph
+from delegate_sdk.runtime.session import open_program
+
+
+@pytest.fixture(scope="module")
+def graph():
+    graph, rng = Graph(), np.random.default_rng(0)
+    y = graph.input("x", coded(0.1, 0, 64, 256))
+    for _ in range(2):
+        y = graph.add(ops.OPS["relu"](), linear(graph, rng, y, 256, coded(0.1)), like=coded(0.1))
+    graph.outputs = [y]
+    return graph
+
+
+@pytest.fixture(scope="module")
+def program(graph):
+    return lowered(graph, ["nnpi_like"], {"nnpi_like": {"cores": 3, "chunks": 3}})
+
+
+@pytest.fixture(scope="module")
+def step(program):
+    return program.methods["forward"].variants[0].steps[0]
+
+
+def assert_right(session, graph, seed=0):
+    inputs = samples(graph, np.random.default_rng(seed))
+    assert_same_bits(session.run(*inputs), evaluate(graph, *inputs))
+
+
+@pytest.mark.parametrize("how", ["closed", "collected"])
+def test_threads_end_with_the_session(how, graph, program):
+    before, session = set(threading.enumerate()), open_program(program, threads=8)
+    assert_right(session, graph)
+    workers = set(threading.enumerate()) - before
+    assert len(workers) == 2  # the caller is the third core
+    if how == "closed":
+        session.close()
+    else:
+        del session
+    for worker in workers:
+        for _ in range(100):  # a worker may still be dropping its last job
+            gc.collect()
+            worker.join(0.1)
+            if not worker.is_alive():
+                break
+        assert not worker.is_alive()
+
+
+def test_a_forked_child_makes_its_own_threads(graph, program):
+    with open_program(program, threads=2) as session:
+        assert_right(session, graph)
+        child = multiprocessing.get_context("fork").Process(target=assert_right, args=(session, graph, 1), daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+        assert_right(session, graph, 2)
+
+
+def test_callers_on_several_threads_get_their_own_results(graph, program):
+    with open_program(program, threads=2) as session, ThreadPoolExecutor(3) as callers:
+        list(callers.map(lambda seed: assert_right(session, graph, seed), range(9)))
+
+
+def blas_threads():
+    return {entry["num_threads"] for entry in threadpoolctl.threadpool_info() if entry["user_api"] == "blas"}
+
+
+@pytest.mark.parametrize("failing", ["MainThread", "nnpi_like core"])
+def test_blas_is_held_in_a_call_and_a_failure_reaches_the_caller(failing, graph, program, monkeypatch):
+    real, broken, seen = _native.finish, [True], set()
+
+    def finish(*arguments):
+        if broken and threading.current_thread().name == failing:
+            seen.add(min(blas_threads(), default=1))
+            raise RuntimeError("a core failed")
+        real(*arguments)
+
+    monkeypatch.setattr(_native, "finish", finish)
+    with threadpoolctl.threadpool_limits(2, "blas"), open_program(program, threads=2) as session:
+        before = blas_threads()
+        with pytest.raises(DelegateError, match="a core failed"):
+            assert_right(session, graph)
+        assert seen == {1} and blas_threads() == before
+        broken.clear()
+        assert_right(session, graph)
+
+
+def test_each_chunk_s_chain_runs_on_the_core_that_the_payload_names(graph, step):
+    layout = Layout(step.graph)
+    tasks = read_schedule(layout, step.payload.data)
+    assert [task.ops for task in tasks] == ["linear+relu"] * 6 and {task.core for task in tasks} == {0, 1, 2}
+    chip = Chip(layout, tasks, 3, {})
+    spans = chip.profile(
+        chip.plan(step.graph), samples(graph, np.random.default_rng(0)), [np.empty((64, 256), np.int8)]
+    )
+    chip.close()
+    assert sorted((span.node, span.thread) for span in spans) == sorted((task.name, task.core) for task in tasks)
+
+
+def swap_last_nodes(schedule):
+    first, second = (core.tasks[0].nodes for core in schedule.cores[:2])
+    first[-1], second[-1] = second[-1], first[-1]
+
+
+DAMAGE = {
+    "an index past the end": lambda s: s.cores[0].tasks[0].nodes.append(1000),
+    "a missing task": lambda s: s.cores[1].tasks.pop(),
+    "a repeated task": lambda s: s.cores[1].tasks.insert(0, s.cores[0].tasks[0]),
+    "an empty task": lambda s: s.cores[0].tasks[0].nodes.clear(),
+    "a deadlock": lambda s: s.cores[0].tasks.reverse(),
+    "a broken chain": swap_last_nodes,
+    "another graph": lambda s: setattr(s, "nodeCount", 3),
+    "a later version": lambda s: setattr(s, "version", 2),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_schedule_that_does_not_fit_its_graph_is_refused(damage, step):
+    schedule, builder = schedule_generated.ScheduleT.InitFromPackedBuf(step.payload.data), flatbuffers.Builder()
+    for task in (task for core in schedule.cores for task in core.tasks):
+        task.nodes = task.nodes.tolist()
+    damage(schedule)
+    builder.Finish(schedule.Pack(builder), b"NNPI")
+    with pytest.raises(FormatError, match="nnpi_like schedule"):
+        read_schedule(Layout(step.graph), builder.Output())
+
+
+def test_a_changed_byte_is_refused_or_harmless(step):
+    layout, data = Layout(step.graph), step.payload.data
+    intact = [task.nodes for task in read_schedule(layout, data)]
+    for index in range(len(data)):
+        for broken in (data[:index], data[:index] + bytes([data[index] ^ 0x84]) + data[index + 1 :]):
+            with contextlib.suppress(FormatError):
+                assert [task.nodes for task in read_schedule(layout, broken)] == intact
+
+
+def test_the_timeline_shortens_with_cores_and_is_labelled_as_simulated(graph):
+    timelines = {
+        f"{n} cores": simulated_timeline(lowered(graph, ["nnpi_like"], {"nnpi_like": {"cores": n}})) for n in (1, 2, 4)
+    }
+    one, two, four = (max(span.end_ns for span in spans) for spans in timelines.values())
+    assert one / 4 < four < two < one < 2 * two
+    for spans in timelines.values():
+        ordered = sorted(spans, key=lambda span: (span.thread, span.start_ns))
+        assert all(a.thread != b.thread or a.end_ns <= b.start_ns for a, b in itertools.pairwise(ordered))
+    events = json.loads(json.dumps(perfetto_trace(timelines)))["traceEvents"]
+    assert [e["args"]["name"] for e in events if e["name"] == "process_name"] == [f"{n} (simulated)" for n in timelines]
+    assert sum(event["ph"] == "X" for event in events) == sum(map(len, timelines.values()))
