@@ -5,14 +5,20 @@ Each command is a module of `delegate_sdk.cli.commands`. Its docstring is its he
 """
 
 import argparse
+import contextlib
 import importlib
+import io
 import json
+import math
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import delegate_sdk
 from delegate_sdk.cli import commands
+from delegate_sdk.cli.text import printable
 from delegate_sdk.errors import DelegateError
 
 
@@ -22,8 +28,16 @@ class Report(NamedTuple):
     status: int = 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("delegate", description="Lower PyTorch models to backends, and run them.")
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    # No abbreviations: a flag added later would break the scripts that rely on one.
+    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    parser = argparse.ArgumentParser(
+        "delegate",
+        description="Lower PyTorch models to backends, and run them.",
+        epilog="example:\n  delegate lower model.pt2 --backend xnnpack_like\n  delegate run model.dlg image.npy",
+        **style,
+    )
+    parser.add_argument("--version", action="version", version=f"delegate {delegate_sdk.__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for found in pkgutil.iter_modules(commands.__path__):
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
@@ -33,20 +47,51 @@ def _parser() -> argparse.ArgumentParser:
             help=summary.partition("\n")[0],
             description=summary,
             epilog=f"example:\n  {command.EXAMPLE}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            **style,
         )
         command.configure(subparser)
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
         subparser.set_defaults(run=command.run)
-    return parser
+    return parser, subparsers.choices
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, subparsers = _parsers()
+    if argv and argv[0] in subparsers:  # only a parser without subcommands lets files follow flags
+        return subparsers[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv or ["--help"])
+
+
+def _strict(data: Any) -> Any:
+    """JSON has no infinity or NaN, so they become the strings that float() reads."""
+    if isinstance(data, dict):
+        return {key: _strict(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_strict(item) for item in data]
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def _fail(message: object, status: int = 1) -> int:
+    print(printable(f"delegate: {message}"), file=sys.stderr)
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        report: Report = arguments.run(arguments)
+        # What a plugin prints must not spoil the JSON.
+        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+            report: Report = arguments.run(arguments)
+        print(json.dumps(_strict(report.data), indent=2) if arguments.json else printable(report.text), flush=True)
     except DelegateError as error:
-        print(f"delegate: {error}", file=sys.stderr)
-        return 1
-    print(json.dumps(report.data, indent=2) if arguments.json else report.text)
+        return _fail(error)
+    except MemoryError as error:
+        return _fail(f"out of memory ({str(error) or 'no details'}); use smaller inputs, or a machine with more")
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except BrokenPipeError:  # as under `| head`; Python would report it again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return report.status

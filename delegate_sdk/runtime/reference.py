@@ -1,10 +1,11 @@
 """The reference runtime: each op's numpy meaning, one after another. It runs host steps and any payload."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from delegate_sdk.hooks import Executable, Run, in_place_updates
+from delegate_sdk.hooks import Executable, Run, Span, in_place_updates
 from delegate_sdk.ir import Array, Graph, Node
 from delegate_sdk.ir.op import Kernel
 from delegate_sdk.ops import interpreter
@@ -15,27 +16,59 @@ class Reference(Executable):
     updates_in_place = True
 
     def plan(self, graph: Graph) -> Run:
-        pairs = in_place_updates(graph)
-        updaters = {graph.outputs[index].producer for index in pairs}
+        return _Plan(graph)
 
-        def kernel_for(node: Node) -> Kernel:
-            def update(target: Array, *operands: Array) -> list[Array]:
-                node.op.update(target, *operands)
-                return [target]
+    def profile(self, run: Run, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Span] | None:
+        # A subclass may wrap its plans; they are then timed whole.
+        return run.profile(inputs, outputs) if isinstance(run, _Plan) else None
 
-            return update if node in updaters else node.op.kernel(node)
 
-        compute = interpreter(graph, kernel_for)
+class _Plan:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._pairs = graph, in_place_updates(graph)
+        updaters = {graph.outputs[index].producer for index in self._pairs}
+        self._kernels = {node: _updater(node) if node in updaters else node.op.kernel(node) for node in graph.nodes}
+        self._compute = interpreter(graph, self._kernels.__getitem__)
+        self._timed: tuple[Kernel, list[tuple[Node, int, int]]] | None = None
 
-        def run(inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-            operands = list(inputs)
-            for result, operand in pairs.items():
-                if outputs[result] is not inputs[operand]:
-                    np.copyto(outputs[result], inputs[operand])
-                operands[operand] = outputs[result]
-            for output, value in zip(outputs, compute(*operands), strict=True):
-                assert (output.dtype, output.shape) == (value.dtype, value.shape), "an op disagrees with its type rule"
-                if value is not output:
-                    np.copyto(output, value)
+    def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        self._run(self._compute, inputs, outputs)
 
-        return run
+    def profile(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Span]:
+        if self._timed is None:
+            log: list[tuple[Node, int, int]] = []
+            self._timed = interpreter(self._graph, lambda node: _timed(node, self._kernels[node], log)), log
+        compute, log = self._timed
+        log.clear()
+        origin = time.perf_counter_ns()
+        self._run(compute, inputs, outputs)
+        return [Span(node.name, "+".join(node.op.labels), start - origin, end - origin) for node, start, end in log]
+
+    def _run(self, compute: Kernel, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        operands = list(inputs)
+        for result, operand in self._pairs.items():
+            if outputs[result] is not inputs[operand]:
+                np.copyto(outputs[result], inputs[operand])
+            operands[operand] = outputs[result]
+        for output, value in zip(outputs, compute(*operands), strict=True):
+            assert (output.dtype, output.shape) == (value.dtype, value.shape), "an op disagrees with its type rule"
+            if value is not output:
+                np.copyto(output, value)
+
+
+def _updater(node: Node) -> Kernel:
+    def update(target: Array, *operands: Array) -> list[Array]:
+        node.op.update(target, *operands)
+        return [target]
+
+    return update
+
+
+def _timed(node: Node, kernel: Kernel, log: list[tuple[Node, int, int]]) -> Kernel:
+    def run(*operands: Array) -> Sequence[Array]:
+        start = time.perf_counter_ns()
+        results = kernel(*operands)
+        log.append((node, start, time.perf_counter_ns()))
+        return results
+
+    return run

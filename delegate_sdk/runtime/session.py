@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -59,8 +60,10 @@ class Session:
             self._state.closed = True
             for caller in self._callers.values():
                 caller.close()
-            while self._executables:
-                self._executables.pop().close()
+            with ExitStack() as closing:  # one that fails must not keep the others' threads alive
+                for executable in self._executables:
+                    closing.callback(executable.close)
+                self._executables.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -100,35 +103,54 @@ def open_program(
     options: Mapping[str, Mapping[str, Any]] | None = None,
     backends: Sequence[object] = (),
 ) -> Session:
-    if threads is None:
-        threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
-        raise DelegateError(f"threads must be a positive integer, or None for all CPUs, not {threads!r}")
-    steps = [step for method in program.methods.values() for variant in method.variants for step in variant.steps]
-    used = {step.backend: step for step in steps if step.backend}
-    check_option_owners(options or {}, used)
-    plugins = {plugin.name: plugin for plugin in map(find_plugin, backends)}
-    shared: dict[str, dict[Any, Any]] = {name: {} for name in used}
+    return Session(program, StepLoader(program, threads, reference, options, backends))
 
-    def load_step(step: Step) -> Executable:
-        executable = None
-        if step.backend and not reference:
-            plugin = plugins[step.backend] = plugins.get(step.backend) or _installed_plugin(step)
-            settings = build_options(plugin.name, plugin.backend.load_options, (options or {}).get(plugin.name))
+
+class StepLoader:
+    """Gives each step of a program its executable."""
+
+    def __init__(
+        self,
+        program: Program,
+        threads: int | None = None,
+        reference: bool = False,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
+        backends: Sequence[object] = (),
+    ) -> None:
+        if threads is None:
+            threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
+            raise DelegateError(f"threads must be a positive integer, or None for all CPUs, not {threads!r}")
+        if not isinstance(backends, list | tuple):
+            raise DelegateError(f"backends must be a list, as in backends=[{backends!r}]")
+        steps = [step for method in program.methods.values() for variant in method.variants for step in variant.steps]
+        self._shared: dict[str, dict[Any, Any]] = {step.backend: {} for step in steps if step.backend}
+        check_option_owners(options or {}, self._shared)
+        self.threads, self._reference, self._options = threads, reference, options or {}
+        self._plugins = {plugin.name: plugin for plugin in map(find_plugin, backends)}
+
+    def plugin(self, step: Step) -> Plugin:
+        assert step.backend is not None
+        if step.backend not in self._plugins:
+            self._plugins[step.backend] = _installed_plugin(step)
+        return self._plugins[step.backend]
+
+    def __call__(self, step: Step) -> Executable:
+        executable: Executable | None = None
+        if step.backend and not self._reference:
+            plugin = self.plugin(step)
             executable = plugin.call(
                 "delegate_load",
                 f"the step that makes {step.outputs[0].name}",
                 graph=step.graph,
                 payload=step.payload,
-                threads=threads,
-                options=settings,
-                shared=shared[plugin.name],
+                threads=self.threads,
+                options=build_options(plugin.name, plugin.backend.load_options, self._options.get(plugin.name)),
+                shared=self._shared[plugin.name],
             )
         if executable is None and not step.payload.keep_graph:
             raise PluginError(f"{step.backend} left the graph out of its payload, so only that plugin can run it")
-        return executable or Reference()
-
-    return Session(program, load_step)
+        return Reference() if executable is None else executable
 
 
 def _installed_plugin(step: Step) -> Plugin:

@@ -1,0 +1,37 @@
+"""Show what runs where in a .dlg file, what crosses each edge, and why nodes stayed on the host."""
+
+import argparse
+import os
+
+from delegate_sdk.cli import Report, flags, partition, text
+from delegate_sdk.format.reader import read_program
+from delegate_sdk.progress import stage
+from delegate_sdk.tools.explanation import explain
+from delegate_sdk.tools.files import check_output, replacing
+from delegate_sdk.tools.page import render
+
+EXAMPLE = "delegate inspect model.dlg --size batch=8 --html model.html"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a .dlg file")
+    flags.add_sizes(parser)
+    parser.add_argument("--html", metavar="FILE", help="also write the graph as one self-contained page")
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    if arguments.html:
+        check_output(arguments.html, [arguments.model])
+    with stage(f"reading {arguments.model}"):
+        program = read_program(arguments.model)
+    report = explain(program, dict(arguments.size))
+    parts = []
+    for variant in report["variants"]:
+        parts += [part(report, variant) for part in (partition.overview, partition.edges, partition.host_nodes)]
+    if report["state"]:
+        parts.append(text.table(("state", "type"), [(name, text.tensor(t)) for name, t in report["state"].items()]))
+    if arguments.html:
+        with stage(f"writing {arguments.html}"), replacing(arguments.html) as file:
+            file.write(render(os.path.basename(arguments.model), program, report).encode())
+        parts.append(f"wrote {arguments.html}")
+    return Report(report, "\n\n".join(filter(None, parts)))

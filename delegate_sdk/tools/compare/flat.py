@@ -1,0 +1,62 @@
+"""An observed call as one graph of core ops, with steps and fused nodes opened up."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from delegate_sdk.ir import Array, Graph, Node, Value
+from delegate_sdk.ops import Fused
+from delegate_sdk.tools.compare.tapping import Observed
+
+
+class Flat:
+    """The graph's inputs are the call's, its state, and what opaque steps returned."""
+
+    def __init__(self, steps: Sequence[Observed]) -> None:
+        self.graph = Graph()
+        self.twins: dict[Value, Value] = {}  # for the values of the steps' graphs
+        self.given: dict[Value, Array] = {}
+        self.arguments: dict[str, Value] = {}  # the call's inputs and state, by name
+        self._count = 0
+        crossing: dict[Value, Value] = {}
+        for step, graph, values, *_ in steps:
+            for outer, inner in zip(step.inputs, graph.inputs, strict=True):
+                if outer not in crossing:
+                    crossing[outer] = self.arguments[outer.name] = self._input(outer.name, inner, values)
+            if step.payload.keep_graph:
+                self.twins |= self._inline(graph, [crossing[value] for value in step.inputs])
+            else:
+                self.twins |= {value: self._input(value.name, value, values) for value in graph.outputs}
+            crossing.update(zip(step.outputs, (self.twins[value] for value in graph.outputs), strict=True))
+
+    def _input(self, name: str, inner: Value, values: Mapping[Value, Array]) -> Value:
+        value = self.graph.input(name, inner.type)
+        self.given[value] = values[inner]
+        return value
+
+    def _inline(self, graph: Graph, inputs: Sequence[Value]) -> dict[Value, Value]:
+        twins = {value: Value(value.name, value.type, value.storage) for value in graph.constants}
+        twins.update(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            operands = [twins[value] for value in node.inputs]
+            if isinstance(node.op, Fused):
+                inner = self._inline(node.op.body, operands)
+                results = [inner[value] for value in node.op.body.outputs]
+            else:
+                results = [Value(value.name, value.type) for value in node.outputs]
+                self._count += 1
+                self.graph.insert(Node(node.op, operands, results, node.sources, self._count))
+            twins.update(zip(node.outputs, results, strict=True))
+        return twins
+
+    def evaluate(self) -> dict[Value, Array]:
+        """Every value, as the reference runtime computes it from the inputs alone."""
+        values = dict(self.given)
+        for node in self.graph.nodes:
+            values.update(zip(node.outputs, run_node(node, values), strict=True))
+        return values
+
+
+def run_node(node: Node, values: Mapping[Value, Array]) -> Sequence[Array]:
+    with np.errstate(all="ignore"):
+        return node.op.kernel(node)(*(v.data if v.is_constant else values[v] for v in node.inputs))

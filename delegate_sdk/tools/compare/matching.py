@@ -1,0 +1,75 @@
+"""Finds what each value of one program should be, from another lowering of the same model.
+
+Layers are linked by the exported nodes that they came from. A value with no sure counterpart gets none.
+"""
+
+from collections.abc import Collection, Iterator
+
+from delegate_sdk.ir import Array, Node, Value
+from delegate_sdk.passes.qdq import CLAMPS
+from delegate_sdk.tools.compare.flat import Flat
+from delegate_sdk.tools.compare.measures import error, real
+
+# They change how numbers are stored, so their counterpart is their first operand's.
+_RECODES = ("quantize", "dequantize", "rescale", "convert", "quantize_dynamic", "dequantize_dynamic")
+
+
+def counterparts(ours: Flat, seen: dict[Value, Array], theirs: Flat) -> dict[Value, Array]:
+    """Real numbers, in our layout. `seen` holds our values, which settle a layout that shapes leave open."""
+    baseline = {value: real(array, value.type) for value, array in theirs.evaluate().items()}
+    shared = _source_names(ours) & _source_names(theirs)
+    layers = _layers(theirs, shared)
+    partners = {node: layers[key] for key, node in _layers(ours, shared).items() if key in layers}
+    by_name = {value.name: value for value in baseline}
+    expected: dict[Value, Array] = {}
+
+    def link(value: Value, other: Value | None) -> None:
+        if other is None or (options := list(_layouts(baseline[other], value.type.static_shape))) == []:
+            return
+        got = real(seen[value], value.type)
+        expected[value] = max(options, key=lambda want: error(got, want).snr_db) if options[1:] else options[0]
+
+    for value in ours.graph.inputs:
+        link(value, theirs.arguments.get(value.name) or by_name.get(value.name))
+    for node in ours.graph.nodes:
+        if node in partners:
+            for value, other in zip(node.outputs, partners[node].outputs, strict=False):
+                link(value, other)
+        elif node.op.name in _RECODES and node.inputs[0] in expected:
+            if node.op.name != "convert" or node.output.type.real.dtype.kind in "fV":
+                expected[node.output] = expected[node.inputs[0]]
+        elif node.op.moves and node.inputs and all(value in expected for value in node.inputs):
+            expected[node.output] = node.op.evaluate(*(expected[value] for value in node.inputs))
+    return {value: want for value, want in expected.items() if _is_comparable(value)}
+
+
+def _source_names(flat: Flat) -> set[str]:
+    return {source.name for node in flat.graph.nodes for source in node.sources}
+
+
+def _layers(flat: Flat, shared: Collection[str]) -> dict[frozenset[str], Node]:
+    """The last node that computes something for each set of sources; a big op may have become several."""
+    computing = (node for node in flat.graph.nodes if not node.op.moves and node.op.name not in _RECODES)
+    layers = {frozenset(s.name for s in node.sources if s.name in shared): node for node in computing}
+    return {key: node for key, node in layers.items() if key and node.op.name not in ("choose_qparams", "reinterpret")}
+
+
+def _layouts(array: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """As it is, and with the channels moved either way."""
+    rest = range(2, array.ndim)
+    turns = [(0, *rest, 1), (0, array.ndim - 1, *(axis - 1 for axis in rest))] if rest else []
+    return (view for view in (array, *map(array.transpose, turns)) if view.shape == shape)
+
+
+def _is_comparable(value: Value) -> bool:
+    """Not codes with a run-time scale, nor a result already cut to the range of the relu that follows it."""
+    if value.made_by("quantize_dynamic"):
+        return False
+    while value.quant and len(value.users) == 1:
+        (user,) = value.users
+        if user.op.name in CLAMPS and user.output.quant == value.quant:
+            return False
+        if not user.op.moves:
+            break
+        value = user.output
+    return True

@@ -1,0 +1,135 @@
+"""The two comparisons, as plain data."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from delegate_sdk.errors import InputError
+from delegate_sdk.format.program import Program
+from delegate_sdk.ir import Array, Node, Value
+from delegate_sdk.ir.types import is_float
+from delegate_sdk.ops import Fused, interpreter
+from delegate_sdk.runtime.session import StepLoader
+from delegate_sdk.tools.compare.flat import Flat, run_node
+from delegate_sdk.tools.compare.matching import counterparts
+from delegate_sdk.tools.compare.measures import error, real, within
+from delegate_sdk.tools.compare.tapping import Call, Observed
+from delegate_sdk.tools.explanation import label, source_line
+from delegate_sdk.tools.timing import step_numbers
+
+# A code that rounds the other way inside a chain moves its result by more than any tolerance for one op,
+# but leaves the noise below this.
+_INNER_ROUNDING_DB = 30.0
+ROUNDED_SNR_DB, FLOAT_SNR_DB = 12.0, 60.0
+
+
+def _members(nodes: Sequence[Node]) -> list[Node]:
+    return [m for node in nodes for m in (_members(node.op.body.nodes) if isinstance(node.op, Fused) else [node])]
+
+
+def _rounds(value: Value) -> bool:
+    return bool(
+        value.quant or value.made_by("quantize_dynamic") or (is_float(value.dtype) and value.dtype.itemsize < 4)
+    )
+
+
+def _visible(seen: Observed) -> Iterator[tuple[Value, Node | None]]:
+    if seen.untapped:
+        return ((value, None) for value in dict.fromkeys(seen.graph.outputs))
+    return ((value, node) for node in seen.graph.nodes for value in node.outputs)
+
+
+def _row(number: int, seen: Observed, value: Value, node: Node | None) -> dict[str, Any]:
+    return {
+        "step": number,
+        "backend": seen.step.backend,
+        "node": value.name,
+        "op": label(node) if node else "(whole step)",
+        "line": source_line(node) if node else "",
+    }
+
+
+def _edges_only(numbers: Mapping[int, int], call: Call) -> list[dict[str, Any]]:
+    return [
+        {"step": numbers[id(seen.step)], "backend": seen.step.backend, "reason": seen.untapped}
+        for seen in call.steps
+        if seen.untapped
+    ]
+
+
+def against_reference(program: Program, call: Call, loader: StepLoader) -> dict[str, Any]:
+    """Each layer is judged on the delegate's own operands, so that an error is blamed on the layer that makes it."""
+    numbers, flat = step_numbers(program), Flat(call.steps)
+    from_the_start, layers = flat.evaluate(), []
+    for seen in call.steps:
+        if seen.on_reference or not seen.step.payload.keep_graph:
+            continue
+        tolerance, graph = loader.plugin(seen.step).backend.tolerance, seen.graph
+        wanted: dict[Value, Array] = {}
+        if seen.untapped:
+            wanted.update(zip(graph.outputs, interpreter(graph)(*(seen.values[v] for v in graph.inputs)), strict=True))
+        for value, node in _visible(seen):
+            if node and value not in wanted:
+                wanted = dict(zip(node.outputs, _rerun(node, seen), strict=False))
+            if value not in wanted:
+                continue
+            got, members = seen.values[value], _members([node] if node else graph.nodes)
+            own = error(real(got, value.type), real(wanted[value], value.type))
+            rounds_inside = any(_rounds(v) for member in members for v in member.outputs if v.users)
+            fine = within(got, wanted[value], value, tolerance, max(len(members), 1))
+            twin = flat.twins[value]
+            total = error(
+                real(got, value.type), real(twin.data if twin.is_constant else from_the_start[twin], value.type)
+            )
+            layers.append(
+                _row(numbers[id(seen.step)], seen, value, node)
+                | {**own._asdict(), "accumulated_snr_db": total.snr_db}
+                | {"wrong": not (fine or (rounds_inside and own.snr_db >= _INNER_ROUNDING_DB))}
+            )
+    return {
+        "layers": layers,
+        "first_wrong": next((layer for layer in layers if layer["wrong"]), None),
+        "edges_only": _edges_only(numbers, call),
+        "unchecked_steps": [numbers[id(seen.step)] for seen in call.steps if not seen.step.payload.keep_graph],
+    }
+
+
+def _rerun(node: Node, seen: Observed) -> Sequence[Array]:
+    try:
+        return run_node(node, seen.values)
+    except InputError:  # an index that a wrong layer above made; that layer is reported
+        return ()
+
+
+def against_baseline(program: Program, call: Call, baseline: Call, min_snr_db: float | None) -> dict[str, Any]:
+    """Errors accumulate from the inputs, so the first layer below `min_snr_db` is where the result is lost."""
+    numbers, flat = step_numbers(program), Flat(call.steps)
+    values = flat.evaluate()
+    values |= {flat.twins[v]: array for seen in call.steps for v, array in seen.values.items() if v in flat.twins}
+    expected = counterparts(flat, values, Flat(baseline.steps))
+    if min_snr_db is None:
+        rounded = any(map(_rounds, flat.graph.values)) or any(not s.step.payload.keep_graph for s in call.steps)
+        min_snr_db = ROUNDED_SNR_DB if rounded else FLOAT_SNR_DB
+    layers, unmatched = [], 0
+    for seen in call.steps:
+        for value, node in _visible(seen):
+            if node and node.op.moves:
+                continue
+            if flat.twins[value] not in expected:
+                unmatched += 1
+                continue
+            found = error(real(seen.values[value], value.type), expected[flat.twins[value]])
+            row = _row(numbers[id(seen.step)], seen, value, node)
+            layers.append(row | found._asdict() | {"wrong": not found.snr_db >= min_snr_db})
+    outputs = []
+    for (name, got), want in zip(call.outputs.items(), baseline.outputs.values(), strict=True):
+        found = error(got, want)
+        row = {"step": None, "backend": None, "node": name, "op": "(output)", "line": ""}
+        outputs.append(row | found._asdict() | {"wrong": not found.snr_db >= min_snr_db})
+    return {
+        "layers": layers,
+        "outputs": outputs,
+        "first_wrong": next((layer for layer in (*layers, *outputs) if layer["wrong"]), None),
+        "min_snr_db": min_snr_db,
+        "unmatched": unmatched,
+        "edges_only": _edges_only(numbers, call),
+    }

@@ -1,0 +1,84 @@
+"""`Program.describe`, with the arithmetic, the bytes at each edge, and why each host node is there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from delegate_sdk.format.program import Method, Program, Step, Variant
+from delegate_sdk.ir import Dim, Node, dims
+from delegate_sdk.tools.calls import check_sizes, example_sizes
+
+
+def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[str, Any]:
+    """Quantities that depend on dynamic dimensions are for each variant's `counted_at`."""
+    check_sizes(list(program.methods.values()), sizes or {})
+    report = program.describe()
+    described = iter(enumerate(report["steps"]))
+    report["variants"] = []
+    for name, method in program.methods.items():
+        for variant in method.variants:
+            counted_at = variant_sizes(method, variant, sizes or {})
+            entries = dict(next(described) for _ in variant.steps)
+            reasons = reasons_by_node(variant)
+            for step, entry in zip(variant.steps, entries.values(), strict=True):
+                _annotate(entry, step, counted_at, reasons)
+            total = sum(entry["arithmetic"] or 0 for entry in entries.values())
+            for entry in entries.values():
+                entry["share"] = None if entry["arithmetic"] is None else entry["arithmetic"] / max(total, 1)
+            host = [entry for entry in entries.values() if entry["backend"] is None]
+            all_delegated = bool(entries) and not host
+            delegated = total - sum(entry["arithmetic"] for entry in host)
+            report["variants"].append(
+                {
+                    "method": name,
+                    "sizes": dict(variant.sizes),
+                    "counted_at": counted_at,
+                    "steps": list(entries),
+                    "arithmetic": total,
+                    "delegated_share": delegated / total if total else float(all_delegated),
+                    "uncounted_steps": [index for index, entry in entries.items() if entry["arithmetic"] is None],
+                }
+            )
+    return report
+
+
+def variant_sizes(method: Method, variant: Variant, given: Mapping[str, int]) -> dict[str, int]:
+    return example_sizes(method, {**given, **variant.sizes})
+
+
+def reasons_by_node(variant: Variant) -> dict[str, list[dict[str, str]]]:
+    reasons: dict[str, list[dict[str, str]]] = {}
+    for entry in variant.declined:
+        reasons.setdefault(entry.node, []).append({"backend": entry.backend, "reason": entry.reason})
+    return reasons
+
+
+def at(quantity: Dim, sizes: Mapping[str, int]) -> int:
+    number = dims.substitute(quantity, sizes)
+    assert isinstance(number, int)
+    return number
+
+
+def label(node: Node) -> str:
+    return "+".join(node.op.labels)
+
+
+def source_line(node: Node) -> str:
+    return next((source.line for source in node.sources if source.line), "")
+
+
+def _annotate(entry: dict[str, Any], step: Step, sizes: Mapping[str, int], reasons: Mapping[str, Any]) -> None:
+    for edge, value in zip((*entry["inputs"], *entry["outputs"]), (*step.inputs, *step.outputs), strict=True):
+        edge["bytes"] = at(value.type.nbytes, sizes)
+    work = {node: at(node.op.arithmetic(node), sizes) for node in step.graph.nodes}
+    entry["arithmetic"] = sum(work.values()) if step.payload.keep_graph else None
+    entry["host_nodes"] = [
+        {
+            "node": node.name,
+            "op": label(node),
+            "arithmetic": work[node],
+            "line": source_line(node),
+            "reasons": reasons.get(node.name, []),
+        }
+        for node in work
+        if step.backend is None
+    ]

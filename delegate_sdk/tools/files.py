@@ -1,0 +1,62 @@
+"""Checks the paths that a command is given, and writes results without harming inputs or leaving half a file."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from delegate_sdk.errors import FormatError
+
+
+def check_output(path: str, inputs: Iterable[str]) -> None:
+    """Refuses, before any long work, a path that cannot be written or that is one of `inputs` by any name."""
+    target = os.path.realpath(path)
+    if path.endswith(os.sep) or (os.path.exists(target) and not os.path.isfile(target)):
+        raise FormatError(f"cannot write {path}: it is a folder or a device; give the name of a file")
+    if not os.path.isdir(os.path.dirname(target)):
+        raise FormatError(f"cannot write {path}: its folder does not exist; create it first")
+    for other in inputs:
+        if os.path.exists(target) and os.path.exists(other) and os.path.samefile(target, other):
+            raise FormatError(f"writing {path} would overwrite the input {other}; choose another name")
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only if the block ends well."""
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".delegate.{os.urandom(6).hex()}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        raise FormatError(f"cannot write {path}: {error.strerror}; check the folder and its free space") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def split_name(argument: str) -> tuple[str | None, str]:
+    """NAME=PATH, or a bare path. A file that exists wins, since paths may hold an equals sign."""
+    name, equals, path = argument.partition("=")
+    return (name, path) if equals and os.sep not in name and not os.path.exists(argument) else (None, argument)
+
+
+def serialized_graphs(path: str) -> bytes:
+    """The JSON of a .pt2 file's graphs. Needs no torch, so a wrong path is refused at once."""
+    advice = "make a .pt2 file with torch.export.save(torch.export.export(model, example_inputs), path)"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if "models/" in name and name.endswith(".json")]
+            graphs = b"".join(map(archive.read, names))
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}; {advice}") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        graphs = b""
+    if not graphs:
+        raise FormatError(f"{path} is not an exported program, or is damaged; {advice}")
+    return graphs
