@@ -4,6 +4,7 @@ Backends are written with `delegate_sdk.hooks`, `delegate_sdk.ir`, `delegate_sdk
 """
 
 from delegate_sdk.api.lowering import lower
+from delegate_sdk.api.quantization import quantize
 from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError, PluginError, UnsupportedError
 from delegate_sdk.format.program import Program
 from delegate_sdk.hooks import hookimpl
@@ -22,4 +23,5 @@ __all__ = [
     "hookimpl",
     "load",
     "lower",
+    "quantize",
 ]

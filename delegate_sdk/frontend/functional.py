@@ -8,55 +8,35 @@ import torch
 from delegate_sdk.errors import UnsupportedError
 from delegate_sdk.frontend.decompose import mutates
 
+# In-place ops that are common in models, and whose pure overload takes the same arguments.
+_PURE_TWINS = {
+    "add", "sub", "mul", "div", "relu", "relu6", "hardtanh",
+    "hardswish", "hardsigmoid", "silu", "leaky_relu", "sigmoid",
+}  # fmt: skip
 # Ops whose result never shares memory with an operand, and that are commonly changed in place.
-_FRESH = {
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "convolution",
-    "linear",
-    "addmm",
-    "batch_norm",
-    "layer_norm",
-    "add",
-    "mul",
-    "relu",
-}
+_FRESH = {"conv1d", "conv2d", "conv3d", "convolution", "linear", "addmm", "batch_norm", "layer_norm", *_PURE_TWINS}
 # Their schemas hide that they update running statistics: (the statistics' position, the training flag's).
-_HIDDEN_WRITERS = {"batch_norm": (3, 5), "native_batch_norm": (3, 5), "instance_norm": (3, 5)}
+_HIDDEN_WRITERS = dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm", "_batch_norm_impl_index"), (3, 5))
 
 
 def functional_twin(node: Any) -> Any:
-    """For an in-place op on a tensor that nothing else can see, such as relu_ after a conv: its pure overload."""
-    name, target = node.target._opname, node.args[0] if node.args else None
-    if (
-        node.target.namespace != "aten"
-        or name.removesuffix("_") not in _PURE_TWINS
-        or not isinstance(target, torch.fx.Node)
-    ):
+    """For an in-place op on a tensor that nothing else can see, such as relu_ after a conv: its pure overload.
+
+    The tensor may come from another in-place op: if that has no twin, the whole program is retraced anyway.
+    """
+    name, target = op_name(node), node.args[0] if node.args else None
+    if not name.endswith("_") or name[:-1] not in _PURE_TWINS or not isinstance(target, torch.fx.Node):
         return None
-    source = getattr(target.target, "_opname", "")
-    fresh = target.op == "call_function" and (source in _FRESH or source.removesuffix("_") in _PURE_TWINS)
-    twin = getattr(getattr(torch.ops.aten, name.removesuffix("_")), node.target._overloadname, None)
-    same_dtype = all(
-        operand.meta["val"].dtype == target.meta["val"].dtype for operand in node.all_input_nodes if _is_tensor(operand)
-    )
-    return twin if fresh and same_dtype and name.endswith("_") and len(target.users) == 1 else None
+    if op_name(target).removesuffix("_") not in _FRESH or len(target.users) != 1:
+        return None
+    if any(x.meta["val"].dtype != target.meta["val"].dtype for x in node.all_input_nodes if _is_tensor(x)):
+        return None
+    return getattr(getattr(torch.ops.aten, name[:-1]), node.target._overloadname, None)
 
 
-_PURE_TWINS = {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "relu",
-    "hardtanh",
-    "hardswish",
-    "hardsigmoid",
-    "silu",
-    "leaky_relu",
-    "sigmoid",
-}
+def op_name(node: Any) -> str:
+    """An ATen node's op without its overload; "" for other nodes."""
+    return str(node.target._opname) if getattr(node.target, "namespace", "") == "aten" else ""
 
 
 def _is_tensor(node: Any) -> bool:
@@ -76,12 +56,18 @@ def _needs_retracing(node: Any) -> bool:
 
 def make_functional(exported: Any) -> Any:
     """A program with no mutation, autocast regions or tensor subclasses; composite ops stay whole."""
-    subclassed = any(hasattr(weight, "__tensor_flatten__") for weight in exported.state_dict.values())
+    subclassed = any(
+        hasattr(weight, "__tensor_flatten__")
+        for weight in (*exported.state_dict.values(), *exported.constants.values())
+    )
     if not subclassed and not any(map(_needs_retracing, exported.graph.nodes)):
         return exported
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own use of its deprecated tree types
-            return exported.run_decompositions({})
+            functional = exported.run_decompositions({})
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot remove the model's in-place operations: {error}") from error
+    # A program that was loaded from a file holds its guards only as text, which retracing drops.
+    functional._guards_code = list(dict.fromkeys((*exported._guards_code, *functional._guards_code)))
+    return functional

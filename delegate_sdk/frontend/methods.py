@@ -5,20 +5,21 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, SymIntArgument, TensorArgument
 
 from delegate_sdk.errors import DelegateError, UnsupportedError
 from delegate_sdk.frontend.builder import Builder
 from delegate_sdk.frontend.functional import make_functional
+from delegate_sdk.frontend.guards import recorded_guards
 from delegate_sdk.frontend.importer import FAILED, Importer
-from delegate_sdk.frontend.tensors import Refusal, Sizes, to_array
+from delegate_sdk.frontend.small_sizes import small_size_guards
+from delegate_sdk.frontend.tensors import Refusal, Sizes
+from delegate_sdk.frontend.weights import STATE_WRITES, Weights
 from delegate_sdk.ir import Array, Graph, TensorType, Value
 from delegate_sdk.ir.signature import Signature, Tree
 from delegate_sdk.ir.types import BOOL, INT64
 
-_STATE_WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
@@ -36,32 +37,20 @@ def import_methods(
     if not given:
         raise DelegateError("there is no method to lower; pass an exported program")
     programs = {name: make_functional(program) for name, program in given.items()}
-    state: dict[str, Array] = {}
-    for program in programs.values():
-        for spec in program.graph_signature.output_specs:
-            if spec.kind in _STATE_WRITES and spec.target not in state:
-                state[spec.target] = to_array(_weight(program, spec.target)).copy()
-    weights: dict[Any, Array] = {}
-    return {name: _import(name, program, state, weights, torch_ops) for name, program in programs.items()}, state
-
-
-def _weight(program: Any, target: str) -> Any:
-    return program.state_dict[target] if target in program.state_dict else program.constants[target]
+    weights = Weights(programs)
+    return {name: _import(name, program, weights, torch_ops) for name, program in programs.items()}, weights.state
 
 
 def _import(
-    method: str,
-    program: Any,
-    state: Mapping[str, Array],
-    weights: dict[Any, Array],
-    torch_ops: Mapping[str, Callable[..., Any]],
+    method: str, program: Any, weights: Weights, torch_ops: Mapping[str, Callable[..., Any]]
 ) -> tuple[Graph, Signature]:
     graph, sizes, specs = Graph(), Sizes(program), program.graph_signature
     importer = Importer(graph, sizes, torch_ops)
     placeholders = list(zip(program.graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
-    written = {spec.target for spec in specs.output_specs if spec.kind in _STATE_WRITES}
+    written = {spec.target for spec in specs.output_specs if spec.kind in STATE_WRITES}
     values: dict[Any, Any] = {}
-    argument_leaves, reads = [], []
+    argument_leaves = []
+    reads: dict[str, Value] = {}
     for node, spec in sorted(placeholders, key=lambda pair: pair[1].kind != InputKind.USER_INPUT):
         try:
             if spec.kind == InputKind.USER_INPUT:
@@ -69,13 +58,14 @@ def _import(
                 argument_leaves.append(leaf)
             elif spec.kind not in _WEIGHTS:
                 raise Refusal("custom objects and side effects are not supported")
-            elif not node.users and spec.target not in written and spec.target not in state:
+            elif not node.users and spec.target not in written:
                 values[node] = None
-            elif spec.target in state:
-                values[node] = graph.input(spec.target, TensorType(state[spec.target].dtype, state[spec.target].shape))
-                reads.append(spec.target)
+            elif (name := weights.state_name(method, spec.target)) is not None:
+                if name not in reads:
+                    reads[name] = graph.input(name, TensorType(weights.state[name].dtype, weights.state[name].shape))
+                values[node] = reads[name]
             else:
-                values[node] = _constant(spec.target, _weight(program, spec.target), weights)
+                values[node] = weights.constant(method, spec.target)
         except Refusal as error:
             values[node] = FAILED
             importer.refuse(node, error)
@@ -90,18 +80,20 @@ def _import(
     for value, spec in results:
         if spec.kind == OutputKind.USER_OUTPUT:
             result_leaves.append(_user_output(graph, value, spec.arg, outputs))
-        elif spec.kind not in (*_STATE_WRITES, OutputKind.USER_INPUT_MUTATION):
+        elif spec.kind not in (*STATE_WRITES, OutputKind.USER_INPUT_MUTATION):
             raise UnsupportedError(f"{method} has a {spec.kind.name.lower()} output; export the model for inference")
-    writes = {spec.target: value for value, spec in results if spec.kind in _STATE_WRITES}
+    writes = {str(weights.state_name(method, spec.target)): v for v, spec in results if spec.kind in STATE_WRITES}
     by_name = {node.name: values[node] for node, _ in placeholders}
     mutated = {by_name[spec.target]: value for value, spec in results if spec.kind == OutputKind.USER_INPUT_MUTATION}
     # PyTorch assigns with copy_, which casts and broadcasts.
     builder = Builder(graph, [], [])
-    targets = [*(next(v for v in reversed(graph.inputs) if v.name == name) for name in writes), *mutated]
+    targets = [*(reads[name] for name in writes), *mutated]
     for target, value in zip(targets, [*writes.values(), *mutated.values()], strict=True):
         outputs.append(builder.expand(builder.cast(value, target.dtype), target.shape))
     graph.outputs = outputs
     arguments, positional = _arguments(program, iter(argument_leaves))
+    given = [values[node] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+    guards = [*importer.guards, *recorded_guards(program, arguments, given), *small_size_guards(program, sizes, graph)]
     return graph, Signature(
         arguments=arguments,
         positional=positional,
@@ -109,15 +101,22 @@ def _import(
         reads=tuple(reads),
         writes=tuple(writes),
         mutates=tuple(map(graph.inputs.index, mutated)),
-        guards=tuple(guard for guard in importer.guards if guard.condition != 1),
+        guards=tuple({guard.condition: guard for guard in guards if guard.condition != 1}.values()),
     )
 
 
 def _user_input(graph: Graph, sizes: Sizes, node: Any, argument: Any) -> tuple[Any, Tree]:
     if isinstance(argument, ConstantArgument):
         return argument.value, Tree("constant", value=argument.value)
+    if isinstance(argument, SymIntArgument):
+        sizes.declare(node.meta["val"], node.name)
+        size = sizes.dim(node.meta["val"])
+        if isinstance(size, int):
+            return size, Tree("constant", value=size)
+        graph.input(node.name, TensorType(BOOL, (size, 0)))
+        return size, Tree("number")
     if not isinstance(argument, TensorArgument):
-        raise Refusal("an input is a dynamic number; pass it as a 0-d tensor")
+        raise Refusal("an input is a dynamic float or bool; pass it as a 0-d tensor")
     for axis, size in enumerate(node.meta["val"].shape):
         sizes.declare(size, f"{node.name}_axis{axis}")
     return graph.input(node.name, sizes.type(node.meta["val"])), Tree("tensor")
@@ -132,14 +131,6 @@ def _user_output(graph: Graph, value: Any, argument: Any, outputs: list[Value]) 
     dtype = value.dtype if isinstance(value, Value) else BOOL if "Bool" in type(argument).__name__ else INT64
     outputs.append(Builder(graph, [], []).cast(value, dtype))
     return Tree("number")
-
-
-def _constant(name: str, tensor: Any, weights: dict[Any, Array]) -> Value:
-    """Tied weights, and those of several methods, get one storage."""
-    array = to_array(tensor)
-    array.flags.writeable = False
-    key = (array.__array_interface__["data"][0], array.dtype, array.shape, array.strides)
-    return Value(name, TensorType(array.dtype, array.shape), weights.setdefault(key, np.asarray(array)))
 
 
 def _arguments(program: Any, leaves: Iterator[Tree]) -> tuple[Tree, int]:

@@ -1,13 +1,12 @@
 """torch's dtypes, sizes and tensors, in our terms."""
 
-import functools
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
 
+from delegate_sdk.frontend import size_arithmetic
+from delegate_sdk.frontend.size_arithmetic import Inexpressible, Ratio
 from delegate_sdk.ir import Array, Dim, DType, TensorType, dims
 from delegate_sdk.ir.types import BFLOAT16, DTYPES
 
@@ -33,39 +32,6 @@ def to_array(tensor: Any) -> Array:
     return array
 
 
-def _folded(function: Callable[[Dim, Dim], Dim]) -> Callable[..., Dim]:
-    return lambda *args: functools.reduce(function, args)
-
-
-def _power(base: Dim, exponent: Dim) -> Dim:
-    if not isinstance(exponent, int) or exponent < 0:
-        raise Refusal("a size is raised to a negative or variable power")
-    return dims.product([base] * exponent)
-
-
-# By the class name of a sympy expression.
-_SIZE_FUNCTIONS: dict[str, Callable[..., Dim]] = {
-    "Add": _folded(operator.add),
-    "Mul": _folded(operator.mul),
-    "And": _folded(dims.minimum),
-    "Or": _folded(dims.maximum),
-    "Not": lambda a: 1 - a,
-    "Min": _folded(dims.minimum),
-    "Max": _folded(dims.maximum),
-    "Identity": lambda a: a,
-    "Abs": lambda a: dims.maximum(a, -a),
-    **dict.fromkeys(("Pow", "PowByNatural"), _power),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    "Equality": lambda a, b: dims.apply("eq", a, b),
-    "Unequality": lambda a, b: 1 - dims.apply("eq", a, b),
-    "LessThan": lambda a, b: dims.apply("le", a, b),
-    "GreaterThan": lambda a, b: dims.apply("le", b, a),
-    "StrictLessThan": lambda a, b: dims.apply("le", a + 1, b),
-    "StrictGreaterThan": lambda a, b: dims.apply("le", b + 1, a),
-}
-
-
 class Sizes:
     """Translates one exported program's symbolic sizes. Only those that its inputs' shapes fix are known."""
 
@@ -73,41 +39,67 @@ class Sizes:
         self._ranges = {str(symbol): bounds for symbol, bounds in exported.range_constraints.items()}
         self._symbols: dict[str, Dim] = {}
         self._names: set[str] = set()
+        self._known: dict[Any, Dim] = {}
+        self.examples: dict[str, int] = {}  # a typical value of each named dimension
 
     def declare(self, size: Any, fallback_name: str) -> None:
         """Names the symbols in an input's size: as the user's Dim did, if torch remembers."""
         if not isinstance(size, torch.SymInt):
             return
-        environment = size.node.shape_env
-        for symbol in size.node.expr.free_symbols:
+        environment, expression = size.node.shape_env, size.node.expr
+        for symbol in sorted(expression.free_symbols, key=str):
             if str(symbol) in self._symbols:
                 continue
-            sources = environment.var_to_sources.get(symbol, []) if size.node.expr.is_Symbol else []
-            given = (environment.source_name_to_debug_name.get(source.name) for source in sources)
-            name = next((n for n in given if n and n.isidentifier() and n not in self._names), fallback_name)
-            bounds = self._ranges.get(str(symbol)) or environment.var_to_range[symbol]
-            low = int(bounds.lower) if isinstance(bounds.lower, sympy.Integer) else 0
-            high = int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None
-            # Dim.AUTO is recorded as "2 or more", yet PyTorch runs the program on a size of 1, as users expect.
-            self._symbols[str(symbol)] = dims.symbol(name, 1 if (low, high) == (2, None) else low, high)
+            sources = [source.name for source in environment.var_to_sources.get(symbol, [])]
+            # The root of a derived Dim is its own source.
+            given = [environment.source_name_to_debug_name.get(source, source) for source in sources]
+            named = next((n for n in given if n.isidentifier() and n != str(symbol)), None)
+            name = named or fallback_name
+            while name in self._names:
+                name += "_"
+            low, high = _limits(self._ranges.get(str(symbol)) or environment.var_to_range[symbol])
+            step = expression.coeff(symbol)
+            if low == 2 and expression != symbol and step.is_Integer and step > 0 and str(expression) in self._ranges:
+                # Tracing raised the root's bound to 2; the derived size still has the user's.
+                offset = (expression - step * symbol).subs(dict.fromkeys(expression.free_symbols, 0))
+                low = min(max(-((int(offset) - _limits(self._ranges[str(expression)])[0]) // int(step)), 0), 2)
+            elif low == 2 and not named and (high is None or any(source.startswith("L[") for source in sources)):
+                low = 1  # Dim.AUTO is recorded as "2 or more", yet PyTorch runs the program on a size of 1
+            self._symbols[str(symbol)] = dims.symbol(name, low, high)
             self._names.add(name)
+            example = max(int(environment.backed_var_to_val.get(symbol, 8)), low)
+            self.examples[name] = example if high is None else min(example, high)
 
     def dim(self, size: Any) -> Dim:
-        return self._translate(size.node.expr) if isinstance(size, torch.SymInt | torch.SymBool) else int(size)
+        if not isinstance(size, torch.SymInt | torch.SymBool):
+            return int(size)
+        expression = size.node.expr
+        if expression not in self._known:
+            try:
+                self._known[expression] = self._translate(expression).whole
+            except Inexpressible:
+                raise Refusal(f"the size {expression} is not integer arithmetic; compute it with + - * // %") from None
+        return self._known[expression]
 
     def type(self, tensor: Any) -> TensorType:
         if tensor.layout != torch.strided:
             raise Refusal("sparse tensors are not supported")
         return TensorType(to_dtype(tensor.dtype), tuple(map(self.dim, tensor.shape)))
 
-    def _translate(self, expression: Any) -> Dim:
-        if expression.is_Integer or expression in (sympy.true, sympy.false):
-            return int(expression) if expression.is_Integer else int(bool(expression))
+    def _translate(self, expression: Any) -> Ratio:
+        if expression in (sympy.true, sympy.false):
+            return Ratio(int(bool(expression)))
+        if expression.is_Rational:
+            return Ratio(int(expression.p), int(expression.q))
+        if expression.is_Float:
+            return size_arithmetic.number(float(expression))
         if expression.is_Symbol:
             if str(expression) not in self._symbols:
                 raise Refusal("a size depends on the data; use a fixed-size form, such as a mask with torch.where")
-            return self._symbols[str(expression)]
-        function = _SIZE_FUNCTIONS.get(type(expression).__name__)
-        if function is None:
-            raise Refusal(f"the size {expression} is not integer arithmetic; compute it with + - * // %")
-        return function(*map(self._translate, expression.args))
+            return Ratio(self._symbols[str(expression)])
+        return size_arithmetic.apply(type(expression).__name__, *map(self._translate, expression.args))
+
+
+def _limits(bounds: Any) -> tuple[int, int | None]:
+    low = max(int(bounds.lower), 0) if isinstance(bounds.lower, sympy.Integer) else 0
+    return low, int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None

@@ -194,7 +194,7 @@ def _atom_bounds(atom: Symbol | Call) -> Bounds:
         return 0, d - 1
     if atom.function == "floordiv" and c >= 0:
         c = max(c, 1)
-        low = a if math.isinf(a) else a // c if a < 0 else a // d
+        low = a if math.isinf(a) else a // c if a < 0 else a // max(d, 1)
         return low, b if math.isinf(b) else max(b, 0) // c
     return -math.inf, math.inf
 
@@ -249,3 +249,13 @@ def symbols(dim: Dim) -> Iterator[Symbol]:
             else:
                 yield from symbols(atom.left)
                 yield from symbols(atom.right)
+
+
+def linear_form(dim: Dim) -> tuple[Symbol, int, int] | None:
+    """(symbol, step, offset), if `dim` is step * symbol + offset with a positive step: then a size fixes the symbol."""
+    terms = dict(_terms(dim))
+    offset = terms.pop((), 0)
+    match list(terms.items()):
+        case [((Symbol() as only,), step)] if step > 0:
+            return only, step, offset
+    return None

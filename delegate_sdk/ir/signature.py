@@ -10,8 +10,9 @@ Scalar = bool | int | float | str | None
 class Tree(NamedTuple):
     """The nesting of an argument or a result.
 
-    A "tensor" leaf stands for the next graph input or output, and a "number" for a 0-d one that is a
-    Python number to the caller. A "constant" is `value`, which export baked in.
+    A "tensor" leaf stands for the next graph input or output. So does a "number", which is a Python number
+    to the caller: as a result it is 0-d, and as an argument n it is an empty bool[n, 0], since it acts as a size.
+    A "constant" is `value`, which export baked in.
     """
 
     kind: Literal["tensor", "number", "constant", "tuple", "list", "dict", "ordered_dict", "namedtuple"]

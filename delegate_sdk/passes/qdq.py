@@ -4,9 +4,11 @@ A q or dq that only states an operand's scale and zero point disappears: the op'
 integer value, wherever it is used and whichever edge it crosses. Those that remain do real work.
 """
 
+import numpy as np
+
 from delegate_sdk import ops
-from delegate_sdk.ir import Decline, Graph, Node, TensorType, Value
-from delegate_sdk.ir.types import FLOAT32, is_float
+from delegate_sdk.ir import Array, Decline, Graph, Node, Quantization, TensorType, Value
+from delegate_sdk.ir.types import FLOAT32, INT8, is_float
 from delegate_sdk.passes.cleanup import permuted_quantization
 from delegate_sdk.passes.engine import Replacement, rule
 
@@ -96,6 +98,29 @@ def fold_weighted_operands(graph: Graph, node: Node) -> Replacement:
     return None if operands == node.inputs else graph.add(node.op, *operands, like=node.output.type)
 
 
+@rule("mul", effect="reorders")
+def fold_column_scales(graph: Graph, node: Node) -> Replacement:
+    """matmul(x, convert(codes)) * scales -> linear(x, codes^T), which is how torchao spells 8-bit weights."""
+    for product, scales in (node.inputs, node.inputs[::-1]):
+        layer = product.made_by("matmul")
+        cast = layer.inputs[1].made_by("convert") if layer else None
+        if not layer or not cast or not graph.sole_user(product) or product.type != node.output.type.real:
+            continue
+        codes = cast.inputs[0]
+        if not (codes.is_constant and codes.dtype == INT8 and not codes.quant and codes.type.rank == 2):
+            continue
+        if scales.is_constant and scales.type == TensorType(FLOAT32, codes.shape[1:]) and _is_usable(scales.data):
+            weight = graph.constant(codes.data.T, quant=Quantization(scales.data[:, None]))
+            bias = graph.constant(np.zeros_like(scales.data))
+            with graph.derived_from(layer, node):
+                return graph.add(ops.Linear(), layer.inputs[0], weight, bias, like=node.output.type)
+    return None
+
+
+def _is_usable(scales: Array) -> bool:
+    return bool(np.isfinite(scales).all() and (scales > 0).all())
+
+
 @rule("take")
 def fold_table(graph: Graph, node: Node) -> Replacement:
     """take(dq(table), i) -> take(table, i), which dequantizes only the rows that it reads."""
@@ -134,4 +159,4 @@ def settle_edges(graph: Graph) -> None:
     graph.outputs = [node.inputs[0] if (node := v.made_by("reinterpret")) else v for v in graph.outputs]
 
 
-QDQ_RULES = (merge_reinterprets, fold_weighted_operands, fold_table, fold_quantize)
+QDQ_RULES = (merge_reinterprets, fold_weighted_operands, fold_column_scales, fold_table, fold_quantize)

@@ -42,8 +42,14 @@ def _listed(names: Sequence[Any]) -> str:
 
 
 def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
-    if tree.kind in ("tensor", "number"):
+    if tree.kind == "tensor":
         leaves.append(value)
+        return
+    if tree.kind == "number":
+        given = value.item() if getattr(value, "shape", None) == () else value
+        if type(given) is not int or not 0 <= given < 1 << 62:
+            raise InputError(f"the input {path} must be an integer from 0 up, and got {value!r}")
+        leaves.append(np.empty((given, 0), bool))
         return
     if tree.kind == "constant":
         if not isinstance(value, bool | int | float | str | np.generic | None) or not (
@@ -53,7 +59,8 @@ def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
         return
     if tree.kind in ("dict", "ordered_dict"):
         if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-            value = {name: item for name, item in vars(value).items() if item is not None or name in tree.keys}
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            value = {name: item for name, item in fields.items() if item is not None or name in tree.keys}
         if not isinstance(value, Mapping) or set(value) != set(tree.keys):
             found = f"the keys {_listed(list(value))}" if isinstance(value, Mapping) else type(value).__name__
             raise InputError(f"the input {path} must be a dict with the keys {_listed(tree.keys)}, and got {found}")
@@ -75,7 +82,8 @@ def view_of(value: Any, name: str, expected: TensorType) -> Array:
         raise InputError(f"the input {name} must be {expected.dtype}, and got {value.dtype}; convert it first")
     if value.ndim != expected.rank:
         raise InputError(
-            f"the input {name} must have rank {expected.rank}, shape {list(expected.shape)}, and got {list(value.shape)}"
+            f"the input {name} must have rank {expected.rank}, shape {list(expected.shape)}, "
+            f"and got {list(value.shape)}"
         )
     return np.asarray(value)
 
@@ -104,6 +112,21 @@ def _to_numpy(value: Any, name: str, expected: TensorType) -> Array:
     raise InputError(
         f"the input {name} must be a numpy array or CPU tensor, {expected}, and got {type(value).__name__}"
     )
+
+
+def check_mutated(signature: Signature, views: Sequence[Array], names: Sequence[str]) -> None:
+    """Refuses a changed input that cannot be written, or whose change would show elsewhere: export assumed neither."""
+    for index in signature.mutates:
+        view, problem = views[index], None
+        if not view.flags.writeable:
+            problem = "is read-only"
+        elif view.size and any(size > 1 and not step for size, step in zip(view.shape, view.strides, strict=True)):
+            problem = "is a broadcast view"
+        for other, name in enumerate(names):
+            if other != index and np.shares_memory(view, views[other]):
+                problem = f"shares memory with {name}"
+        if problem:
+            raise InputError(f"the model changes its input {names[index]}, which {problem}; pass a copy")
 
 
 def contiguous(array: Array, expected: TensorType) -> Array:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from delegate_sdk.errors import InputError
-from delegate_sdk.ir import Value, dims
+from delegate_sdk.errors import GraphError, InputError
+from delegate_sdk.ir import Dim, Value, dims
 from delegate_sdk.ir.signature import Guard
 
 
@@ -16,13 +16,9 @@ def bind_sizes(inputs: Sequence[Value], shapes: Sequence[tuple[int, ...]], guard
     sizes: dict[str, int] = {}
     setters: dict[str, str] = {}
     for value, shape, axis, dim in axes:
-        found = set(dims.symbols(dim))
-        if len(found) != 1 or (symbol := found.pop()).name in sizes:
+        if (form := dims.linear_form(dim)) is None or form[0].name in sizes:
             continue
-        # Export allows an input's size to be a named dimension, or a multiple of one plus a constant.
-        offset, unit = (dims.substitute(dim, {symbol.name: n}) for n in (0, 1))
-        assert isinstance(offset, int) and isinstance(unit, int)
-        step = max(unit - offset, 1)
+        symbol, step, offset = form
         size, rest = divmod(shape[axis] - offset, step)
         if rest or size < symbol.low or (symbol.high is not None and size > symbol.high):
             low, high = dims.bounds(dim)
@@ -33,7 +29,7 @@ def bind_sizes(inputs: Sequence[Value], shapes: Sequence[tuple[int, ...]], guard
             )
         sizes[symbol.name], setters[symbol.name] = size, f"axis {axis} of {value.name}"
     for value, shape, axis, dim in axes:
-        if (expected := dims.substitute(dim, sizes)) != shape[axis]:
+        if (expected := _evaluate(dim, sizes)) != shape[axis]:
             reasons = ", ".join(setters[s.name] for s in dims.symbols(dim) if s.name in setters)
             raise InputError(
                 f"the input {value.name} must have shape {list(value.shape)}, and got {list(shape)}: "
@@ -45,7 +41,16 @@ def bind_sizes(inputs: Sequence[Value], shapes: Sequence[tuple[int, ...]], guard
                 )
             )
     for guard in guards:
-        if dims.substitute(guard.condition, sizes) == 0:
+        if not _evaluate(guard.condition, sizes):
             given = ", ".join(f"{name} = {size} ({setters[name]})" for name, size in sizes.items())
-            raise InputError(f"the model was exported for sizes where {guard.text}, and got {given}")
+            raise InputError(
+                f"the model was exported for sizes where {guard.text}, and got {given}; export it again for these"
+            )
     return sizes
+
+
+def _evaluate(dim: Dim, sizes: dict[str, int]) -> Dim | None:
+    try:
+        return dims.substitute(dim, sizes)
+    except GraphError:  # a division by zero
+        return None

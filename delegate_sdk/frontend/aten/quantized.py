@@ -4,7 +4,8 @@ Imported integers stay plain, as they are to PyTorch; `reinterpret` nodes join t
 and vanish when q/dq is folded.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ import numpy as np
 from delegate_sdk import ops
 from delegate_sdk.frontend.builder import Builder, Operand, axis_of, converts, known
 from delegate_sdk.frontend.tensors import Refusal, to_dtype
-from delegate_sdk.ir import Dim, DType, Quantization, Value
-from delegate_sdk.ir.types import FLOAT32, INT32
+from delegate_sdk.ir import Dim, DType, Op, Quantization, Value, dims
+from delegate_sdk.ir.types import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, is_float
 
 Blocks = Sequence[Dim]  # the parameters' shape: for each axis, how many blocks it has
 
@@ -29,40 +30,83 @@ def _static(scale: Operand, zero_point: Operand | None, blocks: Blocks, qmin: in
         if data is None:
             return None
         parameters.append(data.reshape(blocks if data.size > 1 else ()))  # type: ignore[arg-type]
-    if (parameters[1] != np.rint(parameters[1])).any():
-        raise Refusal("a zero point is not an integer; quantize with integer zero points")
     return Quantization(parameters[0], parameters[1], qmin, qmax)
 
 
-def _blockwise(b: Builder, op: Any, x: Value, scale: Operand, zero_point: Operand | None, blocks: Blocks) -> Value:
-    """A dynamic op, with each axis that has several elements per block split so that the parameters broadcast."""
+def _is_integral(zero_point: Operand | None) -> bool:
+    if not isinstance(zero_point, Value) or not is_float(zero_point.dtype):
+        return True
+    data = known(zero_point)
+    return data is not None and bool((data == np.rint(data)).all())
+
+
+def _blockwise(
+    b: Builder, compute: Callable[..., Value], x: Value, scale: Operand, zero_point: Operand | None, blocks: Blocks
+) -> Value:
+    """compute(x, scale, zero_point), with each axis of several blocks split so that the parameters broadcast."""
     shape: list[Dim] = []
     spread: list[Dim] = []
     for size, count in zip(x.shape, blocks, strict=True):
         split = count not in (1, size)
         shape += [count, size // count] if split else [size]
         spread += [count, 1] if split else [count]
-    parameters = [b.cast(scale, FLOAT32), b.cast(zero_point or 0, INT32)]
+    given = ((scale, FLOAT32), (zero_point or 0, INT32))
+    parameters = [p if isinstance(p, Value) else b.cast(p, dtype) for p, dtype in given]
     parameters = [b.reshape(p, [1] * len(spread) if p.type.size == 1 else spread) for p in parameters]
-    return b.reshape(b.add(op, b.reshape(x, shape), *parameters), x.shape)
+    return b.reshape(compute(b.reshape(x, shape), *parameters), x.shape)
+
+
+def _dynamic(b: Builder, op: Op) -> Callable[..., Value]:
+    return lambda x, scale, zero_point: b.add(op, x, b.cast(scale, FLOAT32), b.cast(zero_point, INT32))
+
+
+def _in_floats(b: Builder, qmin: int, qmax: int, shift_first: bool) -> Callable[..., Value]:
+    """Quantizing as plain arithmetic, for what the quantize ops do not mean."""
+
+    def compute(x: Value, scale: Value, zero_point: Value) -> Value:
+        dtype = FLOAT64 if FLOAT64 in (x.dtype, scale.dtype) else FLOAT32
+        scaled = b.apply("mul", x, b.apply("reciprocal", scale), dtype=dtype)
+        if shift_first:
+            codes = b.apply("round", b.apply("add", scaled, zero_point))
+        else:
+            codes = b.apply("add", b.apply("round", scaled), zero_point)
+        return b.apply("minimum", b.apply("maximum", codes, qmin), qmax)
+
+    return compute
 
 
 def quantize(
-    b: Builder, x: Value, scale: Operand, zero_point: Operand | None, blocks: Blocks, qmin: int, qmax: int
+    b: Builder,
+    x: Value,
+    scale: Operand,
+    zero_point: Operand | None,
+    blocks: Blocks,
+    qmin: int,
+    qmax: int,
+    dtype: DType | None = None,
 ) -> Value:
+    dtype = dtype or b.result.dtype
+    if not _is_integral(zero_point):
+        return _blockwise(b, _in_floats(b, qmin, qmax, shift_first=False), x, scale, zero_point, blocks)
     quant = _static(scale, zero_point, blocks, qmin, qmax)
     if quant is None:
-        return _blockwise(b, ops.QuantizeDynamic(b.result.dtype, qmin, qmax), x, scale, zero_point, blocks)
-    codes = b.graph.add(ops.Quantize(), x, like=x.type.with_dtype(b.result.dtype, quant))
+        return _blockwise(b, _dynamic(b, ops.QuantizeDynamic(dtype, qmin, qmax)), x, scale, zero_point, blocks)
+    codes = b.graph.add(ops.Quantize(), x, like=x.type.with_dtype(dtype, quant))
     return b.add(ops.Reinterpret(quantized=False), codes)
 
 
 def dequantize(
     b: Builder, x: Value, scale: Operand, zero_point: Operand | None, blocks: Blocks, qmin: int, qmax: int
 ) -> Value:
-    quant = _static(scale, zero_point, blocks, qmin, qmax)
+    if is_float(x.dtype) or not _is_integral(zero_point):
+
+        def compute(codes: Value, s: Value, z: Value) -> Value:
+            return b.apply("mul", b.apply("sub", codes, z, dtype=b.wide), s)
+
+        return _blockwise(b, compute, x, scale, zero_point, blocks)
+    quant = _static(scale, zero_point, blocks, *_true_range(x, qmin, qmax))
     if quant is None:
-        return _blockwise(b, ops.DequantizeDynamic(b.result.dtype), x, scale, zero_point, blocks)
+        return _blockwise(b, _dynamic(b, ops.DequantizeDynamic(b.result.dtype)), x, scale, zero_point, blocks)
     if x.is_constant:
         return b.add(ops.Dequantize(b.result.dtype), Value(x.name, x.type.with_dtype(x.dtype, quant), x.storage))
     plain = x.made_by("reinterpret")
@@ -70,6 +114,26 @@ def dequantize(
         return b.add(ops.Dequantize(b.result.dtype), plain.inputs[0])
     codes = b.graph.add(ops.Reinterpret(quantized=True), x, like=x.type.with_dtype(x.dtype, quant))
     return b.add(ops.Dequantize(b.result.dtype), codes)
+
+
+def _true_range(x: Value, qmin: int, qmax: int) -> tuple[int, int]:
+    """A range that holds x's codes. PyTorch never checks the one that a dequantize states, but our types promise it."""
+    limits = _range(x.dtype, None, None)
+    data = None if (qmin, qmax) == limits else known(x)
+    if data is None or qmin < limits[0] or qmax > limits[1]:
+        return limits
+    return (qmin, qmax) if qmin <= data.min(initial=qmin) and data.max(initial=qmax) <= qmax else limits
+
+
+def _fake_quantize(
+    b: Builder, x: Value, scale: Operand, zero_point: Operand, blocks: Blocks, qmin: int, qmax: int
+) -> Value:
+    if isinstance(zero_point, Value) and is_float(zero_point.dtype):
+        raise Refusal("fake quantization has float zero points; convert the model first, or use integer ones")
+    dtype = next(d for d in (INT8, UINT8, INT32, INT64) if np.iinfo(d).min <= qmin and qmax <= np.iinfo(d).max)
+    scale = b.cast(scale, FLOAT32)
+    codes = quantize(b, x, scale, zero_point, blocks, qmin, qmax, dtype)
+    return dequantize(b, codes, scale, zero_point, blocks, qmin, qmax)
 
 
 def _channels(x: Value, axis: int) -> Blocks:
@@ -83,6 +147,24 @@ def _blocks(x: Value, block: Sequence[Dim]) -> Blocks:
 def _range(dtype: DType, qmin: int | None, qmax: int | None) -> tuple[int, int]:
     limits = np.iinfo(dtype)
     return int(limits.min if qmin is None else qmin), int(limits.max if qmax is None else qmax)
+
+
+def _affine_range(dtype: Any, qmin: int | None, qmax: int | None) -> tuple[int, int]:
+    """torchao also names ranges by dtypes of fewer than 8 bits, such as torch.uint4."""
+    small = re.fullmatch(r"torch\.(u?)int([1-7])", str(dtype))
+    if small is None:
+        return _range(to_dtype(dtype), qmin, qmax)
+    count = 1 << int(small[2])
+    low = 0 if small[1] else -count // 2
+    return int(low if qmin is None else qmin), int(low + count - 1 if qmax is None else qmax)
+
+
+def _tokens(x: Value) -> Blocks:
+    return [*x.shape[:-1], 1]
+
+
+def _groups(x: Value, size: int) -> Blocks:
+    return [x.shape[0], dims.maximum(x.shape[1] // size, 1)]
 
 
 for _name, _convert in (("quantize", quantize), ("dequantize", dequantize)):
@@ -126,7 +208,47 @@ for _name, _convert in (("quantize", quantize), ("dequantize", dequantize)):
         convert: Any = _convert,
         **__: Any,
     ) -> Any:
-        return convert(b, x, s, z, _blocks(x, block), *_range(to_dtype(dtype), qmin, qmax))
+        if convert is quantize and x.dtype != FLOAT32:  # then torchao rounds each step to 16 bits
+            return NotImplemented
+        return convert(b, x, s, z, _blocks(x, block), *_affine_range(dtype, qmin, qmax))
+
+
+# These two add the zero point before they round, which decides ties differently.
+@converts(*_overloads("quantize_per_token"))
+def _quantize_per_token(b: Builder, x: Value, s: Value, z: Value, qmin: int, qmax: int, _: Any) -> Value:
+    return _blockwise(b, _in_floats(b, qmin, qmax, shift_first=True), x, s, z, _tokens(x))
+
+
+@converts(*_overloads("quantize_per_channel_group"))
+def _quantize_groups(b: Builder, x: Value, s: Value, z: Value, qmin: int, qmax: int, _: Any, size: int) -> Value:
+    return _blockwise(b, _in_floats(b, qmin, qmax, shift_first=True), x, s, z, _groups(x, size))
+
+
+@converts(*_overloads("dequantize_per_token"))
+def _dequantize_per_token(b: Builder, x: Value, s: Value, z: Value, qmin: int, qmax: int, *_: Any) -> Value:
+    return dequantize(b, x, s, z, _tokens(x), qmin, qmax)
+
+
+@converts(*_overloads("dequantize_per_channel_group"))
+def _dequantize_groups(
+    b: Builder, x: Value, s: Value, z: Value | None, qmin: int, qmax: int, _: Any, size: int, __: Any
+) -> Value:
+    return dequantize(b, x, s, z, _groups(x, size), qmin, qmax)
+
+
+@converts("fake_quantize_per_tensor_affine", "fake_quantize_per_tensor_affine.tensor_qparams")
+def _fake_per_tensor(b: Builder, x: Value, s: Any, z: Any, qmin: int, qmax: int) -> Value:
+    return _fake_quantize(b, x, s, z, [1] * x.type.rank, qmin, qmax)
+
+
+@converts("fake_quantize_per_channel_affine", *_overloads("fake_quant_per_channel"))
+def _fake_per_channel(b: Builder, x: Value, s: Value, z: Value, axis: int, qmin: int, qmax: int) -> Value:
+    return _fake_quantize(b, x, s, z, _channels(x, axis), qmin, qmax)
+
+
+@converts("quantized_decomposed::convert_element_type.no_fuse")
+def _convert_element_type(b: Builder, x: Value, _: Any) -> Value:
+    return b.cast(x, b.result.dtype)
 
 
 def _choose(b: Builder, x: Value, op: ops.ChooseQParams) -> list[Value]:
@@ -139,24 +261,36 @@ def _choose_qparams(b: Builder, x: Value, qmin: int, qmax: int, eps: float, _: A
     return _choose(b, x, ops.ChooseQParams(tuple(range(x.type.rank)), qmin, qmax, float(eps)))
 
 
+@converts("quantized_decomposed::choose_qparams_symmetric.tensor")
+def _choose_qparams_symmetric(b: Builder, x: Value, qmin: int, qmax: int, eps: float, dtype: Any) -> list[Value]:
+    scale, _ = _choose(b, x, ops.ChooseQParams(tuple(range(x.type.rank)), qmin, qmax, float(eps), True))
+    return [scale, b.full(scale.shape, 128 if to_dtype(dtype) == UINT8 else 0, INT64)]
+
+
+@converts(*_overloads("choose_qparams_per_token"))
+def _choose_per_token(b: Builder, x: Value, _: Any) -> list[Value]:
+    largest = ops.reduce(b.graph, "max", b.apply("abs", x, dtype=FLOAT32), (x.type.rank - 1,))
+    scale = b.apply("div", b.apply("maximum", largest, 1e-5), 127)
+    return [scale, b.full(scale.shape, 0, INT64)]
+
+
+@converts(*_overloads("choose_qparams_per_token_asymmetric"), *_overloads("_choose_qparams_per_token_asymmetric_impl"))
+def _choose_per_token_asymmetric(b: Builder, x: Value, _: Any) -> list[Value]:
+    low, high = (b.apply(f"{end}imum", ops.reduce(b.graph, end, x, (x.type.rank - 1,)), 0) for end in ("min", "max"))
+    scale = b.apply("maximum", b.apply("div", b.apply("sub", high, low), 255), 2.0**-23)
+    low, high = b.apply("div", low, scale), b.apply("div", high, scale)
+    from_low = b.apply("gt", b.apply("add", b.apply("add", low, -128), b.apply("add", high, 127)), 0)
+    zero_point = b.add(ops.Where(), from_low, b.apply("sub", -128, low), b.apply("sub", 127, high))
+    return [scale, b.apply("round", b.apply("minimum", b.apply("maximum", zero_point, -128), 127))]
+
+
 @converts("torchao::choose_qparams_affine")
 def _choose_qparams_affine(
-    b: Builder,
-    x: Value,
-    mapping: str,
-    block: Sequence[Dim],
-    dtype: Any,
-    qmin: Any,
-    qmax: Any,
-    eps: float | None,
-    *_: Any,
-) -> list[Value]:
-    if mapping not in ("ASYMMETRIC", "SYMMETRIC") or x.dtype != FLOAT32:
-        raise Refusal(f"dynamic {mapping} quantization of {x.dtype} is not supported; use ASYMMETRIC on float32")
-    if any(length not in (1, size) for size, length in zip(x.shape, block, strict=True)):
-        raise Refusal("activations are quantized in groups; use one scale for each token")
+    b: Builder, x: Value, mapping: str, block: Sequence[Dim], dtype: Any, qmin: Any, qmax: Any, eps: Any, *_: Any
+) -> Any:
+    grouped = any(length not in (1, size) for size, length in zip(x.shape, block, strict=True))
     axes = tuple(axis for axis, length in enumerate(block) if length != 1)
-    bounds = _range(to_dtype(dtype), qmin, qmax)
-    return _choose(
-        b, x, ops.ChooseQParams(axes, *bounds, 2.0**-126 if eps is None else float(eps), mapping == "SYMMETRIC")
-    )
+    if mapping not in ("ASYMMETRIC", "SYMMETRIC") or x.dtype != FLOAT32 or grouped or not axes:
+        return NotImplemented
+    least = 2.0**-126 if eps is None else float(eps)
+    return _choose(b, x, ops.ChooseQParams(axes, *_affine_range(dtype, qmin, qmax), least, mapping == "SYMMETRIC"))

@@ -1,0 +1,1 @@
+"""Rewrites an exported program with quantize and dequantize ops, which `lower` then folds."""

@@ -1,0 +1,138 @@
+"""An editable copy of an exported program.
+
+The graph is edited and never traced again, so its symbolic sizes, guards, signature and source lines all stay.
+"""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind, TensorArgument
+from torch.fx.node import map_arg
+
+from delegate_sdk.frontend.decompose import mutates
+from delegate_sdk.frontend.functional import functional_twin, make_functional
+
+aten = torch.ops.aten
+_VIEWS = (aten.t.default, aten.numpy_T.default, aten.transpose.int, aten.permute.default, aten.detach.default)
+
+
+class Draft:
+    def __init__(self, exported: Any) -> None:
+        self.source = source = make_functional(exported)
+        self.module = torch.fx.GraphModule(source.graph_module, copy.deepcopy(source.graph))
+        self.module.meta.update(source.graph_module.meta)
+        for node, twin in [(node, functional_twin(node)) for node in self.graph.nodes if mutates(node)]:
+            node.target = twin
+        signature = copy.deepcopy(source.graph_signature)
+        # By placeholder name, as PT2E copies the nodes.
+        self.inputs = {node.name: spec for node, spec in zip(self.placeholders, signature.input_specs, strict=True)}
+        self.outputs = signature.output_specs
+        self.tensors = {**source.state_dict, **source.constants}
+        self._written = {spec.target for spec in self.outputs if spec.kind != OutputKind.USER_OUTPUT}
+        examples = [node.meta.get("val") for node in self.graph.nodes]
+        self._fake_mode = detect_fake_mode(examples) or FakeTensorMode()
+        self._numbers = itertools.count()
+        # A signature lists parameters, then persistent buffers, then everything else.
+        self._after_buffers = next(node for node in self.graph.nodes if not self._is_persistent(node))
+
+    @property
+    def graph(self) -> Any:
+        return self.module.graph
+
+    @property
+    def placeholders(self) -> list[Any]:
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    def constant(self, node: Any) -> Any:
+        """The tensor that `node` always holds, if it is a weight or a transposed one; else None."""
+        if not isinstance(node, torch.fx.Node):
+            return None
+        if node.target in _VIEWS:
+            base = self.constant(node.args[0])
+            return None if base is None else node.target(base, *node.args[1:])
+        target = self.inputs[node.name].target if node.op == "placeholder" else None
+        tensor = None if target in self._written else self.tensors.get(target)
+        return tensor.detach() if isinstance(tensor, torch.Tensor) else None
+
+    def add_buffer(self, stem: str, tensor: Any) -> Any:
+        name = next(n for i in self._numbers if (n := f"{stem}_{i}") not in self.tensors)
+        with self.graph.inserting_before(self._after_buffers):
+            node = self.graph.placeholder(f"b_{name}")
+        node.target = node.name
+        node.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True)
+        self.inputs[node.name] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, persistent=True)
+        self.tensors[name] = tensor
+        return node
+
+    def _is_persistent(self, node: Any) -> bool:
+        spec = self.inputs.get(node.name)
+        return spec is not None and (spec.kind in (InputKind.PARAMETER, InputKind.TOKEN) or bool(spec.persistent))
+
+    def call(self, user: Any, target: Callable[..., Any], *args: Any) -> Any:
+        """A new node just before `user`, from the same layer and source line."""
+        with self.graph.inserting_before(user):
+            node = self.graph.call_function(target, args)
+        self._describe(node, user)
+        return node
+
+    def _describe(self, node: Any, like: Any) -> None:
+        node.meta.update(
+            {key: like.meta[key] for key in ("stack_trace", "nn_module_stack", "torch_fn") if key in like.meta}
+        )
+        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
+        environment = self._fake_mode.shape_env
+        with self._fake_mode, environment.suppress_guards() if environment else contextlib.nullcontext():
+            node.meta["val"] = node.target(*args, **kwargs)
+
+    def run(self, leaves: Sequence[Any], state: dict[str, Any]) -> None:
+        """One call on the user's flat inputs. `state` carries mutated buffers to the next."""
+        given = iter(leaves)
+        specs = [self.inputs[node.name] for node in self.placeholders]
+        tensors: Mapping[str, Any] = {**self.tensors, **state}
+        with torch.no_grad():
+            results = self.module(
+                *(next(given) if s.kind == InputKind.USER_INPUT else tensors[s.target] for s in specs)
+            )
+        for spec, result in zip(self.outputs, results, strict=True):
+            if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+                state[spec.target] = torch.empty_like(self.tensors[spec.target]).copy_(result)
+
+    def finish(self) -> Any:
+        """The new program. It shares unchanged weights and state with the source, as exports of one model do."""
+        graph, source = self.graph, self.source
+        graph.eliminate_dead_code()
+        for node in graph.nodes:
+            node.meta.pop("quantization_annotation", None)
+            if node.op == "call_function" and "val" not in node.meta and "quantized_decomposed" in str(node.target):
+                self._describe(node, node.args[0])
+        for node in self.placeholders:
+            if not node.users and self.constant(node) is not None:
+                graph.erase_node(node)
+        for spec, result in zip(self.outputs, graph.output_node().args[0], strict=True):
+            if isinstance(result, torch.fx.Node):
+                spec.arg = copy.copy(spec.arg)
+                spec.arg.name = result.name
+        inputs = [self.inputs[node.name] for node in self.placeholders]
+        kept = {spec.target: self.tensors[spec.target] for spec in inputs if spec.target}
+        self.module.recompile()
+        program = torch.export.ExportedProgram(
+            root=self.module,
+            graph=graph,
+            graph_signature=ExportGraphSignature(inputs, self.outputs),
+            state_dict={name: tensor for name, tensor in kept.items() if name not in source.constants},
+            range_constraints=dict(source.range_constraints),
+            module_call_graph=[
+                entry if index == 0 else type(entry)(entry.fqn) for index, entry in enumerate(source.module_call_graph)
+            ],
+            example_inputs=source.example_inputs,
+            constants={name: tensor for name, tensor in kept.items() if name in source.constants},
+            verifiers=source.verifiers,
+        )
+        program._guards_code = list(source._guards_code)
+        return program

@@ -1,0 +1,110 @@
+"""Finds the layers whose weights can be quantized, and brings them into one form."""
+
+import difflib
+import fnmatch
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from delegate_sdk.errors import DelegateError
+from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.quantization.draft import Draft
+
+aten = torch.ops.aten
+_KINDS = {
+    "linear": "linear",
+    "embedding": "take",
+    **{f"conv{n}d": "conv" for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": "conv_transpose" for n in (1, 2, 3)},
+}
+
+
+def arguments(node: Any) -> dict[str, Any]:
+    schema = node.target._schema.arguments
+    defaults = {parameter.name: parameter.default_value for parameter in schema}
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+
+def layer_kind(draft: Draft, node: Any) -> str | None:
+    """The core op that the node becomes, if it is a layer with a constant float32 weight."""
+    kind = _KINDS.get(op_name(node))
+    if op_name(node) == "convolution":
+        kind = "conv_transpose" if arguments(node)["transposed"] else "conv"
+    weight = draft.constant(arguments(node)["weight"]) if kind else None
+    usable = weight is not None and weight.dtype == torch.float32 and weight.ndim >= 2 and weight.numel()
+    return kind if usable else None
+
+
+def skipper(draft: Draft, patterns: Sequence[str]) -> Callable[[Any], bool]:
+    """Tells whether a node lies in one of the named layers."""
+    if isinstance(patterns, str) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise DelegateError(f"skip must be a list of layer names, as in skip=['head'], not {patterns!r}")
+    names = {name for node in draft.graph.nodes for name in _owners(node)}
+    skipped: set[str] = set()
+    for pattern in patterns:
+        matches = {name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+        if not matches:
+            close = difflib.get_close_matches(pattern, sorted(names), 3, 0)
+            raise DelegateError(f"skip names {pattern!r}, but no such layer runs in the model; the nearest are {close}")
+        skipped |= matches
+    return lambda node: not skipped.isdisjoint(_owners(node))
+
+
+def _owners(node: Any) -> list[str]:
+    """The modules that the node runs in, and the containers that hold those."""
+    paths = [path.split(".") for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return [".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)]
+
+
+def spell_products_as_linear(draft: Draft) -> None:
+    """addmm(b, x, w), as in GPT-2, and x @ w -> linear(x, w^T, b)"""
+    for node in list(draft.graph.nodes):
+        if op_name(node) not in ("addmm", "mm", "matmul"):
+            continue
+        bias, x, matrix = (None, *node.args)[-3:]
+        weight = draft.constant(matrix)
+        if weight is None or weight.ndim != 2 or any(factor != 1 for factor in node.kwargs.values()):
+            continue
+        if bias is None or bias.meta["val"].shape == weight.shape[1:]:
+            node.target, node.kwargs = aten.linear.default, {}
+            node.args = (x, draft.call(node, aten.t.default, matrix), bias)
+
+
+def fold_batch_norms(draft: Draft) -> None:
+    """batch_norm(conv(x, w, b)) -> conv(x, w', b'), with new tensors, so that other users of w and b are safe."""
+    for norm in list(draft.graph.nodes):
+        if op_name(norm) not in ("batch_norm", "_native_batch_norm_legit_no_training"):
+            continue
+        given = arguments(norm)
+        layer, results = given["input"], [norm] if op_name(norm) == "batch_norm" else list(norm.users)
+        kind = layer_kind(draft, layer)
+        if kind in (None, "take") or given.get("training") or len(layer.users) > 1:
+            continue
+        own = arguments(layer)
+        weight = draft.constant(own["weight"])
+        parts = [own["bias"], *(given[name] for name in ("weight", "bias", "running_mean", "running_var"))]
+        if (
+            layer.meta["val"].ndim != weight.ndim  # then the norm's channels are not the layer's
+            or any(part is not None and draft.constant(part) is None for part in parts)
+            or any(r is not norm and (r.target is not operator.getitem or r.args[1]) for r in results)
+        ):
+            continue
+        bias, gain, shift, mean, variance = (
+            default if part is None else draft.constant(part)
+            for part, default in zip(parts, (0, 1, 0, 0, 1), strict=True)
+        )
+        scale = gain * torch.rsqrt(variance + given["eps"])
+        if kind == "conv_transpose":
+            factors = scale.reshape(own["groups"], -1).repeat_interleave(len(weight) // own["groups"], 0)
+        else:
+            factors = scale[:, None]
+        folded = weight * factors.reshape(*factors.shape, *[1] * (weight.ndim - 2))
+        own["weight"] = draft.add_buffer("folded_weight", folded)
+        own["bias"] = draft.add_buffer("folded_bias", (bias - mean) * scale + shift)
+        layer.args, layer.kwargs = tuple(own.values()), {}
+        for result in results:
+            result.replace_all_uses_with(layer)
+        for dead in dict.fromkeys((*results, norm)):
+            draft.graph.erase_node(dead)
