@@ -67,7 +67,7 @@ class Backend:
     # The backend is then offered one Fused node of that kind.
     torch_ops: Mapping[str, Callable[..., Value | Sequence[Value]]] = field(default_factory=dict, kw_only=True)
     package: str = field(default="", kw_only=True)  # what to install, for the error where the plugin is missing
-    hook_version: int = field(default=HOOK_VERSION, kw_only=True)
+    hook_version: int = field(default=1, kw_only=True)  # stays 1 when HOOK_VERSION rises, for plugins that never said
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,18 +24,23 @@ def conforms(value: Any, kind: Any) -> bool:
 
 
 def build_options(backend: str, definition: type, given: Mapping[str, Any] | None) -> Any:
-    if not given:
-        return definition()
+    given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise DelegateError(f"the options for {backend} must be a dict of names and values, not {given!r}")
-    hints = typing.get_type_hints(definition)
-    known = [field.name for field in dataclasses.fields(definition)]
+    hints = typing.get_type_hints(definition) if given else {}
+    fields = [field for field in dataclasses.fields(definition) if field.init]
+    known = [field.name for field in fields]
     for name, value in given.items():
         if name not in known:
             raise DelegateError(f"{backend} has no option {name!r} here; it has {', '.join(known) or 'none'}")
         if not conforms(value, hints[name]):
             expected = getattr(hints[name], "__name__", "") if isinstance(hints[name], type) else hints[name]
             raise DelegateError(f"the option {name} of {backend} must be {expected}, not {value!r}")
+    for field in fields:
+        if field.name not in given and field.default is field.default_factory is dataclasses.MISSING:
+            raise DelegateError(
+                f"{backend} needs the option {field.name}: options={{{backend!r}: {{{field.name!r}: ...}}}}"
+            )
     try:
         return definition(**given)
     except ValueError as error:

@@ -1,40 +1,30 @@
-"""Finds plugins, and calls one backend's hooks."""
+"""Calls one backend's hooks."""
 
-import difflib
+import contextlib
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any
 
+import numpy as np
 import pluggy
 
+from delegate_sdk import errors
 from delegate_sdk.errors import DelegateError, PluginError
 from delegate_sdk.hooks import specs
-from delegate_sdk.hooks.answers import HOOK_VERSION, Backend, Claim, Executable, Payload, Qdq
-from delegate_sdk.ir import Decline, Graph
+from delegate_sdk.hooks.answers import HOOK_VERSION, Backend
+from delegate_sdk.hooks.checks import HOOKS, problems
+from delegate_sdk.hooks.discovery import import_plugin, installed
 
-_ANSWERS: dict[str, tuple[type, ...]] = {
-    "delegate_backend": (Backend,),
-    "delegate_qdq": (Qdq, type(None)),
-    "delegate_partition": (bool, Claim, Decline, type(None)),
-    "delegate_optimize": (Graph, Decline, type(None)),
-    "delegate_serialize": (Payload, bytes, bytearray, Decline, type(None)),
-    "delegate_load": (Executable, type(None)),
-}
+__all__ = ["Plugin", "find_plugin", "installed"]
 
 
 class Plugin:
     """One backend, with a hook caller of its own. Each extension wraps or overrides those before it."""
 
     def __init__(self, implementation: object, name: str | None = None, extensions: Sequence[object] = ()) -> None:
-        self.name = name or getattr(implementation, "__name__", type(implementation).__name__)
+        self.name = name or _title(implementation)
         self._manager = pluggy.PluginManager(specs.PROJECT)
         self._manager.add_hookspecs(specs)
-        try:
-            for part in (implementation, *extensions):
-                self._manager.register(part() if isinstance(part, type) else part)
-            self._manager.check_pending()
-        except pluggy.PluginValidationError as error:
-            raise PluginError(f"the plugin {self.name} is malformed: {error}") from error
+        self.parts = [self._register(part) for part in (implementation, *extensions)]
         for hook in ("delegate_backend", "delegate_partition"):
             if not self.implements(hook):
                 raise PluginError(f"the plugin {self.name} lacks the hook {hook}; mark it with @delegate_sdk.hookimpl")
@@ -42,56 +32,84 @@ class Plugin:
         if name is not None and name != self.backend.name:
             raise PluginError(f"the entry point {name} gives a backend called {self.backend.name}; make them equal")
         self.name = self.backend.name
-        if self.backend.hook_version != HOOK_VERSION:
-            raise PluginError(
-                f"the plugin {self.name} was built for hook version {self.backend.hook_version}, "
-                f"and this delegate_sdk has {HOOK_VERSION}; upgrade the older of the two"
-            )
+        self._check_version(self.backend.hook_version)
 
     def implements(self, hook: str) -> bool:
         return bool(getattr(self._manager.hook, hook).get_hookimpls())
 
     def call(self, hook: str, about: str = "", /, **arguments: Any) -> Any:
-        """The hook's answer, checked for type. `about` names the node or region, for errors."""
+        """The hook's answer, checked. `about` names the node or region, for errors."""
         try:
             answer = getattr(self._manager.hook, hook)(**arguments)
         except MemoryError:
             raise
         except Exception as error:
-            kind = type(error) if isinstance(error, DelegateError) else PluginError
-            cause = error if isinstance(error, DelegateError) else f"{type(error).__name__}: {error}"
-            raise kind(f"{self._where(hook, about)} failed: {cause}") from error
-        if not isinstance(answer, _ANSWERS[hook]):
-            expected = " or ".join(kind.__name__.replace("NoneType", "None") for kind in _ANSWERS[hook])
-            raise self.fault(hook, about, f"it answered {answer!r:.80}; it must answer {expected}")
+            raise self.failure(hook, about, error) from error
+        answer = bool(answer) if isinstance(answer, np.bool_) else answer
+        if problem := next(problems(hook, answer), None):
+            raise self.fault(hook, about, problem)
         return answer
 
     def fault(self, hook: str, about: str, problem: str) -> PluginError:
         return PluginError(f"{self._where(hook, about)} gave a wrong answer: {problem}")
 
+    def failure(self, hook: str, about: str, error: Exception) -> DelegateError:
+        """What to raise for an exception from the plugin's code; one of ours keeps its kind."""
+        if not isinstance(error, DelegateError):
+            return PluginError(f"{self._where(hook, about)} failed: {type(error).__name__}: {error}")
+        kind: type[DelegateError] = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        return kind(f"{self._where(hook, about)} failed: {error}")
+
     def _where(self, hook: str, about: str) -> str:
         return f"the plugin {self.name}, in {hook}{f' on {about}' if about else ''},"
 
+    def _check_version(self, version: object) -> None:
+        if version != HOOK_VERSION:
+            raise PluginError(
+                f"the plugin {self.name} was built for hook version {version}, "
+                f"and this delegate_sdk has {HOOK_VERSION}; upgrade the older of the two"
+            )
 
-def installed() -> dict[str, metadata.EntryPoint]:
-    """The installed backends by name. Nothing is imported."""
-    return {point.name: point for point in sorted(metadata.entry_points(group=specs.PROJECT), key=lambda p: p.name)}
+    def _register(self, given: Any) -> object:
+        who = f"the extension {_title(given)}" if self._manager.get_plugins() else f"the plugin {self.name}"
+        part = given
+        try:
+            part = given() if isinstance(given, type) else given
+            self._manager.register(part, f"{_title(given)} ({len(self._manager.get_plugins())})")
+            self._manager.check_pending()
+        except Exception as error:
+            # Hooks or arguments that we do not know may be those of another version.
+            version = HOOK_VERSION
+            with contextlib.suppress(Exception):
+                version = part.delegate_backend().hook_version
+            self._check_version(version)
+            raise PluginError(f"{who} is malformed: {error}") from error
+        marked = {caller.name: caller for caller in self._manager.get_hookcallers(part) or ()}
+        if not marked:
+            raise PluginError(
+                f"{who} has no hooks; it must be a module or object with @delegate_sdk.hookimpl functions"
+            )
+        # pluggy would skip an unmarked hook, and leave an argument that has a default at that default.
+        for hook in HOOKS:
+            if hook not in marked and callable(getattr(part, hook, None)):
+                raise PluginError(f"{who} has an unmarked hook, {hook}; mark it with @delegate_sdk.hookimpl")
+        for hook, caller in marked.items():
+            wanted = caller.spec.argnames if caller.spec else ()
+            if ignored := [name for found in caller.get_hookimpls() for name in found.kwargnames if name in wanted]:
+                raise PluginError(f"{who} gives {ignored[0]} a default in {hook}, so it would not be passed; remove it")
+        return part
+
+
+def _title(part: object) -> str:
+    return part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__)
 
 
 def find_plugin(backend: object, extensions: Sequence[object] = ()) -> Plugin:
     """The plugin with this entry-point name; or, given a module or object with the hooks, that one."""
+    if not isinstance(extensions, list | tuple):
+        raise DelegateError(f"extensions must be a list, as in extensions=[{_title(extensions)}]")
     if isinstance(backend, Plugin):
-        return backend
-    if not isinstance(backend, str):
-        return Plugin(backend, None, extensions)
-    points = installed()
-    if backend not in points:
-        close = difflib.get_close_matches(backend, points, 1)
-        advice = f"did you mean {close[0]}?" if close else "install its package with pip"
-        raise PluginError(f"there is no backend {backend!r}; {advice} (installed: {', '.join(points) or 'none'})")
-    try:
-        implementation = points[backend].load()
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise PluginError(f"the plugin {backend} fails to import ({cause}); reinstall its package") from error
-    return Plugin(implementation, backend, extensions)
+        return Plugin(backend.parts[0], None, [*backend.parts[1:], *extensions]) if extensions else backend
+    if isinstance(backend, str):
+        return Plugin(import_plugin(backend), backend, extensions)
+    return Plugin(backend, None, extensions)

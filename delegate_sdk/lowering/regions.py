@@ -6,6 +6,8 @@ from delegate_sdk.hooks import Limits
 from delegate_sdk.ir import Decline, Graph, Node, Value
 from delegate_sdk.lowering.target import arithmetic, estimate
 
+_GROWING = ("dequantize", "dequantize_dynamic", "expand")
+
 
 def levels(graph: Graph, members: Collection[Node]) -> dict[Node, int]:
     """For each node, the most times that any path to it leaves `members`.
@@ -22,7 +24,14 @@ def levels(graph: Graph, members: Collection[Node]) -> dict[Node, int]:
 def regions(graph: Graph, claimed: Collection[Node], limits: Limits) -> list[tuple[list[Node], Decline | None]]:
     """Each region's nodes in running order, and why it cannot be taken, if it cannot."""
     groups: dict[int, list[Node]] = {}
-    for node, level in levels(graph, claimed).items():
+    placed = levels(graph, claimed)
+    for node in reversed(graph.nodes):
+        # These make a tensor larger, so they go with their first user, and the small one crosses the edge.
+        if node in claimed and node.op.name in _GROWING and not graph.is_output(node.output):
+            users = node.output.users
+            if users and all(user in claimed for user in users):
+                placed[node] = min(placed[user] for user in users)
+    for node, level in placed.items():
         if node in claimed:
             groups.setdefault(level, []).append(node)
     found = []

@@ -25,11 +25,24 @@ class Target:
     def ask(self, graph: Graph, node: Node) -> bool | Claim | Decline:
         """The backend's answer for the node as it is; never False."""
         if self.plugin.backend.limits.static_shapes and not is_static(node):
-            return Decline("it takes static shapes only")
+            return Decline("it takes static shapes only; name sizes with lower(buckets=...)")
         if is_folded(node) and not self.qdq(node).folded:
-            return Decline(f"it does not take {node.op.name} on quantized types")
-        answer = self.plugin.call("delegate_partition", node.name, node=node, graph=graph, options=self.options)
-        return answer if answer or isinstance(answer, Decline) else Decline(f"it does not take {node.op.name}")
+            return Decline(f"it does not take {node.op.labels[0]} on quantized types")
+        before = node.op, node.inputs, node.outputs
+        with graph.deriving(node.name, ()) as added:
+            answer = self.plugin.call("delegate_partition", node.name, node=node, graph=graph, options=self.options)
+        if added or node not in graph or before != (node.op, node.inputs, node.outputs):
+            problem = "it changed the graph; rewrite in a `prepare` rule or in delegate_optimize"
+            raise self.plugin.fault("delegate_partition", node.name, problem)
+        if isinstance(answer, Claim):
+            if node not in answer.nodes or not all(member in graph for member in answer.nodes):
+                problem = "a Claim holds the offered node, and others of the graph that it was given"
+                raise self.plugin.fault("delegate_partition", node.name, problem)
+            if taken := [member for member in answer.nodes if isinstance(member.op, Delegated)]:
+                return Decline(f"its pattern {answer.kind} holds {taken[0].name}, which an earlier backend took")
+        if isinstance(answer, Claim | Decline):
+            return answer
+        return bool(answer) or Decline(f"it does not take {node.op.labels[0]}")
 
 
 class Delegated(Op):
