@@ -17,6 +17,8 @@ from delegate_sdk.testing.sketch import DYNAMIC, PLAIN, STATIC, WEIGHT_ONLY, Sch
 _FLOATS = PLAIN[:4]
 _SCHEMES: dict[str, Sequence[Scheme]] = {
     "fused": (),  # its kinds are each backend's own
+    "routine": (),  # it has no type rule to draw operands by
+    **dict.fromkeys(("quantize_rowwise", "dequantize_rowwise", "embedding_bag", "sum_bags"), _FLOATS),
     **dict.fromkeys(("linear", "conv", "conv_transpose", "take"), PLAIN + STATIC + WEIGHT_ONLY),
     **dict.fromkeys(("quantize", "dequantize", "choose_qparams", "quantize_dynamic", "dequantize_dynamic"), _FLOATS),
     **dict.fromkeys(("rescale", "reinterpret"), STATIC),
@@ -24,7 +26,7 @@ _SCHEMES: dict[str, Sequence[Scheme]] = {
     "convert": PLAIN,
     **dict.fromkeys(CHAINS, PLAIN[:2] + STATIC),
     **dict.fromkeys(LINEAR_CHAINS, PLAIN[:2] + STATIC + WEIGHT_ONLY + DYNAMIC),
-    "quantize+dequantize": PLAIN[:3],
+    **dict.fromkeys(("quantize+dequantize", "dequantize_rowwise+lookup"), PLAIN[:3]),
 }
 # These have many more paths through a kernel than the rest, so they get that many times the cases.
 _EFFORT = {"linear": 4, "dynamic_linear": 4, "conv": 6, "conv_transpose": 2, "matmul": 2, "attention": 3}

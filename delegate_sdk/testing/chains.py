@@ -3,7 +3,7 @@
 from delegate_sdk import ops
 from delegate_sdk.ir import Op, Value
 from delegate_sdk.ir.types import FLOAT16, FLOAT32
-from delegate_sdk.testing import layers, recipes
+from delegate_sdk.testing import layers, recipes, tables
 from delegate_sdk.testing.recipes import Recipe
 from delegate_sdk.testing.sketch import WIDTHS, Sketch
 
@@ -120,4 +120,5 @@ CHAINS: dict[str, Recipe] = {
     "sub+pointwise": _pointwise,
     "view+view": _views,
     "quantize+dequantize": _recodes,
+    "dequantize_rowwise+lookup": tables.lookup,
 }

@@ -7,7 +7,7 @@ from delegate_sdk import ops
 from delegate_sdk.ir import Dim, Quantization, TensorType, Value, dims
 from delegate_sdk.ir.types import BOOL, DTYPES, FLOAT32, INT8, UINT8, is_float
 from delegate_sdk.ops.movement import resized
-from delegate_sdk.testing import layers
+from delegate_sdk.testing import layers, tables
 from delegate_sdk.testing.sketch import SMALL, WIDTHS, Sketch
 
 Recipe: TypeAlias = Callable[[Sketch], Value | Sequence[Value]]
@@ -170,6 +170,10 @@ def _from_size(s: Sketch, definition: type[ops.Arange | ops.Size]) -> Value:
 
 
 RECIPES: dict[str, Recipe] = {
+    "quantize_rowwise": tables.quantize_rowwise,
+    "dequantize_rowwise": tables.dequantize_rowwise,
+    "embedding_bag": tables.embedding_bag,
+    "sum_bags": tables.sum_bags,
     "linear": lambda s: layers.linear(s, _rows(s)),
     "dynamic_linear": lambda s: layers.linear(s, _rows(s)),
     "conv": lambda s: layers.conv(s, _image(s)),

@@ -46,7 +46,7 @@ class Sketch:
         self.choices: list[int] = []
         self.calls: list[list[Array]] = [[] for _ in range(CALLS)]
         self.sizes: list[dict[str, int]] = [{} for _ in range(CALLS)]
-        self._replay, self._chooser, self._random = replay, random.Random(seed), np.random.default_rng(seed)
+        self._replay, self._chooser, self.random = replay, random.Random(seed), np.random.default_rng(seed)
         self._finite, self._extremes = finite, ""
         self._symbolic = self.pick((False, False, True))
         self._float_inputs = scheme.codes is not None and self.pick((False, False, True))
@@ -127,7 +127,7 @@ class Sketch:
         low = int(quant.zero_point) + 1 if domain == "positive" else quant.qmin
 
         def make(shape: tuple[int, ...]) -> Array:
-            data = self._random.integers(low, quant.qmax + 1, shape)
+            data = self.random.integers(low, quant.qmax + 1, shape)
             data = np.where(data % 2, quant.qmax, low) if saturated else data
             return np.where(data == quant.zero_point, quant.qmax, data) if domain == "nonzero" else data
 
@@ -140,18 +140,18 @@ class Sketch:
 
         def integers(shape: tuple[int, ...]) -> Array:
             low = 1 if domain == "positive" else -9 * (dtype.kind == "i")
-            data = self._random.integers(low, 2 if dtype.kind == "b" else 10, shape)
+            data = self.random.integers(low, 2 if dtype.kind == "b" else 10, shape)
             return np.where(data == 0, 1, data) if domain == "nonzero" else data
 
         def floats(shape: tuple[int, ...]) -> Array:
-            data = np.round(self._random.standard_normal(shape) * spread, 4)
+            data = np.round(self.random.standard_normal(shape) * spread, 4)
             if self._extremes == "large":
-                data = np.where(self._random.random(shape) < 0.5, np.rint(data * 8) / 2, data * 30)
+                data = np.where(self.random.random(shape) < 0.5, np.rint(data * 8) / 2, data * 30)
             if domain != "any":
                 data = np.copysign(np.abs(data) + 0.125, 1 if domain == "positive" else data)
             if self._extremes == "nonfinite" and not constant:
-                odd = self._random.choice([math.nan, math.inf, -math.inf, -0.0], shape)
-                data = np.where(self._random.random(shape) < 3 / (np.size(data) + 5), odd, data)
+                odd = self.random.choice([math.nan, math.inf, -math.inf, -0.0], shape)
+                data = np.where(self.random.random(shape) < 3 / (np.size(data) + 5), odd, data)
             return np.asarray(data)
 
         return self.operand(TensorType(dtype, tuple(shape)), floats if is_float(dtype) else integers, constant)
@@ -159,7 +159,7 @@ class Sketch:
     def indices(self, shape: Sequence[Dim], size: Dim, negative: bool = False) -> Value:
         """Integers that index an axis of `size`."""
         limit, type_ = max(self.least(size), 1), TensorType(DTYPES[self.pick(("int64", "int32"))], tuple(shape))
-        return self.operand(type_, lambda shape: self._random.integers(-limit * negative, limit, shape), self.flag())
+        return self.operand(type_, lambda shape: self.random.integers(-limit * negative, limit, shape), self.flag())
 
     def weight(self, shape: tuple[int, ...], axis: int = 0, groups: bool = False, spread: float | None = None) -> Value:
         """A weight with output channels on `axis`, scaled so that sums over the other axes stay near 1."""
@@ -171,13 +171,13 @@ class Sketch:
             blocks[axis] = shape[axis]
             if groups:
                 blocks[-1] = shape[-1] // self.pick([shape[-1], *(n for n in (32, 16, 64, 8) if shape[-1] % n == 0)])
-        scale = (self._random.uniform(1, 2, blocks) * spread / top).astype(FLOAT32)
+        scale = (self.random.uniform(1, 2, blocks) * spread / top).astype(FLOAT32)
         kind = self.pick(("symmetric",) * 3 + ("full", "full", "asymmetric", "unsigned"))
         shift = top * (kind == "unsigned")
-        zero_point = shift + (self._random.integers(-3, 4, blocks) if kind in ("asymmetric", "unsigned") else 0)
+        zero_point = shift + (self.random.integers(-3, 4, blocks) if kind in ("asymmetric", "unsigned") else 0)
         quant = Quantization(scale, zero_point, shift - top + (kind == "symmetric"), shift + top - 1)
         saturated, dtype = self.pick((False, False, False, True)), UINT8 if shift else INT8
-        data = self._random.integers(quant.qmin, quant.qmax + 1, shape)
+        data = self.random.integers(quant.qmin, quant.qmax + 1, shape)
         return self.graph.constant(np.where(data % 2, quant.qmax, quant.qmin) if saturated else data, dtype, quant)
 
     def parameter(self, *shape: Dim) -> Value:

@@ -48,7 +48,8 @@ class Trial:
         """The first thing that is wrong with the backend's handling of `graph`."""
         try:
             program = program or self.lower(graph)
-            return next(self._problems(graph.copy(), calls, program), None) if is_delegated(program) else None
+            with np.errstate(all="ignore"):  # NaN is among the inputs on purpose
+                return next(self._problems(graph.copy(), calls, program), None) if is_delegated(program) else None
         except DelegateError as error:
             return str(error)
 
