@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import json
 import logging
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from helpers import reload, to_numpy
-from op_samples import OPERATORS, Case, prepare, samples
+from op_samples import OPERATORS, Call, Case, prepare, samples
 from torch.utils import _pytree as pytree
 
 import delegate_sdk
@@ -50,7 +51,13 @@ def compare(name, got, want, inputs):
         np.testing.assert_allclose(*pair, *tolerance)
 
 
-def judge(name, case):
+def in_float64(name, sample, case):
+    """PyTorch's answer on the same float32 inputs, without its own rounding along the way."""
+    results = Call(OPERATORS[name], sample)(*(x.double() if x.dtype == torch.float32 else x for x in case.inputs))
+    return pytree.tree_map(lambda x, like: x.to(like.dtype) if torch.is_tensor(x) else x, results, case.expected)
+
+
+def judge(name, sample, case):
     """(verdict, detail). Anything but PyTorch's answer, or an UnsupportedError from `lower`, is wrong."""
     if not isinstance(case, Case):
         return case, ""
@@ -59,7 +66,14 @@ def judge(name, case):
             program = delegate_sdk.lower(case.exported)
         except delegate_sdk.UnsupportedError as error:
             return "refused", str(error)
-        compare(name, reload(program).run(*(x.clone() for x in case.inputs)), case.expected, case.inputs)
+        got = reload(program).run(*(x.clone() for x in case.inputs))
+        try:
+            compare(name, got, case.expected, case.inputs)
+        except AssertionError:
+            with contextlib.suppress(AssertionError, RuntimeError):
+                compare(name, got, in_float64(name, sample, case), case.inputs)
+                return "right", "float64"
+            raise
     except Exception as error:
         return "wrong", f"{type(error).__name__}: {error}"
     return "right", ""
@@ -71,6 +85,7 @@ def report(records):
     for verdict in COUNTED[1:]:
         names = collections.Counter(record["op"] for record in records if record["verdict"] == verdict)
         print(f"{verdict}: {', '.join(f'{name} {count}' for name, count in names.most_common()) or 'none'}\n")
+    print("right only against float64:", [record["op"] for record in records if record["detail"] == "float64"])
     counted = sum(tally[verdict] for verdict in COUNTED)
     print(f"{dict(tally)}\n{tally['right']} of {counted} are right ({tally['right'] / max(counted, 1):.2%})")
     return not tally["wrong"] and tally["right"] >= 0.95 * counted
@@ -99,7 +114,7 @@ def main():
             for name in arguments.ops or OPERATORS:
                 for number, sample in samples(name, getattr(torch, dtype), arguments.cap):
                     if (record := done.get((name, dtype, number))) is None:
-                        verdict, detail = judge(name, prepare(name, sample))
+                        verdict, detail = judge(name, sample, prepare(name, sample))
                         record = {"op": name, "dtype": dtype, "sample": number, "verdict": verdict, "detail": detail}
                         print(json.dumps(record), file=log, flush=True)
                     records.append(record)

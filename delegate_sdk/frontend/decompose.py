@@ -61,9 +61,27 @@ def _decompositions() -> dict[Any, Any]:
     return {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
 
 
+def _linear_cross_entropy(
+    x: Any, weight: Any, target: Any, bias: Any, class_weights: Any, reduction: str, ignored: int, smoothing: float
+) -> Any:
+    logits = torch.nn.functional.linear(x, weight, bias)
+    return torch.nn.functional.cross_entropy(logits, target, class_weights, None, ignored, None, reduction, smoothing)
+
+
+# PyTorch's own custom ops, which it does not decompose. Their last arguments and results serve only training.
+_OURS: dict[str, Any] = {
+    "torch_nn::_linear_cross_entropy_batch_chunked": lambda *args: _linear_cross_entropy(*args[:8]),
+    "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction": lambda *args: _linear_cross_entropy(
+        *args[:5], "none", args[5], 0.0
+    ),
+}
+
+
 def meaning_of(op: Any) -> Any:
     """A function that computes `op` with other ops, if PyTorch has one."""
-    return op.decompose if is_composite(op) else getattr(op, "impl_aten", None) or _decompositions().get(op)
+    if is_composite(op):
+        return op.decompose
+    return _OURS.get(op.name()) or getattr(op, "impl_aten", None) or _decompositions().get(op)
 
 
 def refusal_reason(op: Any) -> str | None:
@@ -128,14 +146,19 @@ def _example(description: Any, environment: Any) -> Any:
     return description
 
 
-@functools.lru_cache(maxsize=2048)
-def _trace(op: Any, structure: Any, signature: tuple[Any, ...], symbols: Any, _default_dtype: Any) -> Decomposition:
-    # In the program's own environment, tracing could pin a dynamic size for good, and say nothing.
+def _environment(symbols: Any) -> Any:
     environment = ShapeEnv()
     for symbol, (hint, bounds) in symbols:
         environment.add_backed_var_to_val(symbol, hint)
-        environment.var_to_range[symbol] = bounds
+        environment._update_var_to_range(symbol, bounds)
         environment.var_to_sources[symbol] = [ConstantSource(str(symbol))]
+    return environment
+
+
+@functools.lru_cache(maxsize=2048)
+def _trace(op: Any, structure: Any, signature: tuple[Any, ...], symbols: Any, _default_dtype: Any) -> Decomposition:
+    # In the program's own environment, tracing could pin a dynamic size for good, and say nothing.
+    environment = _environment(symbols)
     taken = [index for index, leaf in enumerate(signature) if not isinstance(leaf, _Literal)]
 
     def call(*operands: Any) -> Any:
@@ -159,5 +182,6 @@ def _trace(op: Any, structure: Any, signature: tuple[Any, ...], symbols: Any, _d
         raise Refusal(f"PyTorch cannot decompose it: {str(error).strip().partition(chr(10))[0]}") from error
     if any(symbol in environment.replacements and environment.replacements[symbol].is_number for symbol, _ in symbols):
         raise Refusal("PyTorch decomposes it for one size only; export that axis with a fixed size")
-    # The tracing environment now takes its guards for true, so they are restated in a blank one.
-    return Decomposition(module, taken, [ShapeEnv().create_symboolnode(guard.expr) for guard in environment.guards])
+    # The tracing environment now takes its guards for true, so they are restated in a new one.
+    guards = [_environment(symbols).create_symboolnode(guard.expr) for guard in environment.guards]
+    return Decomposition(module, taken, guards)

@@ -38,7 +38,7 @@ FAILED = object()  # the result of a refused node; its users are not reported ag
 
 def source_line(node: Any) -> str:
     """The innermost line outside torch, with the file's folder left out, so that files do not vary by machine."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if "<eval_with" not in frame[0]]
     own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
     return f"{own[-1][0].rpartition('/')[2]}:{own[-1][1]}: {own[-1][2]}".removesuffix(": ") if own else ""
 
@@ -96,7 +96,7 @@ class Importer:
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             if args[0][args[1]] is None and example is not None and node.users:
-                raise Refusal(f"result {args[1]} of {node.args[0].target} is not computed; only its first is")
+                raise Refusal(f"result {args[1]} of {node.args[0].target} serves only training, and is not computed")
             return args[0][args[1]]
         if isinstance(example, bool | int | float):
             return example

@@ -66,10 +66,13 @@ def _index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @converts("index_put", "_unsafe_index_put")
 def _index_put(b: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Any:
-    values, mask = b.cast(values, x.dtype), indices[0]
-    if len(indices) == 1 and mask and mask.dtype.kind == "b" and values.type.size == 1:
-        mask = b.reshape(mask, (*mask.shape, *[1] * (x.type.rank - mask.type.rank)))
-        values = b.reshape(values, ())
+    values = b.cast(values, x.dtype)
+    (axis, mask), *others = ((axis, index) for axis, index in enumerate(indices) if index)
+    trailing = x.type.rank - axis - mask.type.rank
+    # Under one mask, values that are the same for each chosen position need no count of those positions.
+    if mask.dtype.kind == "b" and not others and all(size == 1 for size in values.shape[::-1][trailing:]):
+        mask = b.reshape(mask, (*mask.shape, *[1] * trailing))
+        values = b.reshape(values, values.shape[max(values.type.rank - trailing, 0) :])
         return b.add(ops.Where(), mask, b.apply("add", x, values) if accumulate else values, x)
     tensors, order, result_order = _split_indices(x, indices)
     values = b.reshape(values, (*[1] * len(result_order), *values.shape)[values.type.rank :])

@@ -108,9 +108,15 @@ for _family, _kinds in _FAMILIES.items():
         converts(*(f"special_{_family}_polynomial_{_kind}{overload}" for overload in ("", ".x_scalar", ".n_scalar")))(
             _calling(lambda x, n, family=f"{_family}_{_kind}": ("polynomial", x, n, family))
         )
-converts("_linalg_solve_ex")(_calling(lambda a, b, left, **_: ("solve", a, b, left), 1))
 converts("_linalg_slogdet")(_calling(lambda a: ("slogdet", a), 2))
 converts("nextafter")(lambda b, *pair: b.routine("nextafter", *pair, b.result.dtype))
+
+
+@converts("_linalg_solve_ex")
+def _solve(b: Builder, a: Value, other: Value, left: bool, check_errors: bool) -> Any:
+    b.results = [b.result, b.results[3]]
+    result, status = b.routine("solve", a, other, left)
+    return [result, None, None, status]
 
 
 @converts("searchsorted.Tensor", "searchsorted.Scalar")

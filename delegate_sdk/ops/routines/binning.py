@@ -1,5 +1,6 @@
 """Functions that put elements into bins."""
 
+import bisect
 import math
 from typing import Any
 
@@ -47,8 +48,15 @@ def histogram(x: Array, bins: tuple[Any, ...], limits: Any, weights: Array | Non
         _even_edges(points[:, i], given, limits and limits[2 * i : 2 * i + 2]) if isinstance(given, int) else given
         for i, given in enumerate(bins)
     ]
-    weights = None if weights is None else weights.ravel()
-    return np.histogramdd(points, edges, density=density, weights=weights)[0], *edges
+    inside = np.all([(e[0] <= column) & (column <= e[-1]) for e, column in zip(edges, points.T, strict=True)], 0)
+    # Not np.histogramdd, which rejects edges out of order; PyTorch bisects whatever it is given.
+    cells = [
+        np.array([min(bisect.bisect(e, value), len(e) - 1) - 1 for value in column], np.intp)
+        for e, column in zip((e.tolist() for e in edges), points[inside].T.tolist(), strict=True)
+    ]
+    counts = np.zeros([len(e) - 1 for e in edges])
+    np.add.at(counts, tuple(cells), 1 if weights is None else weights.ravel()[inside])
+    return counts / counts.sum() / math.prod(np.ix_(*map(np.diff, edges))) if density else counts, *edges
 
 
 # name: (function, its value on no elements)

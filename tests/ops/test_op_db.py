@@ -1,0 +1,24 @@
+"""A seeded slice of the sweep that `make op-sweep` runs whole."""
+
+import random
+
+import pytest
+import torch
+
+SLICES = {torch.float32: 40, **dict.fromkeys([torch.float16, torch.bfloat16, torch.float64, torch.int64], 10)}
+SLICES |= dict.fromkeys([torch.uint8, torch.bool], 10)
+
+
+@pytest.mark.parametrize("dtype", SLICES, ids=str)
+def test_no_sample_is_wrong(dtype):
+    from op_samples import OPERATORS, prepare, samples  # seconds to import, so not while collecting
+    from op_sweep import judge
+
+    names = [name for name, info in OPERATORS.items() if dtype in info.supported_dtypes("cpu")]
+    verdicts = {
+        f"{name} {number}": judge(name, sample, prepare(name, sample))
+        for name in random.Random(str(dtype)).sample(names, SLICES[dtype])
+        for number, sample in samples(name, dtype, cap=1)
+    }
+    assert {name: detail for name, (verdict, detail) in verdicts.items() if verdict == "wrong"} == {}
+    assert sum(verdict == "right" for verdict, _ in verdicts.values()) >= 0.7 * len(verdicts)

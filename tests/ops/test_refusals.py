@@ -1,0 +1,60 @@
+import pytest
+import torch
+from helpers import module
+
+import delegate_sdk
+from delegate_sdk.frontend.builder import CONVERTERS
+
+
+@torch.library.custom_op("ops_test::mystery", mutates_args=())
+def mystery(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+mystery.register_fake(torch.empty_like)
+
+
+def refusal(forward, *args):
+    with pytest.raises(delegate_sdk.UnsupportedError) as caught:
+        delegate_sdk.lower(torch.export.export(module(forward), args))
+    return str(caught.value)
+
+
+def test_every_refusal_is_listed_beside_its_source_line():
+    def forward(m, x):
+        found = torch.nonzero(x)
+        noise = torch.rand_like(x)
+        chosen = torch.cond(noise.sum() > 0, torch.sin, torch.cos, (x,))
+        return mystery(chosen), mystery(found + 1), torch.fft.rfft(x)
+
+    entries = refusal(forward, torch.randn(3)).replace("\n      at", " at").splitlines()[1:]
+    expected = [
+        ("depends on the data", "torch.nonzero(x)"),
+        ("random numbers", "torch.rand_like(x)"),
+        ("control flow", "torch.cond("),
+        ("custom op", "mystery(chosen)"),
+        ("custom op", "mystery(found + 1)"),
+        ("complex64", "torch.fft.rfft(x)"),
+    ]
+    assert len(entries) == len(expected)
+    for entry, (reason, line) in zip(entries, expected, strict=True):
+        assert reason in entry and line in entry and "at test_refusals.py:" in entry
+
+
+@pytest.mark.parametrize(
+    "forward, reason",
+    [
+        (lambda m, x: x[2:4].as_strided((3,), (1,), 0), "outside its operand"),
+        (lambda m, x: x[::2].as_strided((2,), (1,)), "outside its operand"),
+        (lambda m, x: torch.nn.functional.dropout(x, 0.5), "model.eval()"),
+        (lambda m, x: x[x > 0], "depends on the data"),
+        (lambda m, x: torch.special.bessel_j0(x), "no implementation"),
+    ],
+)
+def test_refused_with_a_reason(forward, reason):
+    assert reason in refusal(forward, torch.randn(6))
+
+
+def test_a_converters_own_exception_becomes_a_refusal(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "aten::sin", lambda b, x: 1 // 0)
+    assert "aten.sin.default" in refusal(lambda m, x: x.sin(), torch.randn(2))
