@@ -29,7 +29,8 @@ def weight_rows(value: Value) -> tuple[Value, slice] | None:
 class Layout:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.views: set[Node] = set()  # the nodes that are no work
+        # The nodes that are no work. Saved schedules leave out exactly these, so a change needs a new version.
+        self.views: set[Node] = set()
         self.placed: dict[Value, tuple[Value, tuple[slice, ...]]] = {}  # part: (concat, where in it)
         for node in graph.nodes:
             if isinstance(node.op, ops.Concat):

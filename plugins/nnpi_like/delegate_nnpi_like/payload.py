@@ -40,7 +40,7 @@ def _parse(data: bytes, node_count: int) -> list[tuple[int, list[int], int, int]
         raise FormatError(f"the nnpi_like schedule has version {root.Version()}; upgrade delegate-nnpi-like to run it")
     _require(root.NodeCount() == node_count, f"it is for {root.NodeCount()} nodes, and the graph has {node_count}")
     _require(0 < root.CoresLength() <= MAX_CORES, f"it has {root.CoresLength()} cores")
-    found = []
+    found: list[tuple[int, list[int], int, int]] = []
     for number in range(root.CoresLength()):
         core = root.Cores(number)
         for task in map(core.Tasks, range(core.TasksLength())):

@@ -68,11 +68,13 @@ def _windows(node: Node, origin: int, space: Workspace) -> tuple[Array, list[Ste
     inside = padded[:, :, *(slice(start, start + size) for start, size in zip(op.before, sizes, strict=True))]
     axes = tuple(range(2, len(shape)))
     reach = tuple(d * (k - 1) + 1 for d, k in zip(op.dilation, kernel, strict=True))
-    windows = sliding_window_view(padded, reach, axes)  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, reach, axes)
     windows = windows[:, :, *(slice(None, None, step) for step in (*op.stride, *op.dilation))]
     windows = windows.transpose(1, *(axis + len(axes) for axis in axes), 0, *axes)  # copies in long runs
     columns, filled = space.operand((x, origin, op, kernel), windows.shape)
-    steps = [] if filled else [_widen(inside, space.memory[x], origin), partial(np.copyto, columns, windows)]
+    steps: list[Step] = (
+        [] if filled else [_widen(inside, space.memory[x], origin), partial(np.copyto, columns, windows)]
+    )
     return columns.reshape(channels * math.prod(kernel), -1).T, steps
 
 
