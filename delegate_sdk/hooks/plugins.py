@@ -24,7 +24,9 @@ class Plugin:
         self.name = name or _title(implementation)
         self._manager = pluggy.PluginManager(specs.PROJECT)
         self._manager.add_hookspecs(specs)
-        self.parts = [self._register(part) for part in (implementation, *extensions)]
+        self.parts: list[object] = []
+        for part in (implementation, *extensions):
+            self.parts.append(self._register(part))
         for hook in ("delegate_backend", "delegate_partition"):
             if not self.implements(hook):
                 raise PluginError(f"the plugin {self.name} lacks the hook {hook}; mark it with @delegate_sdk.hookimpl")
@@ -71,11 +73,11 @@ class Plugin:
             )
 
     def _register(self, given: Any) -> object:
-        who = f"the extension {_title(given)}" if self._manager.get_plugins() else f"the plugin {self.name}"
+        who = f"the extension {_title(given)}" if self.parts else f"the plugin {self.name}"
         part = given
         try:
             part = given() if isinstance(given, type) else given
-            self._manager.register(part, f"{_title(given)} ({len(self._manager.get_plugins())})")
+            self._manager.register(part, f"{_title(given)} ({len(self.parts)})")
             self._manager.check_pending()
         except Exception as error:
             # Hooks or arguments that we do not know may be those of another version.

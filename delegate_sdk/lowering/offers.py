@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from delegate_sdk.errors import GraphError
 from delegate_sdk.hooks import Claim
 from delegate_sdk.ir import Decline, Graph, Node, Value
 from delegate_sdk.lowering import forms
@@ -86,6 +87,8 @@ class Offers:
             outcome = attempt(self.graph, node, rule)
         except MemoryError:
             raise
+        except GraphError as error:
+            raise self.target.plugin.fault(f"its rule {rule.name}", node.name, str(error)) from error
         except Exception as error:
             raise self.target.plugin.failure(f"its rule {rule.name}", node.name, error) from error
         return outcome is not None and self._try([node], *outcome, depth, _whole)

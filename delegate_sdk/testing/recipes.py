@@ -173,7 +173,6 @@ RECIPES: dict[str, Recipe] = {
     "quantize_rowwise": tables.quantize_rowwise,
     "dequantize_rowwise": tables.dequantize_rowwise,
     "embedding_bag": tables.embedding_bag,
-    "sum_bags": tables.sum_bags,
     "linear": lambda s: layers.linear(s, _rows(s)),
     "dynamic_linear": lambda s: layers.linear(s, _rows(s)),
     "conv": lambda s: layers.conv(s, _image(s)),

@@ -48,20 +48,19 @@ def _offsets(s: Sketch, count: int, closed: bool) -> Value:
     return s.operand(TensorType(s.pick((INT64, INT32)), (s.pick((1, 2, 5)) + closed,)), make, constant=False)
 
 
+def _pooled(s: Sketch, table: Value, indices: Value) -> Value:
+    count, closed, mode = s.least(indices.shape[0]), s.flag(), s.pick(("sum", "sum", "mean", "max"))
+    offsets, weights = _offsets(s, count, closed), [s.tensor((count,))] if mode == "sum" and s.flag() else []
+    return s.add(ops.EmbeddingBag(mode, closed, s.pick((None, None, 0))), table, indices, offsets, *weights)
+
+
 def embedding_bag(s: Sketch) -> Value:
-    rows, count, closed, mode = s.pick(WIDTHS), s.pick(WIDTHS), s.flag(), s.pick(("sum", "mean", "max"))
-    operands = [s.tensor((rows, s.pick(WIDTHS)), s.flag()), s.indices((count,), rows), _offsets(s, count, closed)]
-    weights = [s.tensor((count,))] if mode == "sum" and s.flag() else []
-    return s.add(ops.OPS["embedding_bag"](mode, closed, s.pick((None, None, 0))), *operands, *weights)
-
-
-def sum_bags(s: Sketch, rows: Value | None = None) -> Value:
-    rows, closed = rows or s.tensor((s.pick(WIDTHS), s.pick(WIDTHS))), s.flag()
-    return s.add(rowwise.SumBags(not closed), rows, _offsets(s, s.least(rows.shape[0]), closed))
+    rows = s.pick(WIDTHS)
+    return _pooled(s, s.tensor((rows, s.pick(WIDTHS)), s.flag()), s.indices((s.pick(WIDTHS),), rows))
 
 
 def lookup(s: Sketch) -> Value:
-    rows = s.pick(WIDTHS)
+    rows, count = s.pick(WIDTHS), s.pick(WIDTHS)
     table, unpack = _packed(s, (rows,), s.flag())
-    found = s.add(unpack, s.add(ops.Take(), table, s.indices((s.pick(WIDTHS),), rows)))
-    return sum_bags(s, found) if s.flag() else found
+    found = s.add(unpack, s.add(ops.Take(), table, s.indices((count,), rows)))
+    return _pooled(s, found, s.graph.constant(np.arange(count))) if s.flag() else found

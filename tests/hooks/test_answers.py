@@ -1,0 +1,178 @@
+"""Every hook's answer is checked, and an error names the plugin, the hook and the node."""
+
+import dataclasses
+import types
+from typing import Literal
+
+import numpy as np
+import pytest
+from fake_backends import backend, codes, graph_of, load, lower, lowered, reasons, steps
+
+from delegate_sdk import DelegateError, PluginError, UnsupportedError, ops
+from delegate_sdk.hooks import Claim, Decline, Limits, Payload, Qdq, Tolerance, hookimpl
+from delegate_sdk.ir import Op
+
+
+class Homemade(Op):
+    name = "homemade"
+
+    def infer(self, x, y):
+        return x
+
+
+def reshape_output(graph):
+    graph.outputs = [graph.add(ops.Reshape((8,)), *graph.outputs)]
+
+
+def use_foreign_op(graph):
+    graph.outputs = [graph.add(Homemade(), *graph.inputs)]
+
+
+def drop_input(graph):
+    del graph.inputs[1]
+
+
+WRONG = [
+    ("partition", lambda: "yes", "it answered 'yes'; it must answer bool or Claim or Decline or None"),
+    ("partition", lambda: 1 / 0, "ZeroDivisionError"),
+    ("partition", lambda: Decline(""), "Decline.reason is ''"),
+    ("partition", lambda: Claim([], "k"), "holds the offered node"),
+    ("partition", lambda node: Claim(node, "k"), "must be a list of nodes"),
+    ("partition", lambda node: Claim([node], None), "Claim.kind"),
+    ("partition", lambda node: Claim([node, *graph_of("b = relu x").nodes], "k"), "others of the graph"),
+    ("partition", lambda node, graph: bool(graph.add(node.op, *node.inputs)), "changed the graph"),
+    ("qdq", lambda: True, "must answer Qdq"),
+    ("qdq", lambda: Qdq(edge="left"), "Qdq.edge is 'left'"),
+    ("optimize", lambda: True, "must answer Graph"),
+    ("optimize", lambda graph: reshape_output(graph), "their types must stay"),
+    ("optimize", lambda graph: graph.inputs.reverse(), "their order is their external ids"),
+    ("optimize", lambda graph: drop_input(graph), "nothing before it defines"),
+    ("serialize", lambda: "code", "must answer Payload"),
+    ("serialize", lambda: Payload("code"), "Payload.data is 'code'; it must be bytes"),
+    ("serialize", lambda: Payload(blobs={"w": [1]}), "Payload.blobs"),
+    ("serialize", lambda graph: reshape_output(graph), "their types must stay"),
+    ("load", lambda: print, "must answer Executable"),
+]
+
+
+@pytest.mark.parametrize(("hook", "implementation", "message"), WRONG)
+def test_a_wrong_answer_names_plugin_hook_and_node(hook, implementation, message):
+    fake = backend(["sub"], **{hook: implementation})
+    with pytest.raises(PluginError, match=rf"^the plugin fake, in delegate_{hook} on (.* )?gap, .*{message}"):
+        load(lower(graph_of("gap = sub x y", type_=codes()), fake), fake)
+
+
+def test_an_op_that_no_reader_knows_is_refused_while_lowering():
+    with pytest.raises(PluginError, match=r"plugin fake, in delegate_optimize .* homemade.*ops\.fuse"):
+        lower(graph_of("a = sub x y"), backend(["sub"], optimize=use_foreign_op))
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        ({"version": 1}, "Backend.version"),
+        ({"options": {"a": 1}}, "must be a dataclass"),
+        ({"limits": Limits(max_nodes=-1)}, "Limits.max_nodes"),
+        ({"tolerance": Tolerance(rtol=float("nan"))}, "Tolerance.rtol"),
+        ({"prepare": [print]}, "marked @rule"),
+        ({"hook_version": 2}, "built for hook version 2"),
+    ],
+)
+def test_a_backends_description_is_checked(field, message):
+    with pytest.raises(PluginError, match=message):
+        lower(graph_of("a = relu x"), backend(**field))
+
+
+@pytest.mark.parametrize(
+    ("member", "message"),
+    [
+        ({"delegate_lode": hookimpl(lambda: None)}, "unknown hook 'delegate_lode'"),
+        ({"delegate_load": hookimpl(lambda device: None)}, "device"),
+        ({"delegate_load": lambda: None}, "unmarked hook, delegate_load"),
+        ({"delegate_optimize": hookimpl(lambda options=None: None)}, "gives options a default"),
+        ({"delegate_partition": None}, "lacks the hook delegate_partition"),
+    ],
+)
+def test_a_malformed_plugin_is_refused(member, message):
+    with pytest.raises(PluginError, match=message):
+        lower(graph_of("a = relu x"), types.SimpleNamespace(**vars(backend()) | member))
+
+
+def test_unknown_hooks_of_another_version_are_reported_as_that():
+    future = types.SimpleNamespace(**vars(backend(hook_version=2)), delegate_tune=hookimpl(lambda: None))
+    with pytest.raises(PluginError, match="built for hook version 2"):
+        lower(graph_of("a = relu x"), future)
+
+
+def test_a_plugins_own_error_keeps_its_kind():
+    class TooLarge(UnsupportedError):
+        def __init__(self, size, limit):
+            super().__init__(f"{size} > {limit}")
+
+    def serialize():
+        raise TooLarge(9, 8)
+
+    with pytest.raises(UnsupportedError, match=r"plugin fake, in delegate_serialize .* 9 > 8"):
+        lower(graph_of("a = relu x"), backend(["relu"], serialize=serialize))
+
+
+def test_numpy_bools_and_none_are_answers():
+    fake = backend(partition=lambda node: np.True_ if node.op.name == "relu" else None)
+    program = lowered(graph_of("a = relu x; b = tanh a"), fake)
+    assert reasons(program) == {("fake", "b"): "it does not take tanh"}
+
+
+@dataclasses.dataclass
+class Options:
+    chip: Literal["a", "b"]
+    cores: int = 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs the option chip"),
+        ({"fake": {"chip": "c"}}, "option chip of fake must be"),
+        ({"fake": {"chip": "a", "cores": True}}, "must be int, not True"),
+        ({"fake": {"core": 2}}, "no option 'core' here; it has chip, cores"),
+        ({"cores": 2}, "options go under a backend's name"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(DelegateError, match=message):
+        lower(graph_of("a = relu x"), backend(options=Options), options=options)
+
+
+def test_options_reach_the_hooks():
+    fake = backend(partition=lambda options: Decline(repr(options)), options=Options)
+    program = lower(graph_of("a = relu x"), fake, options={"fake": {"chip": "b"}})
+    assert reasons(program) == {("fake", "a"): "Options(chip='b', cores=1)"}
+
+
+class Veto:
+    def __init__(self, op):
+        self.op = op
+
+    @hookimpl
+    def delegate_partition(self, node):
+        return Decline(f"{self.op} is vetoed") if node.op.name == self.op else None
+
+
+class Shout:
+    @hookimpl(wrapper=True)
+    def delegate_partition(self):
+        answer = yield
+        return Decline(answer.reason.upper()) if isinstance(answer, Decline) else answer
+
+
+def test_extensions_override_and_wrap_a_backends_hooks():
+    graph, fake = graph_of("a = relu x; b = tanh a; c = exp b"), backend(("relu", "tanh", "exp"))
+    program = lowered(graph, fake, extensions=[Veto("tanh"), Veto("exp"), Shout])
+    assert steps(program) == [("fake", "relu"), (None, "tanh exp")]
+    assert list(reasons(program).values()) == ["TANH IS VETOED", "EXP IS VETOED"]
+    assert steps(lower(graph, fake)) == [("fake", "relu tanh exp")]
+
+
+def test_an_extension_without_hooks_is_refused():
+    with pytest.raises(PluginError, match="the extension veto has no hooks"):
+        lower(graph_of("a = relu x"), backend(), extensions=["veto"])
