@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from delegate_sdk.errors import FormatError
 from delegate_sdk.hooks.answers import Payload
 from delegate_sdk.ir import Array, Graph, Value
 from delegate_sdk.ir.signature import Signature
@@ -88,3 +89,10 @@ def interface(inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
         graph.input(value.name, value.type)
     graph.outputs = [Value(value.name, value.type) for value in outputs]
     return graph
+
+
+def check_path(path: object) -> None:
+    """`open` would take an integer for a file descriptor, and close it."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        advice = "save the program, and load that file" if isinstance(path, Program) else "give a str or a Path"
+        raise FormatError(f"the path of a .dlg file is needed, not {path!r:.60}; {advice}")

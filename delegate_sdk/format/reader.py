@@ -12,7 +12,7 @@ from delegate_sdk.errors import FormatError, GraphError
 from delegate_sdk.format import program_generated as fb
 from delegate_sdk.format.constants import ConstantReader
 from delegate_sdk.format.container import read_file
-from delegate_sdk.format.program import Declined, Method, Program, Step, Variant
+from delegate_sdk.format.program import Declined, Method, Program, Step, Variant, check_path
 from delegate_sdk.hooks.answers import Payload
 from delegate_sdk.hooks.options import conforms
 from delegate_sdk.ir import Dim, Graph, Node, Op, Quantization, Source, TensorType, Value, dims
@@ -24,6 +24,7 @@ Kind = fb.LiteralKind
 
 
 def read_program(path: str | os.PathLike[str]) -> Program:
+    check_path(path)
     table, data = read_file(path)
     try:
         root = fb.ProgramT.InitFromPackedBuf(table)

@@ -11,7 +11,7 @@ from delegate_sdk.errors import FormatError
 from delegate_sdk.format import program_generated as fb
 from delegate_sdk.format.constants import ConstantWriter
 from delegate_sdk.format.container import write_file
-from delegate_sdk.format.program import Method, Program, Step, Variant
+from delegate_sdk.format.program import Method, Program, Step, Variant, check_path
 from delegate_sdk.ir import Expr, Graph, Node, Op, Quantization, TensorType, Value, dims
 from delegate_sdk.ir.signature import Tree
 from delegate_sdk.ir.types import UINT8
@@ -21,6 +21,7 @@ Kind = fb.LiteralKind
 
 
 def write_program(program: Program, path: str | os.PathLike[str]) -> None:
+    check_path(path)
     writer = _Writer()
     methods = [writer.method(name, method) for name, method in program.methods.items()]
     state = [Value(name, TensorType(array.dtype, array.shape), array) for name, array in program.state.items()]
@@ -31,7 +32,14 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
 
 def _finish(root: Any, identifier: bytes) -> bytes:
     builder = flatbuffers.Builder(1024)
-    builder.Finish(root.Pack(builder), identifier)
+    try:
+        builder.Finish(root.Pack(builder), identifier)
+    except UnicodeEncodeError as error:
+        raise FormatError(
+            f"the text {error.object!a:.80} is not valid Unicode and cannot be saved; change it"
+        ) from None
+    except flatbuffers.builder.BuilderSizeError:
+        raise FormatError("over 2 GiB of payload data cannot be saved; a backend puts that in Payload.blobs") from None
     return bytes(builder.Output())
 
 
@@ -147,6 +155,8 @@ class _Writer:
         match value.item() if isinstance(value, np.generic) else value:
             case None:
                 return fb.LiteralT(Kind.Nothing)
+            case int(number) if not -(2**63) <= number < 2**63:
+                raise FormatError(f"the integer {number} needs more than 64 bits and cannot be saved; make it a float")
             case bool(number) | int(number):
                 return fb.LiteralT(Kind.Bool if isinstance(number, bool) else Kind.Int, ints=[number])
             case float(real):
@@ -161,7 +171,7 @@ class _Writer:
                 return fb.LiteralT(Kind.Call, text=function, items=[self.literal(left), self.literal(right)])
             case Expr():
                 return fb.LiteralT(Kind.Sum, ints=list(value.terms.values()), items=[*map(self.literal, value.terms)])
-            case tuple() | list() if all(type(item) is int for item in value):
+            case tuple() | list() if all(type(item) is int and abs(item) < 2**63 for item in value):
                 return fb.LiteralT(Kind.Ints, ints=value)
             case tuple() | list():
                 return fb.LiteralT(Kind.Tuple, items=[*map(self.literal, value)])

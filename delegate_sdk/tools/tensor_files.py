@@ -133,7 +133,7 @@ def write_outputs(path: str, arrays: Mapping[str, Array], note: Note) -> None:
             note(f"{name} is written as float32, which is exact, since .npy has no bfloat16")
     with replacing(path) as file:
         if path.lower().endswith(".npy"):
-            np.save(file, *stored.values(), allow_pickle=False)
+            np.save(file, next(iter(stored.values())), allow_pickle=False)
             return
         with zipfile.ZipFile(file, "w") as archive:  # numpy.savez would take an output called "file" for its own
             for name, array in stored.items():

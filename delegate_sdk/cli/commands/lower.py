@@ -71,7 +71,8 @@ def run(arguments: argparse.Namespace) -> Report:
         program.save(output)
     if not arguments.backend:
         text.note("no --backend was given, so the reference runtime runs everything; `delegate backends` lists them")
-    report = explain(program) | {"file": output, "bytes": os.path.getsize(output)}
+    report = explain(program)
+    report.update(file=output, bytes=os.path.getsize(output))
     advice = "; `delegate inspect` says why nodes stayed on the host" * any(s["host_nodes"] for s in report["steps"])
     last = f"wrote {output} ({text.size(report['bytes'])}){advice if arguments.backend else ''}"
     return Report(report, "\n\n".join([*(partition.overview(report, variant) for variant in report["variants"]), last]))

@@ -3,12 +3,13 @@
 import math
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from delegate_sdk.hooks import Tolerance
 from delegate_sdk.ir import Array, TensorType, Value
-from delegate_sdk.ir.types import FLOAT64, is_float
+from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT64, is_float
+
+_SPACING = {FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}  # results that agree can still round to neighbours
 
 
 class Error(NamedTuple):
@@ -58,5 +59,5 @@ def within(got: Array, want: Array, value: Value, tolerance: Tolerance, ops: int
     magnitudes = _magnitudes(want)
     usual = magnitudes[(magnitudes > 0) & (magnitudes < 1e30)]
     typical = np.median(usual) if usual.size else 0
-    rounding = tolerance.steps * float(ml_dtypes.finfo(value.dtype).eps) if value.dtype.itemsize == 2 else 0
+    rounding = tolerance.steps * _SPACING.get(value.dtype, 0)
     return bool(np.all(gap <= ops * (tolerance.atol + (tolerance.rtol + rounding) * np.maximum(magnitudes, typical))))
