@@ -1,0 +1,157 @@
+"""Collects the kernel calls of one plan."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from delegate_sdk import DelegateError
+from delegate_sdk.ir import Array, DType, Node, Value
+from delegate_xnnpack_like import arena
+from delegate_xnnpack_like.engine import KERNELS, Isa
+from delegate_xnnpack_like.views import Buffer, View, coalesce, dense_strides
+
+_Packed = TypeVar("_Packed")
+# Elements of simple work under which a task costs less than handing it to another thread.
+_LEAST_TASK = 1 << 14
+_MAX_BYTES = 1 << 40  # an offset's bits in an encoded pointer
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return blocks(count, size) * size
+
+
+class Call(NamedTuple):
+    kernel: str
+    tasks: int
+    arguments: dict[str, Any]
+    node: Node | None
+
+
+class Code(NamedTuple):
+    words: bytes
+    constants: tuple[Array, ...]
+    arena_bytes: int
+    scratch_bytes: int
+
+
+class Builder:
+    def __init__(self, isa: Isa, threads: int, winograd: bool, weights: dict[Hashable, Any]) -> None:
+        self.isa, self.threads, self.winograd = isa, threads, winograd
+        self.views: dict[Value, View] = {}
+        self.homes: dict[Value, View] = {}  # outputs that may be written in place
+        self.calls: list[Call] = []
+        self.node: Node | None = None
+        self._weights = weights
+        self._scratch_bytes = 0
+        self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
+
+    def view(self, value: Value) -> View:
+        if value not in self.views:
+            self.views[value] = self.packed(value, "plain", lambda: constant(value.data))
+        return self.views[value]
+
+    def packed(self, value: Value, form: Hashable, pack: Callable[[], _Packed]) -> _Packed:
+        """`pack()`, done once in a session for this constant and form, whatever the method or shape."""
+        key = (id(value.storage), value.type, form)
+        if key not in self._weights:
+            self._weights[key] = value.storage, pack()  # the storage is kept so that its id stays its own
+        result: _Packed = self._weights[key][1]
+        return result
+
+    def new(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+        return View(Buffer(math.prod(shape) * dtype.itemsize), dtype, tuple(shape), dense_strides(shape, order))
+
+    def dense(self, view: View, order: Sequence[int] | None = None) -> View:
+        if view.is_dense(order):
+            return view
+        key = view, tuple(order or ())
+        if key not in self._copies:
+            self._copies[key] = self.copy(view, self.new(view.dtype, view.shape, order))
+        return self._copies[key]
+
+    def reshape(self, view: View, shape: Sequence[int]) -> View:
+        result = view.reshape(shape) or self.dense(view).reshape(shape)
+        assert result is not None
+        return result
+
+    def rows(self, view: View, shape: Sequence[int]) -> View:
+        """`view` in `shape`, with a dense last axis."""
+        result = self.reshape(view, shape)
+        return result if result.strides[-1] == 1 or shape[-1] == 1 else self.dense(result)
+
+    def copy(self, source: View, target: View) -> View:
+        order = target.order
+        walk, source = target.permute(order), source.broadcast(target.shape).permute(order)
+        shape, (x_strides, out_strides) = coalesce(walk.shape, source.strides, walk.strides)
+        if len(shape) == 1:
+            shape, x_strides, out_strides = [1, *shape], [0, *x_strides], [0, *out_strides]
+        # Keep the axis along which the source is dense next to the last, where the kernel works in blocks.
+        axes = sorted(range(len(shape) - 1), key=lambda axis: x_strides[axis] == 1)
+        shape, x_strides, out_strides = ([*(s[a] for a in axes), s[-1]] for s in (shape, x_strides, out_strides))
+        count = math.prod(shape[:-1])
+        self.split(
+            "copy", count, shape[-1], 16, out=target, x=source, item_bytes=target.dtype.itemsize, rank=len(shape),
+            count=count, shape=shape, x_strides=x_strides, out_strides=out_strides,
+        )  # fmt: skip
+        return target
+
+    def pieces(self, work: float) -> int:
+        """How many tasks to make of `work`, in elements: several for each thread, so that a slow one takes fewer."""
+        wanted = min(int(work // _LEAST_TASK), 4 * self.threads)
+        return 1 if self.threads == 1 or wanted < 2 else wanted - wanted % self.threads or wanted
+
+    def split(self, kernel: str, items: int, cost: int, multiple: int = 1, /, **arguments: Any) -> None:
+        """A call whose tasks are each `block` of `items`, where an item is worth `cost` elements."""
+        if items and cost:
+            block = round_up(blocks(items, self.pieces(items * cost)), multiple)
+            self.call(kernel, blocks(items, block), block=block, **arguments)
+
+    def call(self, kernel: str, tasks: int, scratch_bytes: int = 0, /, **arguments: Any) -> None:
+        for value in arguments.values():
+            if isinstance(value, View):
+                buffer = value.buffer
+                buffer.last_call = len(self.calls)
+                buffer.first_call = buffer.last_call if buffer.first_call is None else buffer.first_call
+        self._scratch_bytes = max(self._scratch_bytes, arena.aligned(scratch_bytes))
+        self.calls.append(Call(kernel, tasks, arguments, self.node))
+
+    def encode(self, edges: int) -> Code:
+        views = (v for call in self.calls for v in call.arguments.values() if isinstance(v, View))
+        buffers = [buffer for buffer in dict.fromkeys(view.buffer for view in views) if buffer.edge is None]
+        arena_bytes = arena.place(buffer for buffer in buffers if buffer.array is None)
+        constants = {b: 2 + edges + i for i, b in enumerate(b for b in buffers if b.array is not None)}
+        if max(arena_bytes, self._scratch_bytes) >= _MAX_BYTES:
+            raise DelegateError(
+                f"these sizes need {arena_bytes + self._scratch_bytes} bytes of memory; use smaller ones"
+            )
+
+        def word(value: Any) -> Any:
+            if not isinstance(value, View):
+                return value
+            buffer = value.buffer
+            base = constants.get(buffer, 1) if buffer.edge is None else 2 + buffer.edge
+            return (base << 40) + buffer.start + value.offset * value.dtype.itemsize
+
+        words = (KERNELS[c.kernel].encode(c.tasks, {k: word(v) for k, v in c.arguments.items()}) for c in self.calls)
+        arrays = tuple(buffer.array for buffer in constants if buffer.array is not None)
+        return Code(b"".join(words), arrays, arena_bytes, self._scratch_bytes)
+
+
+def constant(data: Any, dtype: Any = None) -> View:
+    """A view of `data`, which is copied only if it has gaps; broadcast axes stay broadcast."""
+    array = np.asarray(data, dtype)
+    compact = array[(*(slice(None, None if step else 1) for step in array.strides), ...)]
+    compact = np.require(compact, requirements="CA")
+    view = View(Buffer(compact.nbytes, compact), array.dtype, compact.shape, dense_strides(compact.shape))
+    return view if compact.shape == array.shape else view.broadcast(array.shape)
+
+
+def table(data: Any, dtype: Any = None) -> View:
+    """A dense view of `data`."""
+    return constant(np.require(data, dtype, "CA"))

@@ -1,0 +1,142 @@
+"""What linear layers and convolutions share: checks on their weights, and the call to a matrix kernel."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from delegate_sdk import ops
+from delegate_sdk.ir import Array, Decline, Node, Value
+from delegate_xnnpack_like import packing
+from delegate_xnnpack_like.builder import Builder, blocks, round_up, table
+from delegate_xnnpack_like.engine import TYPES
+from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes
+from delegate_xnnpack_like.lowerings.elementwise import emit_map
+from delegate_xnnpack_like.lowerings.rules import not_real
+from delegate_xnnpack_like.views import View
+
+MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)
+# A block of rows is read once for each panel, so it should stay in the second-level cache beside one.
+_ROW_BLOCK_BYTES = 192 << 10
+_PRODUCTS_PER_ELEMENT = 8  # for weighing tasks against elementwise work
+
+
+def weight_problem(weight: Value, bias: Value) -> Decline | None:
+    for value in (weight, bias):
+        if not value.is_constant:
+            return Decline(f"{value.name} is computed at run time; packing needs a constant")
+    if weight.type.size == 0:
+        return Decline(f"{weight.name} is empty")
+    if weight.quant is None:
+        return not_real(weight)
+    limits, zero_point = np.iinfo(weight.dtype), weight.quant.zero_point
+    if weight.dtype.itemsize != 1 or zero_point.min() < limits.min or zero_point.max() > limits.max:
+        return Decline(f"{weight.name} is {weight.type}; its codes and zero points must fit 8 bits")
+    return None
+
+
+def is_integer(node: Node) -> bool:
+    """Whether the node is one that the reference computes in exact integers."""
+    assert isinstance(node.op, ops.Weighted)
+    return node.op.is_integer(node)
+
+
+def layer_problem(node: Node) -> Decline | None:
+    x, weight, bias = node.inputs
+    problem = weight_problem(weight, bias)
+    if problem is None and is_integer(node) and weight.type.size // bias.type.size > MAX_INTEGER_DEPTH:
+        return Decline(f"sums of more than {MAX_INTEGER_DEPTH} products could overflow int32")
+    return not_real(x, node.output) if problem is None else problem
+
+
+def real_data(value: Value) -> Array:
+    return value.quant.dequantize(value.data) if value.quant else value.data
+
+
+def float_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[Array], Array]) -> dict[str, Any]:
+    """f32_gemm's constants. `arrange` makes the weight [batches, columns, depth]."""
+    weight, bias = node.inputs[1:]
+    packed = b.packed(weight, ("floats", form), lambda: table(packing.panels(arrange(real_data(weight)), b.isa.panel)))
+    return {"weight": packed, "bias": packing.column_vector(real_data(bias), b.isa, packed.shape[0])}
+
+
+def packed_codes(b: Builder, weight: Value, form: Hashable, arrange: Callable[[Array], Array]) -> packing.PackedCodes:
+    return b.packed(weight, ("codes", form), lambda: packing.pack_codes(arrange(weight.data), b.isa))
+
+
+def requantization(b: Builder, node: Node, batches: int = 1) -> dict[str, Any]:
+    """The arguments that turn integer sums into the node's result."""
+    x = node.inputs[0]
+    assert isinstance(node.op, ops.Weighted) and x.quant and is_bytes(x)
+    scale, bias = (packing.column_vector(p, b.isa, batches) for p in node.op.multipliers(node, node.inputs[2].data))
+    return {"scale": scale, "bias": bias, "x_type": TYPES[x.dtype.name], "x_zero": int(x.quant.zero_point)}
+
+
+def integer_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[Array], Array]) -> dict[str, Any]:
+    """qs8_gemm's constants, for activations with a fixed scale."""
+    x, weight = node.inputs[:2]
+    assert weight.quant is not None
+    packed = packed_codes(b, weight, form, arrange)
+    batches, columns = packed.sums.shape
+    arguments = requantization(b, node, batches)
+    # Only the paired kernel takes the zero point off as it stages codes; the others flip their top bit.
+    staged_zero = arguments["x_zero"] + packing.signed_shift(x.dtype) + 128 * (b.isa.codes == "unsigned")
+    initial = packed.own if b.isa.codes == "paired" else -staged_zero * packed.sums
+    zeros = weight.quant.zero_point.reshape(-1) + packing.signed_shift(weight.dtype)
+    if zeros.any():
+        arguments["column_factor"] = packing.column_vector(
+            -np.resize(zeros, batches * columns), b.isa, batches, np.int32
+        )
+    return {**arguments, "weight": packed.weight, "initial": packing.column_vector(initial, b.isa, batches, np.int32)}
+
+
+def call_gemm(b: Builder, kernel: str, rows: int, columns: int, depth: int, batches: int = 1, **arguments: Any) -> None:
+    isa, gathers = b.isa, arguments.get("gathers", 0)
+    if kernel == "qs8_gemm":
+        padded = round_up(depth, 64)
+        row_bytes, tile = padded * (2 if isa.codes == "paired" else 1), isa.code_tile_rows
+        row_scratch, scratch = row_bytes + padded * gathers + 12, 256
+    else:
+        row_bytes, tile = depth * (1 if kernel == "qs4_gemm" else 4), isa.tile_rows
+        row_scratch = 4 * depth // arguments["group"] if kernel == "qs4_gemm" else row_bytes * gathers
+        scratch = 4 * isa.panel * round_up(depth, 8) if kernel == "weight_only_gemm" else 0
+    # Each block of rows streams all the weights, and decodes them if they are stored in few bits.
+    most = 256 if kernel == "weight_only_gemm" else max(min(_ROW_BLOCK_BYTES // row_bytes, 96), 48)
+    down = max(round(rows / most), 1)
+    # Cutting columns costs nothing, unless each task then stages the same rows again.
+    wanted = b.pieces(batches * max(rows, 4) * columns * depth / _PRODUCTS_PER_ELEMENT)
+    narrowest = round_up(128, isa.panel) if row_scratch and rows > tile else isa.panel
+    across = max(min(blocks(wanted, batches * down), columns // narrowest), 1)
+    down = max(down, min(blocks(wanted, batches * across), blocks(rows, 2 * tile)))
+    if (
+        down * across * batches < 4 * b.threads
+        and across * batches % b.threads
+        and rows >= tile * b.threads
+        and wanted > 1
+    ):
+        down = round_up(down, b.threads)
+    row_block, column_block = (
+        min(round_up(blocks(rows, down), tile), rows),
+        round_up(blocks(columns, across), isa.panel),
+    )
+    weight = arguments["weight"]
+    arguments.setdefault("weight_batch_bytes", weight.strides[0] * weight.dtype.itemsize)
+    arguments.setdefault("low", -np.inf)
+    arguments.setdefault("high", np.inf)
+    b.call(
+        kernel, batches * blocks(rows, row_block) * blocks(columns, column_block), scratch + row_block * row_scratch,
+        rows=rows, columns=columns, depth=depth, batches=batches, row_block=row_block, column_block=column_block,
+        column_batch=round_up(columns, isa.panel), **arguments,
+    )  # fmt: skip
+
+
+def float_epilogue(arguments: dict[str, Any], node: Node) -> dict[str, Any]:
+    """For a float kernel whose result is quantized by a later call."""
+    return {"out_type": TYPES[FLOAT32.name], "low": -np.inf, "high": np.inf} if node.output.quant else arguments
+
+
+def quantized_later(b: Builder, out: View, chain: Chain) -> View:
+    result = chain.head.output
+    return (
+        emit_map(b, "copy", [out], result.dtype, result.quant, low=chain.low, high=chain.high) if result.quant else out
+    )

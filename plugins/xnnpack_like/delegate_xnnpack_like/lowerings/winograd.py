@@ -1,0 +1,122 @@
+"""When a 3x3 convolution is worth transforming, and its transformed weights. See native/kernels/winograd.h."""
+
+from typing import Any
+
+import numpy as np
+
+from delegate_sdk import ops
+from delegate_sdk.ir import Array, Node, Value
+from delegate_xnnpack_like import packing
+from delegate_xnnpack_like.builder import Builder, blocks, round_up, table
+from delegate_xnnpack_like.engine import Isa
+from delegate_xnnpack_like.fusion import Chain
+from delegate_xnnpack_like.lowerings import gemm
+from delegate_xnnpack_like.lowerings.elementwise import emit_map
+from delegate_xnnpack_like.views import View
+
+# G for each tile size: the filter at the points 0, 1, -1, 2, -2 and infinity. In integers it is scaled by 2 and by 24,
+# less a factor of 4 in three rows that the kernel restores.
+_FLOAT_G = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+}
+_INTEGER_G = {2: _FLOAT_G[2] * 2, 4: np.rint(_FLOAT_G[4] * [[24], [6], [6], [24], [24], [6]])}
+_LARGEST_SUM = {2: 2**29, 4: 2**25}  # results come out times 4, or times 64, in int32
+
+# Products in the time of one float vector's, for direct and for transformed integer convolutions.
+_INTEGER_RATES = {"paired": (1.4, 1.5), "unsigned": (4.0, 2.0), "signed": (4.0, 0.7)}
+_TRANSFORM_COST = 5.0  # vector steps for one point of one vector of channels, going in or coming out
+_WEIGHT_BYTES_PER_STEP = 4.0  # what memory delivers meanwhile
+_BLOCK_BYTES = 256 << 10  # of transformed inputs, which are read once for each panel
+
+
+def _cost(isa: Isa, codes: bool, tile: int, out: View, channels: int) -> float:
+    """Vector steps for one pair of input and output channels; `tile` 0 is the direct method."""
+    images, columns, height, width = out.shape
+    direct_rate, rate = _INTEGER_RATES[isa.codes] if codes else (1.0, 1.0)
+    if tile == 0:
+        return 9 * images * height * width / isa.lanes / direct_rate
+    points = (tile + 2) ** 2
+    steps = points * images * blocks(height, tile) * blocks(width, tile) / isa.lanes
+    memory = points * (2 if codes else 4) / _WEIGHT_BYTES_PER_STEP
+    return max(steps / rate, memory) + 0.3 * memory + steps * _TRANSFORM_COST * (1 / channels + 1 / columns)
+
+
+def choose_tile(b: Builder, node: Node, out: View) -> int:
+    """2 or 4, or 0 for the direct method."""
+    op, weight = node.op, node.inputs[1]
+    assert isinstance(op, ops.Conv)
+    channels, codes = weight.type.static_shape[1], gemm.is_integer(node)
+    plain = weight.shape[2:] == (3, 3) and (op.stride, op.dilation, op.groups) == ((1, 1), (1, 1), 1)
+    if not b.winograd or not plain or channels < 2 * b.isa.lanes or (codes and channels % 4) or out.size >= 2**31:
+        return 0
+    if bool(weight.quant) != codes:
+        return 0
+    costs = {tile: _cost(b.isa, codes, tile, out, channels) for tile in (0, 2, 4)}
+    costs[0] *= 0.8  # the gain must be worth the memory
+    return next(tile for tile in sorted(costs, key=costs.__getitem__) if tile == 0 or _is_safe(b, weight, tile))
+
+
+def _is_safe(b: Builder, weight: Value, tile: int) -> bool:
+    quant = weight.quant
+    if quant is None:
+        return b.packed(weight, "finite", lambda: bool(np.isfinite(weight.data.sum(dtype=np.float32))))
+
+    def largest_sum() -> int:
+        centered = quant.centered(weight.data, np.dtype(np.int16)).reshape(weight.data.shape[0], -1)
+        sizes = np.abs(centered)
+        return 255 * int(sizes.sum(1, np.int32).max()) if sizes.max() <= 128 else 2**31
+
+    return b.packed(weight, "largest sum", largest_sum) < _LARGEST_SUM[tile]
+
+
+def _pack(weight: Value, tile: int, isa: Isa) -> tuple[View, View | None]:
+    quant = weight.quant
+    columns, channels = weight.type.static_shape[:2]
+    g = (_INTEGER_G if quant else _FLOAT_G)[tile]
+    transform = np.kron(g, g).astype(np.float32)
+    filters: Array = quant.centered(weight.data, np.dtype(np.int16)) if quant else weight.data
+    count, points = blocks(columns, isa.panel), len(transform)
+    # Integers go in pairs of channels, two to a lane.
+    pair = 2 if quant else 1
+    packed = packing.aligned_empty((count, points, channels // pair, isa.panel, pair), filters.dtype)
+    initial = np.zeros((count, points, isa.panel), np.int32)
+    taps = np.zeros((9, channels // pair, isa.panel, pair), np.float32)
+    for index in range(count):
+        part = filters[index * isa.panel : (index + 1) * isa.panel].reshape(-1, channels // pair, pair, 9)
+        taps[:, :, : len(part)] = part.transpose(3, 1, 0, 2)
+        packed[index] = (transform @ taps.reshape(9, -1)).reshape(packed.shape[1:])
+        if quant and isa.codes == "paired":
+            own = np.einsum(
+                "pcl,pcl->pl",
+                *(packed[index, :, i::2].reshape(points, channels // 4, -1) for i in (0, 1)),
+                dtype=np.int32,
+            )
+            initial[index] = -own[:, ::2] - own[:, 1::2]
+    return table(packed), table(initial) if quant else None
+
+
+def emit(b: Builder, chain: Chain, x: View, out: View, tile: int, arguments: dict[str, Any]) -> View:
+    node, isa = chain.head, b.isa
+    weight, bias = node.inputs[1:]
+    codes, (images, columns, height, width), channels = gemm.is_integer(node), out.shape, x.shape[1]
+    packed, initial = b.packed(weight, ("winograd", tile), lambda: _pack(weight, tile, isa))
+    if codes:
+        arguments = arguments | gemm.requantization(b, node)
+    else:
+        original = b.packed(weight, "dense", lambda: table(weight.data))
+        arguments = arguments | {"bias": packing.column_vector(gemm.real_data(bias), isa), "original": original}
+    points, tiles = (tile + 2) ** 2, images * blocks(height, tile) * blocks(width, tile)
+    row_bytes, rows = round_up(channels * (2 if codes else 4), 64), isa.code_tile_rows if codes else isa.tile_rows
+    most = max(_BLOCK_BYTES // (points * row_bytes), 4 * rows)
+    down = max(round(tiles / most), 1)
+    # Few tiles are shared out by columns, though each task then transforms them again.
+    across = min(b.threads, blocks(columns, 2 * isa.panel)) if down < 2 * b.threads else 1
+    down = round_up(down, b.threads) if across == 1 and down > 1 else down
+    block, column_block = min(round_up(blocks(tiles, down), rows), tiles), round_up(blocks(columns, across), isa.panel)
+    b.call(
+        "qs8_winograd" if codes else "f32_winograd", blocks(tiles, block) * blocks(columns, column_block),
+        row_bytes + points * (block * (row_bytes + 4 * isa.panel + 4) + 192), x=x, weight=packed, initial=initial, out=out,
+        images=images, columns=columns, channels=channels, tile=tile, tile_block=block, column_block=column_block, **arguments,
+    )  # fmt: skip
+    return out if chain.activation == "copy" else emit_map(b, chain.activation, [out])

@@ -1,0 +1,47 @@
+#if defined(__aarch64__)
+#if defined(__clang__)
+#define TARGET "dotprod"
+#else
+#define TARGET "arch=armv8.2-a+dotprod"
+#endif
+#include <arm_neon.h>
+
+#include "target.h"
+
+#define ISA neon
+#define VECTOR_BYTES 16
+#define TILE_ROWS 5
+#define CODE_TILE_ROWS 5
+#define TILE_VECTORS 4
+#define PAIRED 0
+#define UNSIGNED_CODES 0
+#include "../vec.h"
+
+INLINE vf multiply_add(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+INLINE vf fused(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+INLINE vf at_least(vf x, vf low) { return vmaxq_f32(low, x); }
+INLINE vf at_most(vf x, vf high) { return vminq_f32(high, x); }
+INLINE vf square_root(vf x) { return vsqrtq_f32(x); }
+INLINE vi nearest(vf x) { return vcvtnq_s32_f32(x); }
+INLINE vi pair_products(vi sums, vh a, vh b) {
+    return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+INLINE vi quad_products(vi sums, vi codes, vi weights) { return vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)codes); }
+INLINE vh widen_half(const void *bytes, int is_signed) {
+    return is_signed ? vmovl_s8(vld1_s8(bytes)) : (vh)vmovl_u8(vld1_u8(bytes));
+}
+INLINE vi widen(const void *bytes, int is_signed) {
+    const vi word = splat_word(bytes);
+    return vmovl_s16(vget_low_s16(widen_half(&word, is_signed)));
+}
+INLINE void narrow(void *bytes, vi x) {
+    const int16x4_t half = vmovn_s32(x);
+    const int8x8_t low = vmovn_s16(vcombine_s16(half, half));
+    memcpy(bytes, &low, 4);
+}
+INLINE vi small_products(vi partial, vi weights, vi codes) { return quad_products(partial, codes, weights); }
+INLINE vi small_total(vi partial) { return partial; }
+
+#include "../kernels/all.h"
+END_TARGET
+#endif

@@ -1,0 +1,158 @@
+/* The register tiles under every matrix product. A strip is some rows times one panel of PANEL columns.
+ *
+ * A panel is PANEL 32-bit lanes wide, zero-padded, one row after another. A lane holds one float, two int16
+ * or four int8 of its column, so every load in the inner loops is whole and in order. */
+
+typedef struct {
+    const char *a, *b;
+    i64 a_stride_bytes, depth, rows, columns;
+    const char *next; /* the panel to prefetch while this one is in use, or NULL */
+    const float *bias, *residual;
+    void *out;
+    i64 out_stride; /* the residual's too */
+    int clamps;
+    float low, high;
+    /* Integer strips start from initial[column] + row_terms[row] + row_factors[row] * column_factors[column]. */
+    const int32_t *initial, *row_terms, *row_factors, *column_factors;
+    const float *scale, *row_scales;
+    int32_t out_zero;
+} Strip;
+
+#define FOR_TILE UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
+
+/* The tile is copied to memory first, as its tail's calls would otherwise make the compiler spill everywhere. */
+static void finish_ragged(const Strip *s, const float *tile, i64 row, int rows) {
+    for (int i = 0; i < rows; i++)
+        for (i64 j = 0; j < s->columns; j += LANES) {
+            const i64 at = (row + i) * s->out_stride + j, n = s->columns - j;
+            vf y = load(tile + i * PANEL + j);
+            if (s->residual) y += load_n(s->residual + at, n);
+            store_n((float *)s->out + at, s->clamps ? clamp(y, splat(s->low), splat(s->high)) : y, n);
+        }
+}
+
+INLINE void finish_floats(const Strip *s, vf sums[][TILE_VECTORS], i64 row, const int rows, const int vectors) {
+    const i64 stride = s->out_stride;
+    if (s->columns != vectors * LANES) {
+        float tile[TILE_ROWS * PANEL];
+        FOR_TILE store(tile + i * PANEL + j * LANES, sums[i][j]);
+        return finish_ragged(s, tile, row, rows);
+    }
+    if (s->residual) FOR_TILE sums[i][j] += load(s->residual + (row + i) * stride + j * LANES);
+    if (s->clamps) {
+        const vf low = splat(s->low), high = splat(s->high);
+        FOR_TILE sums[i][j] = clamp(sums[i][j], low, high);
+    }
+    float *out = (float *)s->out + row * stride;
+    FOR_TILE store(out + i * stride + j * LANES, sums[i][j]);
+}
+
+INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors) {
+    vf sums[TILE_ROWS][TILE_VECTORS];
+    FOR_TILE sums[i][j] = s->bias ? load(s->bias + j * LANES) : splat(0);
+    const i64 stride = s->a_stride_bytes;
+    const char *a = s->a + row * stride;
+    const float *b = (const float *)s->b, *end = b + s->depth * PANEL;
+#define F32_STEP(k)                                                                                         \
+    do {                                                                                                    \
+        vf weights[TILE_VECTORS];                                                                           \
+        UNROLL for (int j = 0; j < vectors; j++) weights[j] = load(b + (k) * PANEL + j * LANES);            \
+        FOR_TILE sums[i][j] = multiply_add(splat(((const float *)(a + i * stride))[k]), weights[j], sums[i][j]); \
+    } while (0)
+    for (; b + PANEL < end; a += 8, b += 2 * PANEL, ahead += 2 * step) {
+        __builtin_prefetch(ahead, 0, 2);
+        if (VECTOR_BYTES == 64) __builtin_prefetch(ahead + step, 0, 2);
+        F32_STEP(0);
+        F32_STEP(1);
+    }
+    if (b < end) F32_STEP(0);
+    finish_floats(s, sums, row, rows, vectors);
+}
+
+/* Four more products for each lane, from int16 pairs: a0 with b0, and a1 with b1.
+ *
+ * Without a dot-product instruction the multiplier is the limit, and Winograd's inner-product identity halves
+ * its work: (a0 + b1)(a1 + b0) = a0 b0 + a1 b1 + a0 a1 + b0 b1. The last two terms each depend on one operand
+ * only, so they are taken off in advance, in row_terms and initial. It is exact modulo 2^32. */
+INLINE vi four_products(vi sums, vh a0, vh a1, vh b0, vh b1) {
+    return PAIRED ? pair_products(sums, a0 + b1, a1 + b0) : pair_products(pair_products(sums, a0, b0), a1, b1);
+}
+
+/* Lanes whose sum is that of a0 a1 over the int16 quads in x. */
+INLINE vi own_products(vi sums, vh x) { return pair_products(sums, x, (vh)((vq)x >> 32)); }
+
+enum { WIDE_WEIGHTS = 1, TO_CODES = 2, TO_FLOATS = 4 }; /* without the last two, the sums are stored as they are */
+
+INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors, const int form) {
+    vi sums[TILE_ROWS][TILE_VECTORS];
+    FOR_TILE sums[i][j] = load_int(s->initial + j * LANES) + (PAIRED ? s->row_terms[row + i] : 0);
+    if (!(form & WIDE_WEIGHTS) && s->column_factors)
+        FOR_TILE sums[i][j] += load_int(s->column_factors + j * LANES) * s->row_factors[row + i];
+    const i64 stride = s->a_stride_bytes, b_step = (form & WIDE_WEIGHTS ? 8 : 4) * PANEL;
+    const char *a = s->a + row * stride, *b = s->b;
+    for (const char *end = b + s->depth / 4 * b_step; b < end; b += b_step, ahead += step) {
+        __builtin_prefetch(ahead, 0, 2);
+#if !PAIRED
+        if (!(form & WIDE_WEIGHTS)) {
+            vi weights[TILE_VECTORS];
+            UNROLL for (int j = 0; j < vectors; j++) weights[j] = load_int(b + j * VECTOR_BYTES);
+            FOR_TILE sums[i][j] = quad_products(sums[i][j], splat_word(a + i * stride), weights[j]);
+            a += 4;
+            continue;
+        }
+#endif
+        vh b0[TILE_VECTORS], b1[TILE_VECTORS];
+        UNROLL for (int j = 0; j < vectors; j++) {
+            const vh word = (vh)load(b + j * VECTOR_BYTES);
+            /* Narrow b0 is stored plus 128, so that it needs no sign extension; a1 is staged minus 128. */
+            b0[j] = form & WIDE_WEIGHTS ? word : word & 255;
+            b1[j] = form & WIDE_WEIGHTS ? (vh)load(b + 4 * PANEL + j * VECTOR_BYTES) : word >> 8;
+        }
+        FOR_TILE sums[i][j] = four_products(sums[i][j], (vh)splat_word(a + i * stride), (vh)splat_word(a + i * stride + 4), b0[j], b1[j]);
+        a += 8;
+    }
+    if (form & TO_FLOATS) {
+        vf results[TILE_ROWS][TILE_VECTORS];
+        FOR_TILE results[i][j] = fused(to_float(sums[i][j]) * s->row_scales[row + i], load(s->scale + j * LANES), load(s->bias + j * LANES));
+        finish_floats(s, results, row, rows, vectors);
+    } else if (form & TO_CODES) {
+        const vf low = splat(s->low), high = splat(s->high);
+        const int whole = s->columns == vectors * LANES;
+        const float *scale = s->scale, *bias = s->bias;
+        const int32_t zero = s->out_zero;
+        uint8_t tile[TILE_ROWS * PANEL], *out = (uint8_t *)s->out + row * s->out_stride, *to = whole ? out : tile;
+        const i64 to_stride = whole ? s->out_stride : PANEL;
+        FOR_TILE narrow(to + i * to_stride + j * LANES,
+                        nearest(clamp(fused(to_float(sums[i][j]), load(scale + j * LANES), load(bias + j * LANES)), low, high)) + zero);
+        for (int i = 0; !whole && i < rows; i++) memcpy(out + i * s->out_stride, tile + i * PANEL, (size_t)s->columns);
+    } else {
+        int32_t *out = (int32_t *)s->out + row * PANEL;
+        FOR_TILE store(out + i * PANEL + j * LANES, (vf)sums[i][j]);
+    }
+}
+
+/* Defines a function that covers a strip with tiles of up to MOST rows, each size compiled on its own.
+ * `steps` is the number of the tile's prefetches, over which those of the next panel are spread. */
+#define TILE_CASE(MOST, ROWS, VECTORS, TILE, ...) \
+    case ROWS * 8 + VECTORS: if (ROWS <= MOST && VECTORS <= TILE_VECTORS) TILE(s, row, ahead, step, min(ROWS, MOST), min(VECTORS, TILE_VECTORS), ##__VA_ARGS__); break;
+#define TILE_CASES(MOST, ROWS, ...) \
+    TILE_CASE(MOST, ROWS, 1, __VA_ARGS__) TILE_CASE(MOST, ROWS, 2, __VA_ARGS__) TILE_CASE(MOST, ROWS, 3, __VA_ARGS__) TILE_CASE(MOST, ROWS, 4, __VA_ARGS__)
+#define DEFINE_STRIP(name, MOST, steps, step_bytes, ...)                                                    \
+    static __attribute__((noinline)) void name(const Strip *s) {                                            \
+        const uint32_t tiles = (uint32_t)blocks(s->rows, MOST), vectors = (uint32_t)blocks(s->columns, LANES); \
+        const i64 step = !s->next ? 0 : tiles == 1 ? (step_bytes) : ((step_bytes) + tiles - 1) / tiles;     \
+        const char *ahead = !s->next ? s->b : tiles == 1 ? s->b + 1024 : s->next;                           \
+        for (i64 row = 0, rows; row < s->rows; row += rows, ahead += step * (steps)) {                      \
+            const i64 left = s->rows - row; /* two middling tiles beat a full one and a sliver */           \
+            rows = left <= MOST ? left : left < 2 * MOST ? (left + 1) / 2 : MOST;                           \
+            switch (rows * 8 + vectors) {                                                                   \
+                TILE_CASES(MOST, 1, __VA_ARGS__) TILE_CASES(MOST, 2, __VA_ARGS__) TILE_CASES(MOST, 3, __VA_ARGS__) \
+                TILE_CASES(MOST, 4, __VA_ARGS__) TILE_CASES(MOST, 5, __VA_ARGS__) TILE_CASES(MOST, 6, __VA_ARGS__) \
+            }                                                                                               \
+        }                                                                                                   \
+    }
+
+DEFINE_STRIP(f32_strip, TILE_ROWS, s->depth, 4 * PANEL, f32_tile)
+DEFINE_STRIP(codes_strip, CODE_TILE_ROWS, s->depth / 4, 4 * PANEL, integer_tile, TO_CODES)
+DEFINE_STRIP(codes_to_floats_strip, CODE_TILE_ROWS, s->depth / 4, 4 * PANEL, integer_tile, TO_FLOATS)
+DEFINE_STRIP(wide_strip, CODE_TILE_ROWS, s->depth / 4, 8 * PANEL, integer_tile, WIDE_WEIGHTS)

@@ -1,0 +1,122 @@
+/* Vector types, and what is the same on every ISA. A file in isa/ defines VECTOR_BYTES and the tile sizes,
+ * includes this, defines the primitives declared below, and then includes kernels/all.h. */
+#pragma once
+#include <math.h>
+#include <string.h>
+
+#include "engine.h"
+
+#if defined(COMPACT) /* the same code, unspecialized, which sanitizers and emulators compile in seconds */
+#define INLINE static inline __attribute__((unused))
+#define UNROLL
+#else
+#define INLINE static inline __attribute__((always_inline, unused))
+#define UNROLL _Pragma("GCC unroll 36")
+#endif
+enum { LANES = VECTOR_BYTES / 4, PANEL = LANES * TILE_VECTORS };
+
+typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint64_t vq __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t vh __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t vb __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE vf multiply_add(vf a, vf b, vf c); /* fused if that is faster */
+INLINE vf fused(vf a, vf b, vf c);        /* always rounded once, as the reference requantizes */
+INLINE vf at_least(vf x, vf low);         /* a NaN in x passes through */
+INLINE vf at_most(vf x, vf high);
+INLINE vf square_root(vf x);
+INLINE vi nearest(vf x);                              /* ties to even, for |x| < 2^22 */
+INLINE vi pair_products(vi sums, vh a, vh b);         /* each lane += its two int16 products */
+INLINE vi widen(const void *bytes, int is_signed);    /* LANES bytes */
+INLINE vh widen_half(const void *bytes, int is_signed); /* 2 * LANES bytes */
+INLINE void narrow(void *bytes, vi x);                /* the low byte of each lane */
+/* Sums of four products of 4-bit unsigned weights and int8 codes. A partial sum holds eight such steps. */
+INLINE vi small_products(vi partial, vi weights, vi codes);
+INLINE vi small_total(vi partial);
+#if !PAIRED
+INLINE vi quad_products(vi sums, vi codes, vi weights); /* each lane += four products with int8 weights */
+#endif
+
+INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 blocks(i64 n, i64 size) { return (n + size - 1) / size; }
+INLINE i64 round_up(i64 n, i64 size) { return blocks(n, size) * size; }
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
+INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+INLINE vf clamp(vf x, vf low, vf high) { return at_most(at_least(x, low), high); }
+INLINE vf maximum(vf a, vf b) { return choose(b != b, b, at_least(a, b)); }
+INLINE vf minimum(vf a, vf b) { return choose(b != b, b, at_most(a, b)); }
+
+typedef float unaligned __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+INLINE vf load(const void *p) { return *(const unaligned *)p; }
+INLINE vi load_int(const void *p) { return (vi)load(p); }
+INLINE void store(void *p, vf x) { *(unaligned *)p = x; }
+INLINE vi splat_word(const void *p) {
+    int32_t word;
+    memcpy(&word, p, 4);
+    return splat_int(word);
+}
+
+/* Tails touch no byte past their end. They are out of line, to keep the loops around them small. */
+static __attribute__((noinline, unused)) vf load_tail(const void *p, i64 bytes) {
+    vf x = {0};
+    memcpy(&x, p, (size_t)bytes);
+    return x;
+}
+static __attribute__((noinline, unused)) void store_tail(void *p, vf x, i64 bytes) { memcpy(p, &x, (size_t)bytes); }
+
+/* These take the first n elements, or a whole vector if n is larger. */
+INLINE vf load_n(const float *p, i64 n) { return __builtin_expect(n >= LANES, 1) ? load(p) : load_tail(p, 4 * n); }
+INLINE void store_n(float *p, vf x, i64 n) {
+    if (__builtin_expect(n >= LANES, 1)) store(p, x);
+    else store_tail(p, x, 4 * n);
+}
+INLINE vi widen_n(const uint8_t *p, int is_signed, i64 n) {
+    if (__builtin_expect(n >= LANES, 1)) return widen(p, is_signed);
+    const vf tail = load_tail(p, n);
+    return widen(&tail, is_signed);
+}
+INLINE vh widen_half_n(const uint8_t *p, int is_signed, i64 n) {
+    if (__builtin_expect(n >= 2 * LANES, 1)) return widen_half(p, is_signed);
+    const vf tail = load_tail(p, n);
+    return widen_half(&tail, is_signed);
+}
+INLINE void narrow_n(uint8_t *p, vi x, i64 n) {
+    if (__builtin_expect(n >= LANES, 1)) return narrow(p, x);
+    vf tail = {0};
+    narrow(&tail, x);
+    store_tail(p, tail, n);
+}
+
+INLINE vi first_lanes(i64 n) {
+    static const int32_t indices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load_int(indices) < (int32_t)min(n, LANES);
+}
+
+/* Folds the lanes of x in halves, with `step(a, b)`; the result is in every lane. */
+#define SWAP_2(x, d, i) (x)[(i) ^ (d)], (x)[((i) + 1) ^ (d)]
+#define SWAP_4(x, d, i) SWAP_2(x, d, i), SWAP_2(x, d, (i) + 2)
+#if VECTOR_BYTES == 16
+#define SWAPPED(x, d) ((__typeof__(x)){SWAP_4(x, d, 0)})
+#elif VECTOR_BYTES == 32
+#define SWAPPED(x, d) ((__typeof__(x)){SWAP_4(x, d, 0), SWAP_4(x, d, 4)})
+#else
+#define SWAPPED(x, d) ((__typeof__(x)){SWAP_4(x, d, 0), SWAP_4(x, d, 4), SWAP_4(x, d, 8), SWAP_4(x, d, 12)})
+#endif
+#define FOLD(x, step)                                     \
+    do {                                                  \
+        if (LANES > 8) x = step(x, SWAPPED(x, 8 % LANES)); \
+        if (LANES > 4) x = step(x, SWAPPED(x, 4 % LANES)); \
+        x = step(x, SWAPPED(x, 2));                       \
+        x = step(x, SWAPPED(x, 1));                       \
+    } while (0)
+#define PLUS(a, b) ((a) + (b))
+INLINE float lane_sum(vf x) { FOLD(x, PLUS); return x[0]; }
+INLINE int32_t lane_sum_int(vi x) { FOLD(x, PLUS); return x[0]; }
+INLINE float lane_max(vf x) { FOLD(x, maximum); return x[0]; }
+INLINE float lane_min(vf x) { FOLD(x, minimum); return x[0]; }

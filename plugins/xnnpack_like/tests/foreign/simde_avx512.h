@@ -1,0 +1,36 @@
+/* AVX-512 on any CPU. SIMDe 0.7 lacks some 512-bit conversions, which are put together from its narrower ones. */
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <math.h>
+#include <simde/x86/avx512.h>
+
+#define FROM_HALVES(low, high) simde_mm512_inserti64x4(simde_mm512_castsi256_si512(low), high, 1)
+#define HALF(x, i) simde_mm512_extracti64x4_epi64(x, i)
+#define WIDEN_128(f, x) FROM_HALVES(f(x), f(simde_mm_srli_si128(x, 8)))
+
+#ifndef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(x) WIDEN_128(simde_mm256_cvtepi8_epi32, x)
+#endif
+#ifndef _mm512_cvtepu8_epi32
+#define _mm512_cvtepu8_epi32(x) WIDEN_128(simde_mm256_cvtepu8_epi32, x)
+#endif
+#ifndef _mm512_cvtepu8_epi16
+#define _mm512_cvtepu8_epi16(x) \
+    FROM_HALVES(simde_mm256_cvtepu8_epi16(simde_mm256_castsi256_si128(x)), simde_mm256_cvtepu8_epi16(simde_mm256_extracti128_si256(x, 1)))
+#endif
+#ifndef _mm512_cvtps_epi32
+#define ROUND_HALF(x, i) simde_mm256_cvtps_epi32(simde_mm256_castsi256_ps(HALF(simde_mm512_castps_si512(x), i)))
+#define _mm512_cvtps_epi32(x) FROM_HALVES(ROUND_HALF(x, 0), ROUND_HALF(x, 1))
+#endif
+#ifndef _mm512_cvtepi32_epi8
+typedef int32_t sixteen_words __attribute__((vector_size(64)));
+typedef int8_t sixteen_bytes __attribute__((vector_size(16)));
+#define _mm512_cvtepi32_epi8(x) ((simde__m128i)__builtin_convertvector((sixteen_words)(x), sixteen_bytes))
+#endif
+
+/* SIMDe rounds the product and the sum separately unless the CPU has FMA; the instruction rounds once. */
+static inline simde__m512 exact_fmadd(simde__m512 a, simde__m512 b, simde__m512 c) {
+    for (int i = 0; i < 16; i++) a[i] = (float)((double)a[i] * b[i] + c[i]);
+    return a;
+}
+#undef _mm512_fmadd_ps
+#define _mm512_fmadd_ps exact_fmadd

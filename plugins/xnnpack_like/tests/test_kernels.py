@@ -1,0 +1,212 @@
+"""Every kernel against the reference, on every ISA, at sizes around the vector widths and tile shapes."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import delegate_sdk
+from delegate_sdk import ops
+from delegate_sdk.ir import Graph, Quantization, TensorType
+from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
+from delegate_sdk.runtime.session import open_program
+from delegate_sdk.testing import assert_conforms
+
+F32, I8, U8 = np.dtype("float32"), np.dtype("int8"), np.dtype("uint8")
+random = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    random.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
+def noise(*shape):
+    return random.standard_normal(shape, F32)
+
+
+def codes(dtype, *shape):
+    """Half of them at the ends of the range, where products are largest."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.clip(random.integers(low - 128, high + 129, shape), low, high).astype(dtype)
+
+
+def quantized(dtype, scale, zero_point):
+    return Quantization(scale, zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def run(graph, *inputs, threads=2, **options):
+    """The native results, the reference's, and the kernels that were called."""
+    targets = find_targets(["xnnpack_like"], {"xnnpack_like": options})
+    program = lower_graphs({"forward": (graph.copy(), positional_signature(graph))}, {}, targets, strict=True)
+    from delegate_xnnpack_like import executable
+
+    (step,) = program.methods["forward"].variants[0].steps
+    plan = executable.Native(step.graph, options.get("winograd", True), threads, {}).plan(step.graph)
+    with open_program(program, threads) as session:
+        return session.run(*inputs), ops.interpreter(graph)(*inputs), [kernel for *_, kernel in plan.calls]
+
+
+def layer(op, x, weight, *, zero_point=0, result=None, relu=False):
+    """A graph of one linear layer or convolution: in integers if `x` is."""
+    graph, outputs = Graph(), weight.shape[op.weight_axis] * (op.groups if op.weight_axis else 1)
+    if x.dtype == F32:
+        operands, like = (graph.input("x", TensorType(F32, x.shape)), graph.constant(weight)), None
+    else:
+        shape = [n if axis == op.weight_axis else 1 for axis, n in enumerate(weight.shape)]
+        quant = quantized(
+            weight.dtype, random.uniform(0.5, 1, shape) / np.sqrt(weight.size / outputs) / 100, zero_point
+        )
+        x_type = TensorType(x.dtype, x.shape, quantized(x.dtype, 0.02, 9))
+        operands = graph.input("x", x_type), graph.constant(weight, quant=quant)
+        like = result and TensorType(result, (), quantized(result, 0.05, 7))
+    y = graph.add(op, *operands, graph.constant(noise(outputs)), like=like)
+    graph.outputs = [graph.add(ops.OPS["relu"](), y, like=like) if relu else y]
+    return graph
+
+
+def conv(stride=1, padding=1, dilation=1, groups=1):
+    return ops.Conv((stride,) * 2, (padding,) * 2, (padding,) * 2, (dilation,) * 2, groups)
+
+
+def assert_near(got, want):
+    np.testing.assert_allclose(got[0], want[0], rtol=0, atol=1e-5 * np.abs(want[0][np.isfinite(want[0])]).max())
+
+
+SHAPES = [(1, 1, 1), (2, 7, 9), (3, 16, 15), (5, 17, 33), (7, 65, 49), (13, 31, 65), (6, 64, 64), (50, 130, 24)]
+
+
+def test_float_linear(isa):
+    for rows, depth, columns in SHAPES:
+        x = noise(rows, depth)
+        assert_near(*run(layer(ops.Linear(), x, noise(columns, depth), relu=rows > 5), x)[:2])
+
+
+@pytest.mark.parametrize(("dtype", "zero_point", "result"), [(I8, 0, I8), (U8, 131, U8), (I8, -5, None)])
+def test_integer_linear_is_exact(isa, dtype, zero_point, result):
+    for rows, depth, columns in SHAPES:
+        x = codes(dtype, rows, depth)
+        graph = layer(
+            ops.Linear(), x, codes(dtype, columns, depth), zero_point=zero_point, result=result, relu=rows > 5
+        )
+        got, want, kernels = run(graph, x)
+        assert kernels == ["qs8_gemm"]
+        np.testing.assert_array_equal(got[0], want[0])
+
+
+@pytest.mark.parametrize(("dynamic", "bits", "group"), [*itertools.product((True, False), (4, 8), (None, 8, 64))])
+def test_low_bit_weights(isa, dynamic, bits, group):
+    for (rows, depth, columns), zeros in zip(
+        [(1, 128, 17), (5, 64, 70), (2, 64 if group else 37, 8)], (0, 0, 3), strict=True
+    ):
+        graph, x, limit = Graph(), noise(rows, depth) + 0.5, 1 << bits - 1
+        shape = (columns, depth // (group or depth))
+        quant = Quantization(
+            random.uniform(0.5, 1, shape) / limit, random.integers(-zeros, zeros + 1, shape), -limit, limit - 1
+        )
+        weight = graph.constant(random.integers(-limit, limit, (columns, depth)), I8, quant)
+        source, bias = graph.input("x", TensorType(F32, x.shape)), graph.constant(noise(columns))
+        if dynamic:
+            parameters = graph.add_node(ops.ChooseQParams((1,), -128, 127, 1e-9), [source]).outputs
+            source = graph.add(ops.QuantizeDynamic(I8, -128, 127), source, *parameters)
+        graph.outputs = [
+            graph.add(ops.DynamicLinear(), source, weight, bias, *parameters)
+            if dynamic
+            else graph.add(ops.Linear(), source, weight, bias)
+        ]
+        assert_near(*run(graph, x)[:2])
+
+
+CONVS = {
+    "stem": (conv(2, 3), (2, 3, 13, 11), (9, 3, 7, 7), "gemm"),
+    "strided pointwise": (conv(2, 0), (1, 17, 7, 6), (18, 17, 1, 1), "gemm"),
+    "grouped dilated": (conv(1, 2, 2, 3), (1, 15, 6, 7), (21, 5, 3, 3), "gemm"),
+    "depthwise": (conv(groups=35), (2, 35, 9, 16), (35, 1, 3, 3), "depthwise"),
+    "strided depthwise": (conv(2, groups=17), (1, 17, 16, 15), (17, 1, 3, 3), "depthwise"),
+    "wide depthwise": (conv(1, 2, groups=16), (1, 16, 6, 8), (16, 1, 5, 5), "depthwise"),
+    "dilated depthwise": (conv(3, 0, 2, 5), (1, 5, 12, 9), (5, 1, 2, 3), "depthwise"),
+    "transposed": (ops.ConvTranspose((2, 3), (1, 0), (0, -1), (1, 2), 2), (1, 6, 4, 5), (6, 5, 3, 2), "gemm"),
+}
+
+
+@pytest.mark.parametrize("name", CONVS)
+def test_convolutions(isa, name):
+    op, x_shape, weight_shape, kernel = CONVS[name]
+    x = noise(*x_shape)
+    got, want, kernels = run(layer(op, x, noise(*weight_shape), relu=True), x)
+    assert any(kernel in called for called in kernels)
+    assert_near(got, want)
+    for dtype, zero_point, result in ((I8, 0, I8), (U8, 120, None)):
+        x = codes(dtype, *x_shape)
+        got, want, _ = run(layer(op, x, codes(dtype, *weight_shape), zero_point=zero_point, result=result), x)
+        np.testing.assert_array_equal(got[0], want[0])
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkeypatch):
+    monkeypatch.setattr("delegate_xnnpack_like.lowerings.winograd._cost", lambda isa, codes, size, *_: size != tile)
+    for dtype, result, padding in ((I8, I8, 1), (U8, None, 0)):
+        x = codes(dtype, 2, 36, 9, 7)
+        got, want, kernels = run(layer(conv(padding=padding), x, codes(I8, 19, 36, 3, 3), result=result, relu=True), x)
+        assert "qs8_winograd" in kernels
+        np.testing.assert_array_equal(got[0], want[0])
+    x = noise(1, 33, 10, 11)
+    x[0, 3, 4, 4], x[0, 32, 9, 0] = np.inf, np.nan
+    graph = layer(conv(), x, noise(19, 33, 3, 3))
+    got, want, kernels = run(graph, x)
+    assert "f32_winograd" in kernels
+    assert_near(got, want)
+    assert "f32_winograd" not in run(graph, x, winograd=False)[2]
+
+
+def test_sums_too_large_for_the_4x4_transform_stay_exact():
+    x, weight = np.full((1, 128, 16, 16), -128, I8), np.full((32, 128, 3, 3), 127, I8)
+    graph = layer(conv(), x, weight)
+    graph.inputs[0].type = TensorType(I8, x.shape, quantized(I8, 0.02, 127))
+    got, want, _ = run(graph, x)
+    np.testing.assert_array_equal(got[0], want[0])
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 19, 70), (3, 5, 8), (29, 67, 17), (7, 3, 33)])
+def test_attention(isa, queries, keys, width):
+    blind = random.random((2, 1, queries, keys)) < 0.7
+    blind[0, 0, 0] = False
+    for causal, masks in ((True, []), (False, [blind]), (False, [noise(keys)])):
+        inputs = [noise(2, 3, queries, width), noise(2, 3, keys, width), noise(2, 1, keys, width + 1), *masks]
+        graph = Graph()
+        graph.outputs = [
+            graph.add(ops.Attention(0.3, causal), *(graph.input("x", TensorType(x.dtype, x.shape)) for x in inputs))
+        ]
+        assert_near(*run(graph, *inputs)[:2])
+
+
+def test_an_index_out_of_range_is_an_error(isa):
+    graph = Graph()
+    graph.outputs = [
+        graph.add(ops.Take(), graph.constant(noise(5, 3)), graph.input("ids", TensorType(np.dtype("int64"), (2,))))
+    ]
+    for index in (5, -1, 1 << 62):
+        with pytest.raises(delegate_sdk.InputError, match=f"index {index} is out of range for an axis of size 5"):
+            run(graph, np.array([0, index]))
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    graph, x = Graph(), noise(1, 32, 30, 30)
+    y = graph.input("x", TensorType(F32, x.shape))
+    for op, shape in ((conv(), (64, 32, 3, 3)), (conv(groups=64), (64, 1, 3, 3)), (conv(padding=0), (200, 64, 1, 1))):
+        y = graph.add(op, y, graph.constant(noise(*shape) / 9), graph.constant(noise(shape[0])))
+    rows = graph.add(ops.Reshape((2, 300, 300)), y)
+    graph.outputs = [graph.add(ops.Attention(0.01, True), rows, rows, rows), ops.reduce(graph, "mean", y, (2, 3))]
+    alone = run(graph, x, threads=1)[0]
+    for threads in (2, 3, 7):
+        for got, want in zip(run(graph, x, threads=threads)[0], alone, strict=True):
+            np.testing.assert_array_equal(got, want)
+
+
+# Those above cover the matrix kernels; the kit's generated cases cover the rest.
+OTHERS = """add mul maximum lt where convert quantize dequantize sigmoid gelu tanh erf exp elu floor softmax layer_norm rms_norm
+    sum max max_pool avg_pool resize concat pad permute take put gather matmul choose_qparams""".split()
+
+
+def test_generated_cases(isa):
+    assert_conforms("xnnpack_like", OTHERS, cases=1)
