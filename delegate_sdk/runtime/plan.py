@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,8 @@ import numpy as np
 from delegate_sdk.errors import DelegateError, GraphError, InputError, PluginError
 from delegate_sdk.format.program import Step, Variant
 from delegate_sdk.hooks import Executable, Run, in_place_updates
-from delegate_sdk.ir import Array, DType, Value
-from delegate_sdk.ir.signature import Signature
+from delegate_sdk.ir import Array, TensorType, Value
+from delegate_sdk.ir.signature import Signature, Tree
 
 
 class LoadedStep:
@@ -42,16 +42,30 @@ class LoadedStep:
 
         return run_in_turn
 
+    def allocate(self, index: int, type_: TensorType) -> Any:
+        if self.executable.thread_safe:
+            return self.executable.allocate(index, type_)
+        with self._turns:
+            return self.executable.allocate(index, type_)
+
     def failure(self, doing: str, error: Exception) -> DelegateError:
         who = f"the plugin {self.step.backend}" if self.step.backend else "the reference runtime"
         return PluginError(f"{who} failed while {doing} the step that makes {self.step.outputs[0].name}: {error!r}")
+
+
+class _Output(NamedTuple):
+    slot: int
+    type: TensorType
+    shape: tuple[int, ...]
+    reused: int | None  # the slot that it updates in place
+    offered: bool  # whether the executable may allocate it
 
 
 class _Call(NamedTuple):
     loaded: LoadedStep
     run: Run
     inputs: list[int]
-    outputs: list[tuple[int, tuple[int, ...], DType, int | None]]  # slot, shape, dtype, the slot it updates in place
+    outputs: list[_Output]
     finished: list[int]
 
 
@@ -74,17 +88,25 @@ class Plan:
             value: index for index, step in enumerate(variant.steps) for value in (*step.outputs, *step.inputs)
         }
         kept = set(variant.outputs)
+        returned = zip(variant.outputs, _leaf_kinds(signature.result), strict=False)
+        only_returned = {value for value, kind in returned if kind == "tensor" and readers[value] == 1}
         in_place: set[Value] = set()
         self.calls: list[_Call] = []
         for index, loaded in enumerate(steps):
             step, outputs = loaded.step, []
             pairs = in_place_updates(step.graph) if previous and loaded.executable.updates_in_place else {}
+            allocates = type(loaded.executable).allocate is not Executable.allocate
             for position, value in enumerate(step.outputs):
                 target = step.inputs[pairs[position]] if position in pairs else None
                 reused = slots[target] if target and previous.get(value) is target and readers[target] == 1 else None
                 if reused is not None:
                     in_place.add(value)
-                outputs.append((slots[value], value.type.substitute(sizes).static_shape, value.dtype, reused))
+                type_ = value.type.substitute(sizes)
+                if min(type_.static_shape, default=0) < 0:
+                    raise InputError(f"the model cannot run with sizes {dict(sizes)}: {value.name} would be {type_}")
+                outputs.append(
+                    _Output(slots[value], type_, type_.static_shape, reused, allocates and value in only_returned)
+                )
             finished = [slots[v] for v in (*step.inputs, *step.outputs) if last_reader[v] == index and v not in kept]
             self.calls.append(_Call(loaded, loaded.plan(sizes), [slots[v] for v in step.inputs], outputs, finished))
         self.changes_state_early = bool(in_place)
@@ -104,11 +126,14 @@ class Plan:
         slots = self._blank.copy()
         slots[: len(inputs)] = inputs
         for loaded, run, operands, outputs, finished in self.calls:
-            results = []
-            for slot, shape, dtype, reused in outputs:
-                slots[slot] = array = np.empty(shape, dtype) if reused is None else slots[reused]
-                results.append(array)
+            results: list[Any] = []
             try:
+                for slot, type_, shape, reused, offered in outputs:
+                    array = loaded.allocate(len(results), type_) if offered else None
+                    if array is None:
+                        array = np.empty(shape, type_.dtype) if reused is None else slots[reused]
+                    slots[slot] = array
+                    results.append(array)
                 run([slots[slot] for slot in operands], results)
             except (DelegateError, MemoryError):
                 raise
@@ -117,3 +142,10 @@ class Plan:
             for slot in finished:
                 slots[slot] = None
         return [np.array(slots[slot], order="C") if copy else slots[slot] for slot, copy in self._results]
+
+
+def _leaf_kinds(tree: Tree) -> Iterator[str]:
+    if tree.kind in ("tensor", "number"):
+        yield tree.kind
+    for child in tree.children:
+        yield from _leaf_kinds(child)
