@@ -65,7 +65,7 @@ def read_calibration(exported: Any, paths: Sequence[str], note: Note) -> list[An
     parameters = list(exported.module_call_graph[0].signature.forward_arg_names or [])[: len(args)]
     parameters += [f"arg{index}" for index in range(len(parameters), len(args))]
     keyed, _ = pytree.tree_flatten_with_path(dict(zip(parameters, args, strict=True), **kwargs))
-    names = {index: ".".join(str(*vars(key).values()) for key in keys) for keys, index in keyed}
+    names = {index: ".".join(map(_spell, keys)) for keys, index in keyed}
     tensors = {index: node for index, (node, arg) in enumerate(inputs) if not isinstance(arg, ConstantArgument)}
     slots = [Slot(names[index], node.name, _type(node)) for index, node in tensors.items()]
     calls = []
@@ -83,6 +83,10 @@ def read_calibration(exported: Any, paths: Sequence[str], note: Note) -> list[An
                 leaves[index] = to_tensor(array) if isinstance(inputs[index][1], TensorArgument) else array.item()
             calls.append(pytree.tree_unflatten(leaves, structure))
     return calls
+
+
+def _spell(key: Any) -> str:
+    return str(next(getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field)))
 
 
 def _type(node: Any) -> TensorType:

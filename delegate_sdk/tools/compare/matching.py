@@ -43,13 +43,18 @@ def counterparts(ours: Flat, seen: dict[Value, Array], theirs: Flat) -> dict[Val
     return {value: want for value, want in expected.items() if _is_comparable(value)}
 
 
+def is_layer(node: Node) -> bool:
+    """Views are not. A concat is, since it gives the result of a layer that was split into chunks."""
+    return not node.op.moves or node.op.name == "concat"
+
+
 def _source_names(flat: Flat) -> set[str]:
     return {source.name for node in flat.graph.nodes for source in node.sources}
 
 
 def _layers(flat: Flat, shared: Collection[str]) -> dict[frozenset[str], Node]:
     """The last node that computes something for each set of sources; a big op may have become several."""
-    computing = (node for node in flat.graph.nodes if not node.op.moves and node.op.name not in _RECODES)
+    computing = (node for node in flat.graph.nodes if is_layer(node) and node.op.name not in _RECODES)
     layers = {frozenset(s.name for s in node.sources if s.name in shared): node for node in computing}
     return {key: node for key, node in layers.items() if key and node.op.name not in ("choose_qparams", "reinterpret")}
 

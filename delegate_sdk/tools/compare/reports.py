@@ -10,7 +10,7 @@ from delegate_sdk.ir.types import is_float
 from delegate_sdk.ops import Fused, interpreter
 from delegate_sdk.runtime.session import StepLoader
 from delegate_sdk.tools.compare.flat import Flat, run_node
-from delegate_sdk.tools.compare.matching import counterparts
+from delegate_sdk.tools.compare.matching import counterparts, is_layer
 from delegate_sdk.tools.compare.measures import error, real, within
 from delegate_sdk.tools.compare.tapping import Call, Observed
 from delegate_sdk.tools.explanation import label, source_line
@@ -112,7 +112,7 @@ def against_baseline(program: Program, call: Call, baseline: Call, min_snr_db: f
     layers, unmatched = [], 0
     for seen in call.steps:
         for value, node in _visible(seen):
-            if node and node.op.moves:
+            if node and not is_layer(node):
                 continue
             if flat.twins[value] not in expected:
                 unmatched += 1
