@@ -17,6 +17,7 @@ _PURE_TWINS = {
 _FRESH = {"conv1d", "conv2d", "conv3d", "convolution", "linear", "addmm", "batch_norm", "layer_norm", *_PURE_TWINS}
 # Their schemas hide that they update running statistics: (the statistics' position, the training flag's).
 _HIDDEN_WRITERS = dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm", "_batch_norm_impl_index"), (3, 5))
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
 def functional_twin(node: Any) -> Any:
@@ -54,6 +55,13 @@ def _needs_retracing(node: Any) -> bool:
     return node.target.namespace == "export" or (mutates(node) and functional_twin(node) is None)
 
 
+def _idle_dropouts(exported: Any) -> dict[Any, Any]:
+    """Outside training a dropout returns its very operand. Retracing would make it a copy, and lose later writes."""
+    nodes = [node for node in exported.graph.nodes if op_name(node) in _DROPOUTS]
+    active = {node.target for node in nodes if len(node.args) < 3 or (node.args[1] and node.args[2])}
+    return {node.target: lambda x, *_: torch.ops.aten.alias(x) for node in nodes if node.target not in active}
+
+
 def make_functional(exported: Any) -> Any:
     """A program with no mutation, autocast regions or tensor subclasses; composite ops stay whole."""
     subclassed = any(
@@ -65,7 +73,7 @@ def make_functional(exported: Any) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own use of its deprecated tree types
-            functional = exported.run_decompositions({})
+            functional = exported.run_decompositions(_idle_dropouts(exported))
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot remove the model's in-place operations: {error}") from error
     # A program that was loaded from a file holds its guards only as text, which retracing drops.

@@ -19,6 +19,8 @@ from delegate_sdk.ir.signature import Guard
 
 # Common ops whose result's shape has one formula at every size; not trying them saves most of the time.
 _REGULAR = {"linear", "addmm", "embedding", "layer_norm", "scaled_dot_product_attention", "transpose", "permute"}
+# Only their results for the backward pass, which nothing reads, change shape.
+_REGULAR |= {"embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"}
 
 
 def small_size_guards(program: Any, sizes: Sizes, graph: Graph) -> Iterator[Guard]:

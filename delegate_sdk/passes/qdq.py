@@ -121,6 +121,20 @@ def _is_usable(scales: Array) -> bool:
     return bool(np.isfinite(scales).all() and (scales > 0).all())
 
 
+@rule("convert")
+def drop_zero_point_casts(graph: Graph, node: Node) -> Replacement:
+    """convert(convert(z)) -> z, for a chosen zero point, whose range fits the narrow dtype in between."""
+    narrowing = node.inputs[0].made_by("convert")
+    if narrowing is None or narrowing.output.dtype.kind not in "iu" or narrowing.inputs[0].type != node.output.type:
+        return None
+    zero_point = narrowing.inputs[0]
+    source = view.inputs[0] if (view := zero_point.made_by("reshape")) else zero_point
+    chooser, limits = source.producer, np.iinfo(narrowing.output.dtype)
+    if chooser is None or not isinstance(chooser.op, ops.ChooseQParams) or source is not chooser.outputs[1]:
+        return None
+    return zero_point if limits.min <= chooser.op.qmin and chooser.op.qmax <= limits.max else None
+
+
 @rule("take")
 def fold_table(graph: Graph, node: Node) -> Replacement:
     """take(dq(table), i) -> take(table, i), which dequantizes only the rows that it reads."""
@@ -159,4 +173,11 @@ def settle_edges(graph: Graph) -> None:
     graph.outputs = [node.inputs[0] if (node := v.made_by("reinterpret")) else v for v in graph.outputs]
 
 
-QDQ_RULES = (merge_reinterprets, fold_weighted_operands, fold_column_scales, fold_table, fold_quantize)
+QDQ_RULES = (
+    merge_reinterprets,
+    fold_weighted_operands,
+    fold_column_scales,
+    drop_zero_point_casts,
+    fold_table,
+    fold_quantize,
+)

@@ -77,7 +77,7 @@ def _leaves(draft: Draft, call: Any, label: str) -> list[Any]:
             "give each call as a tuple of arguments, a dict of keywords, or an (args, kwargs) pair"
         )
     nested = tuple(given[name] for name in names[:count]), {name: given[name] for name in keywords}
-    inputs = [node for node in source.graph.nodes if node.op == "placeholder" and not draft.inputs[node.name].target]
+    inputs = [node for node in draft.placeholders if not draft.inputs[node.name].target]
     try:
         leaves = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in tree_flatten_spec(nested, spec)]
         paths = [((pytree.SequenceKey(0), pytree.SequenceKey(i)), leaf) for i, leaf in enumerate(leaves)]

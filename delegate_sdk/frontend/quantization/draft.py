@@ -30,7 +30,7 @@ class Draft:
         for node, twin in [(node, functional_twin(node)) for node in self.graph.nodes if mutates(node)]:
             node.target = twin
         signature = copy.deepcopy(source.graph_signature)
-        # By placeholder name, as PT2E copies the nodes.
+        # By placeholder name, as PT2E copies the nodes. Copying has just renamed any, like `input`, that it would.
         self.inputs = {node.name: spec for node, spec in zip(self.placeholders, signature.input_specs, strict=True)}
         self.outputs = signature.output_specs
         self.tensors = {**source.state_dict, **source.constants}
@@ -114,11 +114,13 @@ class Draft:
         for node in self.placeholders:
             if not node.users and self.constant(node) is not None:
                 graph.erase_node(node)
+        inputs = [self.inputs[node.name] for node in self.placeholders]
+        for node, spec in zip(self.placeholders, inputs, strict=True):
+            node.name = spec.arg.name
         for spec, result in zip(self.outputs, graph.output_node().args[0], strict=True):
             if isinstance(result, torch.fx.Node):
                 spec.arg = copy.copy(spec.arg)
                 spec.arg.name = result.name
-        inputs = [self.inputs[node.name] for node in self.placeholders]
         kept = {spec.target: self.tensors[spec.target] for spec in inputs if spec.target}
         self.module.recompile()
         program = torch.export.ExportedProgram(

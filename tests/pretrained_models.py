@@ -1,0 +1,103 @@
+"""Checks five pretrained Hugging Face models against PyTorch, in float32. They are downloaded on first use."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.export import Dim
+
+import delegate_sdk
+from delegate_sdk.frontend.quantization.registration import register_ops
+
+LIMIT = 1e-4  # of each output's range
+
+
+def images(batch):
+    return {"pixel_values": torch.randn(batch, 3, 224, 224)}
+
+
+def sentences(batch, length):
+    lengths = torch.linspace(length, length // 2, batch)[:, None]
+    return {
+        "input_ids": torch.randint(100, 30000, (batch, length)),
+        "attention_mask": (torch.arange(length) < lengths).long(),
+    }
+
+
+def recipes():
+    """By name: how to load the model, the keywords of each call, and the dynamic axes of every input."""
+    import transformers as hf
+
+    def auto(kind, name, **config):
+        return lambda: getattr(hf, kind).from_pretrained(name, **config)
+
+    text = {0: Dim("batch", min=1, max=16), 1: Dim("length", min=2, max=256)}
+    return {
+        "resnet50": (auto("AutoModelForImageClassification", "microsoft/resnet-50"), [images(1)], None),
+        "minilm": (
+            auto("AutoModel", "sentence-transformers/all-MiniLM-L6-v2", use_cache=False),
+            [sentences(2, 24), sentences(5, 41), sentences(1, 7)],
+            text,
+        ),
+        "distilgpt2": (
+            auto("AutoModelForCausalLM", "distilbert/distilgpt2", use_cache=False),
+            [sentences(2, 12), sentences(1, 29)],
+            text,
+        ),
+        "dinov2_small": (auto("AutoModel", "facebook/dinov2-small"), [images(1)], None),
+        "whisper_tiny_encoder": (
+            lambda: auto("AutoModel", "openai/whisper-tiny")().encoder,
+            [{"input_features": torch.randn(1, 80, 3000)}],
+            None,
+        ),
+    }
+
+
+def worst_error(got, want):
+    assert list(got) == list(want), f"the outputs are {list(got)}, not {list(want)}"
+    errors = []
+    for ours, theirs in zip(got.values(), (tensor.numpy() for tensor in want.values()), strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        errors.append(np.abs(ours - theirs).max() / np.ptp(theirs))
+    return np.max(errors)
+
+
+def check(name, load, calls, axes, backends, path):
+    model = load().eval()
+    exported = torch.export.export(model, (), calls[0], dynamic_shapes=axes and dict.fromkeys(calls[0], axes))
+    program = delegate_sdk.lower(exported, backends)
+    program.save(path)
+    steps = program.describe()["steps"]
+    on_host = sum(len(step["ops"]) for step in steps if step["backend"] is None)
+    right = True
+    with delegate_sdk.load(path) as session, torch.no_grad():
+        for call in calls:
+            error, shape = worst_error(session.run(**call), model(**call)), list(next(iter(call.values())).shape)
+            verdict = "right" if error <= LIMIT else "WRONG"
+            print(f"{verdict}  {name} {shape}: off by {error:.1e}; steps {len(steps)}, host ops {on_host}", flush=True)
+            right &= verdict == "right"
+    return right
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
+    parser.add_argument("--backend", default="xnnpack_like", metavar="NAME|none")
+    options = parser.parse_args()
+    register_ops()  # quietly, before transformers imports torchao
+    torch.manual_seed(0)
+    known, backends = recipes(), [] if options.backend == "none" else [options.backend]
+    if unknown := set(options.names) - known.keys():
+        parser.error(f"no such model: {', '.join(unknown)}; there are {', '.join(known)}")
+    with tempfile.TemporaryDirectory() as folder:
+        verdicts = [
+            check(name, *known[name], backends, Path(folder) / f"{name}.dlg") for name in options.names or known
+        ]
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
