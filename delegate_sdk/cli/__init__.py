@@ -13,12 +13,13 @@ import math
 import os
 import pkgutil
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import delegate_sdk
 from delegate_sdk.cli import commands
-from delegate_sdk.cli.text import printable
+from delegate_sdk.cli.text import note, printable
 from delegate_sdk.errors import DelegateError
 
 
@@ -82,7 +83,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
         # What a plugin prints must not spoil the JSON.
-        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **how: note(str(message))
             report: Report = arguments.run(arguments)
         print(json.dumps(_strict(report.data), indent=2) if arguments.json else printable(report.text), flush=True)
     except DelegateError as error:

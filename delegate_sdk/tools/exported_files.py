@@ -30,8 +30,9 @@ def read_exported(path: str) -> Any:
     with contextlib.suppress(ImportError):  # torch then says what is missing
         if b"quantized_decomposed" in graphs:
             importlib.import_module("torch.ao.quantization.fx._decomposed")
-        if b"torchao" in graphs:
+        if b"torchao" in graphs or b"transformers." in graphs:  # transformers imports torchao, noisily
             register_ops()
+    with contextlib.suppress(ImportError):
         for module in set(re.findall(rb"(transformers(?:\.\w+)+)\.[A-Z]\w+Output\w*", graphs)):
             importlib.import_module(module.decode())
     logging.disable(logging.WARNING)  # torch logs tracebacks of errors that it goes on to raise

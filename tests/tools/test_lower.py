@@ -51,6 +51,8 @@ def test_methods_buckets_state_and_mutated_inputs(delegate):
         3
     ]
     assert delegate("compare", "count.dlg", "x.npy", "--method", "count").status == 0
+    np.save("two.npy", np.float32([1, 2]))
+    assert delegate("run", "count.dlg", "two.npy", "--method", "negate").err.startswith("note: the sizes")
     assert delegate("inspect", "count.dlg", "--html", "page.html").status == 0
     delegate("run", "count.dlg", "x.npy").refused("count, negate", "--method")
 

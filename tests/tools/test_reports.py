@@ -103,6 +103,19 @@ def test_layers_are_matched_across_layouts_even_when_all_sizes_are_equal(delegat
     assert [(layer["node"], layer["wrong"]) for layer in report["layers"]] == [("pool", False)]
 
 
+def test_a_layer_split_into_chunks_is_compared_where_they_join(delegate, save, x):
+    for path, cuts in (("whole.dlg", [(0, 2)]), ("split.dlg", [(0, 1), (1, 2)])):
+        graph = Graph()
+        rows = graph.input("x", TensorType(x.dtype, x.shape))
+        with graph.deriving("act", [Source("act")]):
+            parts = [graph.add(ops.Take(0), rows, graph.constant(np.arange(*cut))) for cut in cuts]
+            parts = [graph.add(ops.OPS["tanh"](), part) for part in parts]
+            graph.outputs = [graph.add(ops.Concat(0), *parts)] if parts[1:] else parts
+        save(graph, path, backends=[])
+    report = delegate("compare", "split.dlg", "x.npy", "--against", "whole.dlg", "--json").data
+    assert [(layer["op"], layer["max_error"]) for layer in report["layers"]] == [("concat", 0)]
+
+
 def test_compare_refuses_another_model(delegate, save, mlp, x):
     save(mlp())
     save(mlp(3), "other.dlg")

@@ -102,6 +102,8 @@ def test_inference_works_with_gradients_on_and_backward_is_refused():
         torch.testing.assert_close(result, net(x))
         with pytest.raises(delegate_sdk.UnsupportedError, match="inference"):
             result.sum().backward()
+        with pytest.raises(Exception, match="no_grad"):
+            compiled(lambda y: y.mul_(2))(result)
 
 
 @pytest.mark.parametrize(

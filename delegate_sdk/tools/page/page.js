@@ -113,9 +113,10 @@ function drawRows() {
   for (const node of view.nodes) {
     if (rows.length < node.row) rows.push(band(view.steps[node.step]));
     const work = element("div", "work");
+    work.title = operations(node.work);
     work.style.width = `${(100 * node.work) / most}%`;
     const remark = node.runsOn === "host" && node.reasons.length
-      ? element("span", "why", node.reasons.map((declined) => declined.reason).join("; "))
+      ? element("span", "why", [...new Set(node.reasons.map((declined) => declined.reason))].join("; "))
       : element("span", "faint", node.returns.length ? `\u2192 ${node.returns.join(", ")}` : node.lines[0] ?? "");
     const type = element("span", "code faint", node.results.map((result) => result.type).join(", "));
     node.element = tinted(element("div", "row", pill(node), element("span", "code", node.name), type, work, remark), node.colour);
@@ -227,8 +228,8 @@ function show(index) {
   drawRows();
   drawSummary();
   fill("details", []);
-  select(view.nodes.find((node) => node.runsOn === "host") ?? view.nodes[0]);
   scroller.scrollTop = 0;
+  select(view.nodes.find((node) => node.runsOn === "host") ?? view.nodes[0]);
   find(search.value);
 }
 

@@ -30,8 +30,12 @@ def backend(
         module.graph.erase_node(node)
     module.recompile()
 
+    recording = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
+
     def compile_graph(graph: Any, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
         known = torch._guards.TracingContext.get().fw_metadata
+        if recording and known.mutated_inp_runtime_indices:  # autograd would never hear of the change
+            raise UnsupportedError("the model changes an input or a buffer in place; call it under torch.no_grad()")
         weights = set(known.static_input_indices) - set(known.mutated_inp_runtime_indices)
         return Compiled(graph, weights, settings)
 
