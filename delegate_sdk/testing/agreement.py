@@ -7,22 +7,22 @@ when each inner value is off by that tolerance.
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from delegate_sdk.hooks import Tolerance
 from delegate_sdk.ir import Array, Graph, Node, Value
 from delegate_sdk.ir.op import Kernel
-from delegate_sdk.ir.types import FLOAT64, is_float
+from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT64, is_float
 from delegate_sdk.ops import interpreter
 
 _SAMPLES = 8
+_EPSILON = {FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}
 
 
 def _allowance(value: Value, want: Array, tolerance: Tolerance) -> Any:
     if is_float(value.dtype):
         # Two float32 results that agree can still round to neighbouring 16-bit floats.
-        rounding = tolerance.steps * float(ml_dtypes.finfo(value.dtype).eps) if value.dtype.itemsize == 2 else 0
+        rounding = tolerance.steps * _EPSILON.get(value.dtype, 0)
         return tolerance.atol + (tolerance.rtol + rounding) * np.abs(np.where(np.isfinite(want), want, 0))
     return tolerance.steps if value.quant or value.made_by("quantize_dynamic", "choose_qparams") else 0
 
@@ -82,7 +82,7 @@ class Expectation:
                 return lambda *arrays: [nudge(v, r, sample) for v, r in zip(node.outputs, kernel(*arrays), strict=True)]
 
             moved = np.asarray(interpreter(self._graph, kernel_for)(*self._inputs)[index], FLOAT64)
-            return np.nan_to_num(np.abs(moved - want), posinf=0)
+            return np.asarray(np.nan_to_num(np.abs(moved - want), posinf=0))
 
         drift = np.max([deviation(sample) for sample in range(_SAMPLES)], 0)
         # Where elements mix, a few samples cannot find each one's worst case; the tensor's worst stands in.

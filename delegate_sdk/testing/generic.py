@@ -57,7 +57,8 @@ def guess(s: Sketch, definition: type[Op]) -> Value:
     shape = s.shape((1, 2, 2, 3, 3, 4, 4, 0) if definition.elementwise else (1, 2, 3, 4))
     op = attributes(s, definition, shape)
     s.allow_extremes(large=definition.elementwise)
-    domains = (*_DOMAINS.get(op.name, ()), *("any",) * count)
+    domains: list[Domain] = ["any"] * count
+    domains[:0] = _DOMAINS.get(op.name, ())
     if definition.elementwise:
         whole = s.pick(range(count))
         operands = [

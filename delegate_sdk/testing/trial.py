@@ -50,8 +50,8 @@ class Trial:
             program = program or self.lower(graph)
             with np.errstate(all="ignore"):  # NaN is among the inputs on purpose
                 return next(self._problems(graph.copy(), calls, program), None) if is_delegated(program) else None
-        except DelegateError as error:
-            return str(error)
+        except Exception as error:  # a backend's shortcut runs with nothing of the core's around it
+            return str(error) if isinstance(error, DelegateError) else f"{type(error).__name__}: {error}"
 
     def _problems(self, graph: Graph, calls: Calls, program: Program) -> Iterator[str]:
         simplify(graph)

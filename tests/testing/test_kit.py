@@ -1,5 +1,9 @@
 """The conformance kit passes a sound backend, and catches and shrinks planted faults."""
 
+import runpy
+import types
+from pathlib import Path
+
 import numpy as np
 import pytest
 from fake_backends import F32, backend, graph_of
@@ -164,6 +168,12 @@ def test_the_table_says_what_is_taken_and_why_not():
     table = assert_conforms(backend(partition=partition), ["tanh", "exp"], cases=2).table()
     assert "| `tanh` | float32, static int8" in table and "in float" in table
     assert "float32 tanh \\| nothing else |" in table and "Not taken: `exp`." in table
+
+
+def test_the_example_backend_conforms(monkeypatch):
+    narrowed(monkeypatch, "float32")
+    example = types.SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "examples/tiny_backend.py"))
+    assert assert_conforms(example, ["linear", "relu"], cases=2).ran >= 10
 
 
 def test_taking_nothing_is_not_a_pass():
