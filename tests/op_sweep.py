@@ -25,15 +25,32 @@ TOLERANCES = {
 }
 # Their elements are undefined, so only shapes and dtypes are compared.
 UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-# Their vectors are defined up to sign, so magnitudes are compared.
-UP_TO_SIGN = {"svd", "linalg.svd", "linalg.eigh"}
+# The results that hold singular vectors or eigenvectors.
+BASES = {"svd": (0, 2), "linalg.svd": (0, 2), "linalg.eigh": (1,)}
+# Of equal elements, they may give any one's index.
+TIED = {"topk", "kthvalue", "median", "nanmedian", "mode"}
 COUNTED = ("right", "refused", "wrong")
+
+
+def invariants(basis, rank):
+    """The first `rank` columns are defined up to sign; of any others, only that they complete an orthonormal basis."""
+    return np.append(np.abs(basis[..., :rank]), basis.mT @ basis)
+
+
+def points_at(indices, values, x):
+    for axis in range(x.ndim):
+        chosen = indices if indices.ndim == x.ndim else np.expand_dims(indices, axis)
+        with contextlib.suppress(IndexError, ValueError):
+            found = np.take_along_axis(x, chosen, axis).reshape(values.shape)
+            if np.array_equal(found, values) and np.diff(np.sort(chosen, axis), axis=axis).all():
+                return True
+    return False
 
 
 def compare(name, got, want, inputs):
     ours, theirs = pytree.tree_leaves(got), pytree.tree_leaves(want)
     assert len(ours) == len(theirs), "the numbers of results differ"
-    for mine, expected in zip(ours, theirs, strict=True):
+    for position, (mine, expected) in enumerate(zip(ours, theirs, strict=True)):
         if not torch.is_tensor(expected):
             assert mine == expected, f"{mine} is not {expected}"
             continue
@@ -44,10 +61,16 @@ def compare(name, got, want, inputs):
         assert (mine.dtype, mine.shape) == (expected.dtype, expected.shape), f"{mine.dtype}{mine.shape} is the type"
         if name in UNINITIALIZED:
             continue
+        if name in TIED and position == 1 and not np.array_equal(mine, expected):
+            assert points_at(mine, ours[0], to_numpy(inputs[0])), "the indices do not point at the values"
+            continue
         if tolerance is None:
             np.testing.assert_array_equal(mine, expected)
             continue
-        pair = [(np.abs(x) if name in UP_TO_SIGN else x).astype(np.float64) for x in (mine, expected)]
+        pair = [x.astype(np.float64) for x in (mine, expected)]
+        if position in BASES.get(name, ()) and mine.size:
+            rank, in_rows = min(inputs[0].shape[-2:]), (name, position) == ("linalg.svd", 2)
+            pair = [invariants(x.mT if in_rows else x, rank) for x in pair]
         np.testing.assert_allclose(*pair, *tolerance)
 
 

@@ -61,19 +61,16 @@ def _decompositions() -> dict[Any, Any]:
     return {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
 
 
-def _linear_cross_entropy(
-    x: Any, weight: Any, target: Any, bias: Any, class_weights: Any, reduction: str, ignored: int, smoothing: float
-) -> Any:
+def _linear_cross_entropy(x: Any, weight: Any, target: Any, bias: Any, class_weights: Any, *options: Any) -> Any:
+    reduction, ignored, smoothing = options[:3] if isinstance(options[0], str) else ("none", options[0], 0.0)
     logits = torch.nn.functional.linear(x, weight, bias)
     return torch.nn.functional.cross_entropy(logits, target, class_weights, None, ignored, None, reduction, smoothing)
 
 
 # PyTorch's own custom ops, which it does not decompose. Their last arguments and results serve only training.
 _OURS: dict[str, Any] = {
-    "torch_nn::_linear_cross_entropy_batch_chunked": lambda *args: _linear_cross_entropy(*args[:8]),
-    "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction": lambda *args: _linear_cross_entropy(
-        *args[:5], "none", args[5], 0.0
-    ),
+    "torch_nn::_linear_cross_entropy_batch_chunked": _linear_cross_entropy,
+    "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction": _linear_cross_entropy,
 }
 
 

@@ -160,7 +160,7 @@ class Scatter(Op):
         return x.with_dtype(common_dtype(x, values))
 
     def evaluate(self, x: Array, indices: Array, values: Array) -> Any:
-        axes = list(np.indices(indices.shape, sparse=True))
+        axes: list[Array] = list(np.indices(indices.shape, sparse=True))
         axes[self.axis] = checked(indices, x.shape[self.axis])
         where, result = _leading(x, tuple(axes)), np.array(x)
         if self.combine == "last":

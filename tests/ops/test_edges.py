@@ -62,6 +62,11 @@ def test_assignment_under_a_mask():
     check(module(forward), torch.randn(2, 5, 3), torch.randn(3))
 
 
+def test_narrow_operands_are_promoted_before_the_work():
+    net = module(lambda m, x: (x.cumprod(0), x.cumsum(0), x.prod(), special.i1(x > 100), (x > 0).sum(dtype=torch.bool)))
+    check(net, torch.tensor([200, 100, 3], dtype=torch.uint8))
+
+
 def test_a_singular_matrix_is_an_input_error():
     session = reload(check(module(lambda m, x: torch.linalg.inv(x)), torch.eye(2)))
     with pytest.raises(InputError, match="Singular"):

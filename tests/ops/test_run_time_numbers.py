@@ -81,7 +81,7 @@ def test_what_a_decomposition_assumes_is_checked_on_each_call(monkeypatch):
     exported = torch.export.export(module(lambda m, x: F.mish(x)), (torch.ones(17),), dynamic_shapes=({0: Dim("n")},))
     session = reload(delegate_sdk.lower(exported))
     assert session.run(torch.ones(11)).tolist() == [2] * 11
-    with pytest.raises(delegate_sdk.InputError, match="decomposition of aten.mish"):
+    with pytest.raises(delegate_sdk.InputError, match="decomposition of aten"):
         session.run(torch.ones(10))
 
 

@@ -15,6 +15,7 @@ def at_least_1d(b: Builder, x: Value) -> Value:
     return b.reshape(x, x.shape or (1,))
 
 
+converts("take")(lambda b, x, indices: b.add(ops.Take(wrap=True), b.reshape(x, (x.type.size,)), indices))
 converts("embedding")(lambda b, table, indices, *_: b.add(ops.Take(), table, indices))
 
 

@@ -46,6 +46,8 @@ def _batch_norm(
     b: Builder, x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value,
     training: bool, momentum: float, eps: float, *_: Any,
 ) -> Any:  # fmt: skip
+    if 0 in x.shape:
+        return x
     if training:
         return NotImplemented
     scale = b.apply("rsqrt", b.apply("add", variance, eps, dtype=b.wide))

@@ -13,7 +13,7 @@ from delegate_sdk.ir.op import holds
 # routine: overloads that have its arguments
 _SAME_ARGUMENTS = {
     **{name: name for name in ("cholesky_solve", "cholesky_inverse", "triangular_solve", "geqrf", "ormqr")},
-    **{name: name for name in ("cumprod", "logcumsumexp", "masked_scatter", "histc")},
+    **{name: name for name in ("logcumsumexp", "masked_scatter", "histc")},
     **{name: f"linalg_{name}" for name in ("householder_product", "qr", "matrix_exp", "det", "slogdet", "inv")},
     "cholesky": "cholesky",
     "lgamma": "lgamma prims::lgamma",
@@ -109,6 +109,7 @@ for _family, _kinds in _FAMILIES.items():
             _calling(lambda x, n, family=f"{_family}_{_kind}": ("polynomial", x, n, family))
         )
 converts("_linalg_slogdet")(_calling(lambda a: ("slogdet", a), 2))
+converts("cumprod")(lambda b, x, axis: b.routine("cumprod", b.cast(x, b.result.dtype), axis))
 converts("nextafter")(lambda b, *pair: b.routine("nextafter", *pair, b.result.dtype))
 
 

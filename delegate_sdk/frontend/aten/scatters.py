@@ -26,7 +26,7 @@ def _scatter(
     return b.reshape(b.add(op, at_least_1d(b, x), indices, b.expand(values, indices.shape)), x.shape)
 
 
-converts("scatter_add")(lambda b, *args: _scatter(b, *args, reduce="sum"))
+converts("scatter_add")(lambda b, x, axis, indices, source: _scatter(b, x, axis, indices, source, "sum"))
 
 
 @converts("index_reduce")

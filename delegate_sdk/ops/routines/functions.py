@@ -118,7 +118,7 @@ def bessel_i(x: Array, order: int, scaled: bool) -> Any:
     for k in range(1, 20):
         term = term * ((2 * k - 1) ** 2 - 4 * order) / (8 * k * a)
         far = far + term
-    result = np.where(a < 25, near * np.exp(-a), far) * np.sign(x) ** order
+    result = np.where(a < 25, near * np.exp(-a), far) * np.sign(_wide(x)) ** order
     return result if scaled else result * np.exp(a)
 
 

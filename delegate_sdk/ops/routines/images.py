@@ -62,7 +62,7 @@ def _confined(position: Array, n: int, padding: str, align_corners: bool) -> Any
 
 
 def grid_sample(x: Array, grid: Array, mode: str, padding: str, align_corners: bool) -> Any:
-    axes = []
+    axes: list[list[tuple[Any, Any]]] = []
     for n, g in zip(x.shape[2:], np.moveaxis(grid, -1, 0)[::-1], strict=True):
         position = (g + 1) * ((n - 1) / 2) if align_corners else (g + 1) * (n / 2) - 0.5
         position = position if mode == "cubic" else _confined(position, n, padding, align_corners)

@@ -92,9 +92,7 @@ _CELLS: dict[str, Any] = {
 }
 
 
-def recurrent(
-    cell: str, x: Array, states: tuple[Array, ...], weights: tuple[Array, ...], biased: bool, directions: int
-) -> Any:
+def recurrent(cell: str, x: Array, states: tuple[Array, ...], weights: Any, biased: bool, directions: int) -> Any:
     """Stacked layers over x[time, batch, features]. Gives the last layer's outputs, then the final states."""
     count, finals = len(weights) // len(states[0]), []
     for layer in range(0, len(states[0]), directions):
@@ -105,7 +103,7 @@ def recurrent(
             state, outputs, order = [s[index] for s in states], [], 1 if index == layer else -1
             for given in (x @ w_input.T + b_input)[::order]:
                 h, *others = _CELLS[cell](given, state[0] @ w_state.T + b_state, *state)
-                state = [h @ np.transpose(projection[0]) if projection else h, *others]
+                state = [h @ projection[0].T if projection else h, *others]
                 outputs.append(state[0])
             halves.append(np.stack(outputs[::order]))
             finals.append(state)
