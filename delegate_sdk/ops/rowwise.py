@@ -122,7 +122,7 @@ class DequantizeRowwise(_Rowwise):
     def evaluate(self, packed: Array) -> Array:
         layout = self.layout
         stored, trailer = np.split(packed, [packed.shape[-1] - layout.trailer_bytes], -1)
-        codes = stored[..., None] >> np.arange(0, 8, self.bits, UINT8) & (2**self.bits - 1)
+        codes = stored[..., None] >> np.arange(0, 8, self.bits, dtype=UINT8) & (2**self.bits - 1)
         codes = codes.reshape(*stored.shape[:-1], math.prod(codes.shape[-2:]))
         with np.errstate(all="ignore"):
             scale, bias = np.split(np.array(trailer, order="C").view(layout.trailer).astype(FLOAT32), 2, -1)

@@ -105,7 +105,9 @@ def _to_n_bits(b: Builder, x: Value, bits: int) -> Value:
 def _from_8_bits(b: Builder, packed: Value, dtype: int = 0, trailer_last: bool = True, wide: bool = True) -> Value:
     if not trailer_last:
         raise Refusal(_TRAILER_FIRST)
-    return _unpack(Layout.of(8, "float32" if wide else "float16"), b, packed)
+    if not wide:
+        raise Refusal("quant_padding_float_type=False is a padded CUDA layout; use the N-bit op with 8 bits")
+    return _unpack(Layout.of(8), b, packed)
 
 
 @converts(*(f"fbgemm::FusedNBitRowwiseQuantizedSBHalfTo{target}" for target in _SOURCES))

@@ -1,5 +1,6 @@
 """Calls the C codec, on C-contiguous arrays."""
 
+import functools
 import math
 import os
 
@@ -12,6 +13,7 @@ ISA_VARIABLE = "DELEGATE_CUDA_DQ_ISA"
 ISAS = _native.isas()
 
 
+@functools.cache
 def _isa() -> int:
     name = os.environ.get(ISA_VARIABLE) or ISAS[0]
     if name not in ISAS:

@@ -16,6 +16,9 @@ from delegate_sdk import GraphError, InputError
 from delegate_sdk.ir import Array, DType
 from delegate_sdk.ops import rowwise
 
+_INTEGERS = (int, np.integer)
+_BY_NAME = {dtype.name: dtype for dtype in ELEMENTS}
+
 
 def quantize_rowwise(x: Any, bits: int = 8, *, trailer: str | None = None) -> Array:
     """Packs each row (the last axis) of a float32, float16 or bfloat16 array or CPU tensor as FBGEMM does.
@@ -79,7 +82,7 @@ def _rows(value: Any, name: str) -> Array:
 
 def _format(bits: int, trailer: str | None, length: int, packing: bool) -> tuple[int, int]:
     """The layout's number, and the length of a row once it is converted."""
-    if not isinstance(bits, int | np.integer) or not isinstance(trailer, str | None):
+    if not isinstance(bits, _INTEGERS) or not (trailer is None or isinstance(trailer, str)):
         raise InputError(f"bits must be 8, 4 or 2 and trailer 'float32' or 'float16', not {bits!r} and {trailer!r}")
     return _checked_format(bits, trailer, length, packing)
 
@@ -96,6 +99,8 @@ def _checked_format(bits: int, trailer: str | None, length: int, packing: bool) 
 
 
 def _element(dtype: Any) -> DType:
+    if isinstance(dtype, str) and dtype in _BY_NAME:
+        return _BY_NAME[dtype]
     try:
         found = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
     except (TypeError, ValueError):

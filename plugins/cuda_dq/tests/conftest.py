@@ -13,6 +13,7 @@ REAL_GPU = bool(os.environ.get("DELEGATE_REAL_GPU"))  # `make gpu-check` sets it
 @pytest.fixture(autouse=True)
 def devices(monkeypatch):
     monkeypatch.setattr(choice, "_devices", fresh := choice._Devices())
+    cpu._isa.cache_clear()
     yield
     for opened in fresh.opened.values():
         opened.close()

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from delegate_cuda_dq import CudaError, DeviceArray, transfer
+from delegate_cuda_dq import DeviceArray, transfer
 from delegate_cuda_dq.gpu import pipeline
 
-from delegate_sdk import FormatError, ops
+from delegate_sdk import DelegateError, FormatError, ops
 from delegate_sdk.ir import Graph, Quantization, TensorType, symbol
 from delegate_sdk.ops.rowwise import DequantizeRowwise, QuantizeRowwise
 
@@ -124,5 +124,5 @@ def test_a_damaged_payload_is_refused_or_harmless():
 def test_loading_without_a_gpu(no_bindings, tmp_path):
     program, inputs = three_tensors()
     assert_matches(*sessions(program, tmp_path, outputs="device"), *inputs)
-    with pytest.raises(CudaError, match="cuda-bindings is missing"):
+    with pytest.raises(DelegateError, match="cuda-bindings is missing"):
         sessions(program, tmp_path, device="cuda")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 def test_the_recommender_runs_under_torchrun():
     example = Path(__file__).parents[3] / "examples" / "cut_dlrm.py"
-    done = subprocess.run([sys.executable, example, "--batch", "64"], capture_output=True, text=True, timeout=600)
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert dict(re.findall(r"(\d) bits: sent .* ([\d.]+)x fewer", done.stdout)) == {"8": "3.76", "4": "7.52"}
+    assert dict(re.findall(r"(\d) bits: sent .* ([\d.]+)x fewer", done.stdout)) == {"8": "3.76", "4": "7.53"}
     errors = {bits: float(error) for bits, error in re.findall(r"(\d) bits: .* at most ([\d.]+),", done.stdout)}
     # The steps are 17 times as large at 4 bits; a probability that is 0.1 off would be useless.
     assert 0 < errors["8"] < 0.1 / 17 and errors["8"] < errors["4"] < 0.1

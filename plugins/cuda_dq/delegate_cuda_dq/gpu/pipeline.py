@@ -33,7 +33,7 @@ class Stage:
             self.decoded = driver.call("cuEventCreate", EVENT_DISABLE_TIMING)
             owned.callback(driver.release, "cuEventDestroy", self.decoded)
             self.close = owned.pop_all().close
-        self.memory = np.frombuffer((ctypes.c_ubyte * nbytes).from_address(self.host), np.uint8)
+        self.memory = np.ctypeslib.as_array((ctypes.c_ubyte * nbytes).from_address(self.host))
 
 
 class Gpu:
