@@ -147,11 +147,11 @@ def constant(data: Any, dtype: Any = None) -> View:
     """A view of `data`, which is copied only if it has gaps; broadcast axes stay broadcast."""
     array = np.asarray(data, dtype)
     compact = array[(*(slice(None, None if step else 1) for step in array.strides), ...)]
-    compact = np.require(compact, requirements="CA")
+    compact = np.require(compact, requirements=["C", "A"])
     view = View(Buffer(compact.nbytes, compact), array.dtype, compact.shape, dense_strides(compact.shape))
     return view if compact.shape == array.shape else view.broadcast(array.shape)
 
 
 def table(data: Any, dtype: Any = None) -> View:
     """A dense view of `data`."""
-    return constant(np.require(data, dtype, "CA"))
+    return constant(np.require(data, dtype, ["C", "A"]))

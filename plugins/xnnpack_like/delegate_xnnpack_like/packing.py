@@ -15,7 +15,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, raw, start)
 
 
 def panels(lanes: Array, width: int) -> Array:
@@ -125,7 +125,7 @@ def pack_groups(codes: Array, quant: Quantization, isa: Isa, with_sums: bool) ->
         sums = parts.codes.reshape(*parts.scale.shape, parts.group).sum(-1, np.int32)
         zeros = 1 << parts.bits - 1 if parts.zero_point is None else parts.zero_point.astype(np.int32)
         real_sums = column_vector(((sums - zeros * parts.group) * parts.scale.astype(np.float64)).sum(-1), isa)
-    words = np.ascontiguousarray(padded_depth(parts.codes, 8)).view(np.uint32)
+    words: Array = np.ascontiguousarray(padded_depth(parts.codes, 8)).view(np.uint32)
     if parts.bits == 4:
         words = words[:, ::2] | words[:, 1::2] << 4
     zero_point = None if parts.zero_point is None else table(panels(parts.zero_point[None], isa.panel))

@@ -1,4 +1,4 @@
-"""The `isa` fixture: each path that this CPU runs, each under sanitizers, AVX-512 through SIMDe, and NEON under qemu."""
+"""The `isa` fixture: this CPU's paths, plain and under sanitizers; AVX-512 through SIMDe; NEON under qemu."""
 
 import fcntl
 import hashlib
@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
 from delegate_xnnpack_like import _native, arena, engine
 
 PLUGIN = Path(__file__).parent.parent

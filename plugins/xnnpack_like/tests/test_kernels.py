@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from delegate_xnnpack_like import executable
 
 import delegate_sdk
 from delegate_sdk import ops
@@ -39,8 +40,6 @@ def run(graph, *inputs, threads=2, **options):
     """The native results, the reference's, and the kernels that were called."""
     targets = find_targets(["xnnpack_like"], {"xnnpack_like": options})
     program = lower_graphs({"forward": (graph.copy(), positional_signature(graph))}, {}, targets, strict=True)
-    from delegate_xnnpack_like import executable
-
     (step,) = program.methods["forward"].variants[0].steps
     plan = executable.Native(step.graph, options.get("winograd", True), threads, {}).plan(step.graph)
     with open_program(program, threads) as session:
@@ -204,9 +203,9 @@ def test_results_do_not_depend_on_the_thread_count():
 
 
 # Those above cover the matrix kernels; the kit's generated cases cover the rest.
-OTHERS = """add mul maximum lt where convert quantize dequantize sigmoid gelu tanh erf exp elu floor softmax layer_norm rms_norm
-    sum max max_pool avg_pool resize concat pad permute take put gather matmul choose_qparams""".split()
+OTHERS = """add mul maximum lt where convert quantize dequantize sigmoid gelu tanh erf exp elu floor softmax layer_norm
+    rms_norm sum max max_pool avg_pool resize concat pad permute take put gather matmul choose_qparams"""
 
 
 def test_generated_cases(isa):
-    assert_conforms("xnnpack_like", OTHERS, cases=1)
+    assert_conforms("xnnpack_like", OTHERS.split(), cases=1)

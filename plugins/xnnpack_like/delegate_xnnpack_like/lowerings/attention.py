@@ -39,8 +39,8 @@ def lower_attention(node: Node) -> Lowering | Decline:
         block = round_up(blocks(queries, max(min(blocks(wanted, batch * heads), queries // _LEAST_QUERIES), 1)), run)
         scratch = 4 * round_up(keys, b.isa.panel) * (run + width + round_up(value_width, b.isa.panel))
         b.call(
-            "attention", batch * heads * blocks(queries, block), scratch, out=out, heads=heads, queries=queries, keys=keys,
-            width=width, value_width=value_width, block=block, causal=op.causal, scale=op.scale, **arguments,
+            "attention", batch * heads * blocks(queries, block), scratch, out=out, heads=heads, queries=queries,
+            keys=keys, width=width, value_width=value_width, block=block, causal=op.causal, scale=op.scale, **arguments,
         )  # fmt: skip
         return stored(b, out, node.output.type)
 

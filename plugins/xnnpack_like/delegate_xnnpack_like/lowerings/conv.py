@@ -58,8 +58,8 @@ def _direct(
     pointwise &= [arguments[name] for name in ("top", "left", "stride_y", "stride_x")] == [0, 0, 1, 1]
     gemm.call_gemm(
         b, "qs8_gemm" if codes else "f32_gemm", out.size // out.shape[1], columns, depth, groups, gathers=not pointwise,
-        x=x, x_stride=x.shape[1], x_batch=channels, channels=channels, out=out, out_stride=out.shape[1], out_batch=columns,
-        **arguments,
+        x=x, x_stride=x.shape[1], x_batch=channels, channels=channels, out=out, out_stride=out.shape[1],
+        out_batch=columns, **arguments,
     )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """What linear layers and convolutions share: checks on their weights, and the call to a matrix kernel."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -44,7 +45,11 @@ def is_integer(node: Node) -> bool:
 def layer_problem(node: Node) -> Decline | None:
     x, weight, bias = node.inputs
     problem = weight_problem(weight, bias)
-    if problem is None and is_integer(node) and weight.type.size // bias.type.size > MAX_INTEGER_DEPTH:
+    if (
+        problem is None
+        and is_integer(node)
+        and math.prod(weight.type.static_shape) > MAX_INTEGER_DEPTH * bias.data.size
+    ):
         return Decline(f"sums of more than {MAX_INTEGER_DEPTH} products could overflow int32")
     return not_real(x, node.output) if problem is None else problem
 

@@ -146,7 +146,8 @@ def lower_matmul(node: Node) -> Lowering | Decline:
         out = b.new(FLOAT32, node.output.type.static_shape)
         gemm.call_gemm(
             b, "f32_gemm", rows, columns, depth, batches, x=left, x_batch=left.strides[0], x_stride=left.strides[1],
-            weight=packed, weight_batch_bytes=4 * packed.size // batches, out=out, out_stride=columns, out_batch=rows * columns,
+            weight=packed, weight_batch_bytes=4 * packed.size // batches, out=out, out_stride=columns,
+            out_batch=rows * columns,
         )  # fmt: skip
         return stored(b, out, node.output.type)
 

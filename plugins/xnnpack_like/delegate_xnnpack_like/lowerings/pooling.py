@@ -48,8 +48,8 @@ def _blend(b: Builder, x: View, axis: int, indices: Array, weights: Array) -> Vi
     x, order, outer, inner = split_at(b, x, axis)
     out = b.new(FLOAT32, (*x.shape[:axis], count, *x.shape[axis + 1 :]), order)
     b.split(
-        "blend", outer * count, inner * taps, out=out, x=x, indices=table(indices, INT64), scale=table(weights, FLOAT32),
-        outer=outer, size=x.shape[axis], count=count, inner=inner, taps=taps,
+        "blend", outer * count, inner * taps, out=out, x=x, indices=table(indices, INT64),
+        scale=table(weights, FLOAT32), outer=outer, size=x.shape[axis], count=count, inner=inner, taps=taps,
     )  # fmt: skip
     return out
 

@@ -36,8 +36,8 @@ def lower_reduction(node: Node) -> Lowering | Decline:
         out = b.new(FLOAT32, node.output.type.static_shape, order)
         rows = out.size // inner
         b.split(
-            "reduce", rows * blocks(inner, b.isa.lanes), size * min(inner, b.isa.lanes), out=out, x=x, rows=rows, size=size,
-            inner=inner, op=OPS[_REDUCTIONS[node.op.name]],
+            "reduce", rows * blocks(inner, b.isa.lanes), size * min(inner, b.isa.lanes), out=out, x=x, rows=rows,
+            size=size, inner=inner, op=OPS[_REDUCTIONS[node.op.name]],
         )  # fmt: skip
         return stored(b, out, node.output.type)
 

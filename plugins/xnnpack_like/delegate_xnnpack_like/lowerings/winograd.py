@@ -116,7 +116,8 @@ def emit(b: Builder, chain: Chain, x: View, out: View, tile: int, arguments: dic
     block, column_block = min(round_up(blocks(tiles, down), rows), tiles), round_up(blocks(columns, across), isa.panel)
     b.call(
         "qs8_winograd" if codes else "f32_winograd", blocks(tiles, block) * blocks(columns, column_block),
-        row_bytes + points * (block * (row_bytes + 4 * isa.panel + 4) + 192), x=x, weight=packed, initial=initial, out=out,
-        images=images, columns=columns, channels=channels, tile=tile, tile_block=block, column_block=column_block, **arguments,
+        row_bytes + points * (block * (row_bytes + 4 * isa.panel + 4) + 192), x=x, weight=packed, initial=initial,
+        out=out, images=images, columns=columns, channels=channels, tile=tile, tile_block=block,
+        column_block=column_block, **arguments,
     )  # fmt: skip
     return out if chain.activation == "copy" else emit_map(b, chain.activation, [out])

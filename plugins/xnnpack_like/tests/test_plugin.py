@@ -1,0 +1,165 @@
+"""xnnpack_like on models from PyTorch: what it fuses, what a call costs, and how it fails."""
+
+import dataclasses
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from delegate_xnnpack_like import _native, delegate_load, engine
+from helpers import assert_close, check, codes, dequantize, module, quantize, reload, rounded, steps
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+import delegate_sdk
+from delegate_sdk.hooks import Payload
+
+BACKENDS = ["xnnpack_like"]
+
+
+def lowered(net, *args, scheme=None):
+    exported = torch.export.export(net.eval(), args)
+    if scheme:
+        exported = delegate_sdk.quantize(exported, scheme, [args] if scheme == "static" else None)
+    return delegate_sdk.lower(exported, BACKENDS, strict=True)
+
+
+def only_step(program):
+    (step,) = program.methods["forward"].variants[0].steps
+    return step
+
+
+def plan_of(program):
+    step = only_step(program)
+    return delegate_load(step.graph, step.payload, 1, {}).plan(step.graph)
+
+
+def kernels(program):
+    return [kernel for *_, kernel in plan_of(program).calls]
+
+
+def residual_net():
+    def forward(m, x):
+        y = F.max_pool2d(m.stem(x).relu(), 3, 2, 1)
+        y = (m.norm(m.wide(y)) + y).relu()
+        return m.head(F.adaptive_avg_pool2d(F.relu6(m.depthwise(y)), 1).flatten(1))
+
+    return module(
+        forward,
+        stem=nn.Conv2d(3, 32, 5, 2, 2),
+        wide=nn.Conv2d(32, 32, 3, padding=1),
+        norm=nn.BatchNorm2d(32),
+        depthwise=nn.Conv2d(32, 32, 3, groups=32),
+        head=nn.Linear(32, 10),
+    )
+
+
+def test_a_float_network_is_one_step_with_one_layout_change():
+    program = check(residual_net(), torch.randn(2, 3, 45, 38), backends=BACKENDS, strict=True)
+    assert len(steps(program)) == 1
+    assert [name.rpartition("_")[2] for name in kernels(program)].count("copy") == 1
+    assert len(kernels(program)) == 7  # the copy, four layers and two pools: adds and activations are fused
+
+
+def test_an_int8_network_gives_the_reference_runtime_s_answer():
+    x = torch.randn(2, 3, 45, 38)
+    program = lowered(residual_net(), x, scheme="static")
+    ((_, names),) = steps(program)
+    assert (names.count("quantize"), names.count("dequantize")) == (1, 1)
+    got, want = reload(program).run(x), reload(program, reference=True).run(x)
+    np.testing.assert_allclose(got, want, atol=np.ptp(want) / 255 * 1.01)  # the mean may round the other way
+
+
+def test_a_transformer_block_is_one_step_at_every_size():
+    def forward(m, ids, mask):
+        x = m.norm(m.embedding(ids))
+        q, k, v = (t.unflatten(-1, (2, 8)).transpose(1, 2) for t in m.qkv(x).chunk(3, -1))
+        y = F.scaled_dot_product_attention(q, k, v, (mask > 0)[:, None, None]).transpose(1, 2).flatten(2)
+        return F.gelu(m.out(y) + x)[:, 0]
+
+    net = module(
+        forward, embedding=nn.Embedding(50, 16), norm=nn.LayerNorm(16), qkv=nn.Linear(16, 48), out=nn.Linear(16, 16)
+    )
+    calls = [(torch.randint(50, shape), torch.randint(2, shape)) for shape in ((2, 9), (1, 2), (3, 40))]
+    axes = {0: Dim("batch", min=1, max=4), 1: Dim("length", min=2, max=64)}
+    program = check(net, *calls[0], more=calls[1:], dynamic_shapes=(axes, axes), backends=BACKENDS, strict=True)
+    assert len(steps(program)) == 1
+
+
+def test_codes_cross_the_edges_with_no_kernel_but_the_layer_s():
+    def forward(m, x):
+        return quantize(F.linear(dequantize(x, 0.02, 3), dequantize(m.weight, 0.003)).relu(), 0.05, -7)
+
+    program = check(module(forward, weight=codes(20, 12)), codes(5, 12), backends=BACKENDS, rtol=0, atol=1)
+    assert steps(program) == [("xnnpack_like", ["linear", "relu"])]
+    assert kernels(program) == ["qs8_gemm"]
+
+
+@pytest.mark.parametrize(("scheme", "kernel"), [("dynamic", "qs8_gemm"), ("8da4w", "qs4_gemm")])
+def test_a_quantized_linear_call_is_two_kernels_and_allocates_only_its_result(scheme, kernel):
+    x = torch.randn(64, 256)
+    program = lowered(nn.Sequential(nn.Linear(256, 128)), x, scheme=scheme)
+    assert kernels(program) == ["quantize_rows", kernel]
+    run, x = reload(program).run, x.numpy()
+    run(x)
+    workspaces = _native.allocations()
+    tracemalloc.start()
+    result = run(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert _native.allocations() == workspaces
+    assert result.nbytes <= peak < result.nbytes + 512  # the array's header
+
+
+ACTIVATIONS = [F.relu, F.hardtanh, F.sigmoid, F.tanh, F.hardswish, F.hardsigmoid, F.elu, F.leaky_relu, F.gelu, F.silu]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda f: f.__name__)
+def test_a_quantized_activation_is_one_table_lookup(activation):
+    net = module(lambda m, x: quantize(activation(dequantize(x, 0.04, 5)), 0.02, -90))
+    program = check(net, torch.arange(-128, 128, dtype=torch.int8), backends=BACKENDS, rtol=0, atol=1)
+    assert kernels(program) == ["lookup"]
+    assert plan_of(program).arena_bytes == 0
+
+
+def test_quantized_activations_in_a_row_share_a_table():
+    net = module(lambda m, x: quantize(rounded(dequantize(x, 0.04).tanh(), 0.01).sigmoid(), 0.004, -128))
+    assert kernels(check(net, codes(3, 70), backends=BACKENDS, rtol=0, atol=1)) == ["lookup"]
+
+
+def test_the_direct_entry_point_still_checks_and_converts_inputs():
+    net, x = nn.Sequential(nn.Linear(6, 3)), torch.randn(4, 6)
+    session = reload(lowered(net, x))
+    for same in (x, np.asfortranarray(x.numpy()), x.numpy().astype(">f4")):
+        assert_close(session.run(same), net(x))
+    for wrong, message in ((x.numpy()[:3], "shape"), (x.numpy().astype("int32"), "float32"), (x.numpy()[0], "rank")):
+        with pytest.raises(delegate_sdk.InputError, match=message):
+            session.run(wrong)
+    run = session.run
+    session.close()
+    with pytest.raises(delegate_sdk.DelegateError, match="closed"):
+        run(x.numpy())
+
+
+def test_what_it_lacks_is_declined_with_a_reason():
+    net = module(lambda m, x: (m.conv(x), x.double() + 1), conv=nn.Conv3d(2, 2, 1))
+    program = check(net, torch.randn(1, 2, 3, 3, 3), backends=BACKENDS)
+    reasons = {entry["op"]: entry["reason"] for entry in program.describe()["declined"]}
+    assert "3 spatial axes" in reasons["conv"]
+    assert "float64" in reasons["add"]
+
+
+def test_the_environment_caps_the_isa(monkeypatch):
+    monkeypatch.setenv(engine.ISA_VARIABLE, "portable")
+    assert engine.choose_isa().name == "portable"
+    monkeypatch.setenv(engine.ISA_VARIABLE, "sse9")
+    with pytest.raises(delegate_sdk.DelegateError, match=r"DELEGATE_XNNPACK_ISA.*avx2"):
+        engine.choose_isa()
+
+
+def test_a_schedule_that_is_not_the_graph_s_is_refused():
+    first, second = (only_step(lowered(net, torch.randn(2, 4))) for net in (nn.Linear(4, 4), nn.Tanh()))
+    for payload in (second.payload, Payload(b""), dataclasses.replace(first.payload, data=first.payload.data[:14])):
+        with pytest.raises(delegate_sdk.FormatError, match="schedule does not match"):
+            delegate_load(first.graph, payload, 1, {})
