@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
@@ -49,6 +48,7 @@ class Importer:
         self.guards: list[Guard] = []
         self.refusals: list[str] = []
         self._assertions: list[tuple[Value, str]] = []
+        self._size_numbers: set[Value] = set()  # 0-d tensors that follow from sizes alone
 
     def walk(self, module: Any, inputs: Sequence[Any], within: tuple[Any, ...] = ()) -> Any:
         """Converts a module's nodes, and returns what it returns. Refusals are collected at the top level.
@@ -128,10 +128,14 @@ class Importer:
         example = node.meta.get("val")
         if type(example) not in NUMBER_DTYPES:
             raise Refusal("this Python-level operation is not supported")
-        if not isinstance(example, torch.SymFloat) and not any(map(free_unbacked_symbols, _operand_examples(node))):
+        on_sizes = all(x in self._size_numbers for x in operands if isinstance(x, Value))
+        if on_sizes and not isinstance(example, torch.SymFloat):
             with contextlib.suppress(Refusal):
                 return self.sizes.dim(example)
-        return compute(self.graph, node.target, operands, example)
+        result = compute(self.graph, node.target, operands, example)
+        if on_sizes:
+            self._size_numbers.add(result)
+        return result
 
     def _assume(self, condition: Any, text: str) -> None:
         if not isinstance(condition, Value):
@@ -217,10 +221,6 @@ class Importer:
         if value.shape != expected.shape:  # equal sizes, spelled differently: keep torch's spelling
             value = self.graph.add(ops.Reshape(expected.shape), value)
         return value
-
-
-def _operand_examples(node: Any) -> list[Any]:
-    return [operand.meta.get("val") for operand in node.all_input_nodes]
 
 
 def _higher_order_reason(node: Any) -> str:
