@@ -45,10 +45,11 @@ class Family(NamedTuple):
     scheme: Scheme
     recipe: Recipe
     finite: bool  # whether to keep NaN and infinity out of inputs
+    static: bool  # whether to keep named dimensions out of shapes
 
     def build(self, seed: int, replay: Sequence[int] | None = None) -> Case | None:
         """The case, unless the type rules refuse it or it has no defined result."""
-        sketch = Sketch(self.scheme, seed, replay, self.finite)
+        sketch = Sketch(self.scheme, seed, replay, self.finite, self.static)
         with contextlib.suppress(DelegateError, ValueError, IndexError):
             made = self.recipe(sketch)
             whole = made.producer.outputs if isinstance(made, Value) and made.producer else made
@@ -98,10 +99,10 @@ class Family(NamedTuple):
         return next(filter(fails, (case._replace(calls=calls) for group in subsets for calls in group)), case)
 
 
-def families(finite: bool) -> list[Family]:
+def families(finite: bool, static: bool) -> list[Family]:
     guessed: dict[str, Recipe] = {name: functools.partial(guess, definition=OPS[name]) for name in sorted(OPS)}
     return [
-        Family(name, scheme, recipe, finite)
+        Family(name, scheme, recipe, finite, static)
         for name, recipe in (guessed | RECIPES | CHAINS).items()
         for scheme in _SCHEMES.get(name, PLAIN + STATIC)
     ]

@@ -38,8 +38,9 @@ def verify(
     if isinstance(cases, bool) or not isinstance(cases, int) or cases < 1:
         raise DelegateError(f"cases must be a positive integer, not {cases!r}")
     trial = Trial(backend, options, load_options, tolerance)
-    verdict = Verdict(trial.plugin.name, trial.tolerance)
-    for family in _selected(families(trial.tolerance.finite_only), [ops] if isinstance(ops, str) else ops):
+    verdict = Verdict(trial.plugin.name, trial.tolerance, trial.plugin.backend.limits.static_shapes)
+    every = families(trial.tolerance.finite_only, verdict.static_shapes)
+    for family in _selected(every, [ops] if isinstance(ops, str) else ops):
         support = Support(family.name, family.scheme.name)
         with stage(f"verifying {family.name}, {family.scheme.name}"):
             failure = _first_failure(trial, family, support, cases, seed)

@@ -90,6 +90,12 @@ def batch_norm(s: Sketch, x: Value) -> Value:
     return s.add(ops.BatchNorm(), x, s.parameter(x.shape[1]), s.parameter(x.shape[1]))
 
 
+def group_norm(s: Sketch, x: Value) -> Value:
+    channels = s.least(x.shape[1])
+    groups = s.pick([n for n in range(1, channels + 1) if channels % n == 0])
+    return s.add(ops.GroupNorm(groups, s.pick((1e-3, 0.25))), x, s.parameter(channels), s.parameter(channels))
+
+
 def norm(s: Sketch, x: Value, definition: type[Op]) -> Value:
     shape = x.shape[-s.pick((1, 1, 1, 2)) :]
     parameters = [s.parameter(*shape) for _ in range(1 + (definition is ops.LayerNorm))]

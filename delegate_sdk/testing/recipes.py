@@ -112,6 +112,13 @@ def _gather(s: Sketch, x: Value) -> Value:
     return s.add(ops.Gather(axis), x, s.indices(resized(x.shape, axis, s.pick(SMALL)), x.shape[axis]))
 
 
+def _scatter(s: Sketch, x: Value) -> Value:
+    axis, combine = _axis(s, x), s.pick(("last", "sum", "mean", "prod", "max", "min"))
+    shape = resized(x.shape, axis, s.pick(SMALL))
+    op = ops.Scatter(axis, combine, combine == "last" or s.flag())
+    return s.add(op, x, s.indices(shape, x.shape[axis]), s.tensor(shape, like=x))
+
+
 def _where(s: Sketch, x: Value) -> Value:
     other = s.tensor(s.broadcastable(x.shape), s.flag())
     return s.add(ops.Where(), s.plain(s.broadcastable(x.shape), BOOL, s.flag()), *s.pick(((x, other), (other, x))))
@@ -185,6 +192,8 @@ RECIPES: dict[str, Recipe] = {
     "resize": lambda s: layers.resize(s, layers.image(s)),
     "batch_norm": lambda s: layers.batch_norm(s, _any(s, (2, 3, 4))),
     "layer_norm": lambda s: layers.norm(s, _any(s), ops.LayerNorm),
+    "group_norm": lambda s: layers.group_norm(s, _image(s)),
+    "scatter": lambda s: _scatter(s, s.tensor(s.shape())),
     "rms_norm": lambda s: layers.norm(s, _any(s), ops.RmsNorm),
     "reshape": lambda s: reshape(s, _any(s)),
     "permute": lambda s: permute(s, _any(s, (2, 3, 4, 5))),

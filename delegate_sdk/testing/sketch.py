@@ -41,14 +41,14 @@ DYNAMIC = tuple(Scheme(f"dynamic with {bits}-bit weights", FLOAT32, None, bits, 
 class Sketch:
     """Every decision goes through `pick`, simplest option first, so replaying lower `choices` gives a smaller case."""
 
-    def __init__(self, scheme: Scheme, seed: int, replay: Sequence[int] | None, finite: bool) -> None:
+    def __init__(self, scheme: Scheme, seed: int, replay: Sequence[int] | None, finite: bool, static: bool) -> None:
         self.scheme, self.graph = scheme, Graph()
         self.choices: list[int] = []
         self.calls: list[list[Array]] = [[] for _ in range(CALLS)]
         self.sizes: list[dict[str, int]] = [{} for _ in range(CALLS)]
         self._replay, self._chooser, self.random = replay, random.Random(seed), np.random.default_rng(seed)
         self._finite, self._extremes = finite, ""
-        self._symbolic = self.pick((False, False, True))
+        self._symbolic = not static and self.pick((False, False, True))
         self._float_inputs = scheme.codes is not None and self.pick((False, False, True))
 
     def pick(self, options: Sequence[T]) -> T:

@@ -41,6 +41,7 @@ class Verdict:
 
     backend: str
     tolerance: Tolerance
+    static_shapes: bool
     support: list[Support] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
@@ -70,7 +71,8 @@ class Verdict:
                 f"# What {self.backend} takes\n",
                 f"Written by `delegate verify {self.backend} --table FILE`. {self._summary()}",
                 f"The tolerance is rtol {tolerance.rtol:g}, atol {tolerance.atol:g} and {tolerance.steps} in "
-                f"quantization steps{', on finite values only' * tolerance.finite_only}.\n",
+                f"quantization steps{', on finite values only' * tolerance.finite_only}."
+                f"{' It takes static shapes only, so no case has a named dimension.' * self.static_shapes}\n",
                 'A count says how many of the generated cases it took, where that is not all. "In float" means between '
                 "`dequantize` and `quantize`. A name with `+` is a chain of ops.\n",
                 "| op | takes | one reason that it gave for declining |",

@@ -9,7 +9,7 @@ import pytest
 from fake_backends import F32, backend, graph_of
 
 from delegate_sdk import DelegateError, ops
-from delegate_sdk.hooks import Decline, Executable, Tolerance
+from delegate_sdk.hooks import Decline, Executable, Limits, Tolerance
 from delegate_sdk.ir import Graph, Quantization
 from delegate_sdk.testing import assert_conforms, check, verify
 from delegate_sdk.testing.cases import families
@@ -93,7 +93,9 @@ def faulty(takes, make=Faulty, tolerance=None, **faults):
 
 
 def narrowed(monkeypatch, scheme):
-    chosen = lambda finite: [family for family in families(finite) if family.scheme.name == scheme]  # noqa: E731
+    def chosen(*settings):
+        return [family for family in families(*settings) if family.scheme.name == scheme]
+
     monkeypatch.setattr("delegate_sdk.testing.conformance.families", chosen)
 
 
@@ -147,7 +149,7 @@ def test_a_backend_may_promise_finite_values_only():
 
 def test_every_op_has_cases_and_each_prints_as_a_script_that_rebuilds_it():
     covered = set()
-    for family in families(finite=False):
+    for family in families(finite=False, static=False):
         if family.name in covered or not (case := next(family.cases(1, 0), None)):
             continue
         covered.add(family.name)
@@ -174,6 +176,18 @@ def test_the_example_backend_conforms(monkeypatch):
     narrowed(monkeypatch, "float32")
     example = types.SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "examples/tiny_backend.py"))
     assert assert_conforms(example, ["linear", "relu"], cases=2).ran >= 10
+
+
+def test_named_dimensions_are_tried_unless_the_backend_takes_static_shapes_only(monkeypatch):
+    narrowed(monkeypatch, "float32")
+
+    def partition(graph):
+        return graph.is_static or Decline("named")
+
+    (row,) = verify(backend(partition=partition), ["tanh"], cases=20).support
+    assert 0 < row.taken < row.offered and row.reason == "named"
+    (row,) = verify(backend(["tanh"], limits=Limits(static_shapes=True)), ["tanh"], cases=20).support
+    assert row.taken == row.offered
 
 
 def test_taking_nothing_is_not_a_pass():
