@@ -1,5 +1,6 @@
 """Decides whether a program must be retraced to remove mutation, which costs milliseconds a node."""
 
+import copy
 import warnings
 from typing import Any
 
@@ -55,11 +56,23 @@ def _needs_retracing(node: Any) -> bool:
     return node.target.namespace == "export" or (mutates(node) and functional_twin(node) is None)
 
 
-def _idle_dropouts(exported: Any) -> dict[Any, Any]:
+def _is_idle_dropout(node: Any) -> bool:
+    return op_name(node) in _DROPOUTS and len(node.args) == 3 and not (node.args[1] and node.args[2])
+
+
+def _with_dropouts_as_aliases(exported: Any) -> Any:
     """Outside training a dropout returns its very operand. Retracing would make it a copy, and lose later writes."""
-    nodes = [node for node in exported.graph.nodes if op_name(node) in _DROPOUTS]
-    active = {node.target for node in nodes if len(node.args) < 3 or (node.args[1] and node.args[2])}
-    return {node.target: lambda x, *_: torch.ops.aten.alias(x) for node in nodes if node.target not in active}
+    if not any(map(_is_idle_dropout, exported.graph.nodes)):
+        return exported
+    graph = copy.deepcopy(exported.graph)
+    for node, original in zip(graph.nodes, exported.graph.nodes, strict=True):
+        node.name = original.name  # the signature's; copying renames those that shadow builtins
+        if _is_idle_dropout(node):
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    edited = copy.copy(exported)
+    edited._graph_module = torch.fx.GraphModule(exported.graph_module, graph)
+    edited._graph_module.meta.update(exported.graph_module.meta)
+    return edited
 
 
 def make_functional(exported: Any) -> Any:
@@ -73,7 +86,7 @@ def make_functional(exported: Any) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own use of its deprecated tree types
-            functional = exported.run_decompositions(_idle_dropouts(exported))
+            functional = _with_dropouts_as_aliases(exported).run_decompositions({})
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot remove the model's in-place operations: {error}") from error
     # A program that was loaded from a file holds its guards only as text, which retracing drops.

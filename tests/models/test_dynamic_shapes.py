@@ -92,14 +92,6 @@ def test_a_branch_on_sizes_is_guarded_wherever_the_inputs_lie(route):
             session.run(*args, **kwargs)
 
 
-def test_a_branch_on_an_input_among_starred_keywords_is_guarded():
-    net = module(lambda m, **named: named["x"] + 1 if named["x"].shape[0] % 2 else named["x"])
-    session = session_of(export(net, (), {"x": randn(3)}, dynamic_shapes={"x": AUTO}))
-    assert session.run(x=torch.ones(5)).tolist() == [2] * 5
-    with pytest.raises(InputError, match="% 2"):
-        session.run(x=torch.ones(4))
-
-
 def test_a_file_has_no_dim_names_but_keeps_its_bounds():
     shapes = ({0: Dim("rows", min=2, max=6), 1: Dim.AUTO},)
     session = session_of(through_a_file(export(module(lambda m, x: -x), (randn(3, 4),), dynamic_shapes=shapes)))

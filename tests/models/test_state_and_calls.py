@@ -86,6 +86,10 @@ def test_in_place_ops_through_aliases_of_inputs_and_state():
         torch.testing.assert_close(x, twin)
 
 
+def test_a_write_after_a_dropout_in_a_sequential_model():
+    check(nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.ReLU(inplace=True)).eval(), randn(2, 3))
+
+
 @on_every_backend
 def test_an_input_that_the_model_changes_is_changed(backends):
     net = module(lambda m, x, y: x.add_(y).sum(0))

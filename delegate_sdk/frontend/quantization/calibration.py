@@ -58,6 +58,7 @@ def _leaves(draft: Draft, call: Any, label: str) -> list[Any]:
     source = draft.source
     spec = source.call_spec.in_spec
     count, keywords = spec.child(0).num_children, spec.child(1).context
+    args: Any
     if isinstance(call, Mapping):
         args, kwargs = (
             ((call,), {}) if (count, keywords) == (1, []) and spec.child(0).child(0).type is dict else ((), call)

@@ -52,8 +52,6 @@ class StaticQuantizer(Quantizer):  # type: ignore[misc]
         return QuantizationSpec(
             dtype=self._dtype,
             observer_or_fake_quant_ctr=(MinMaxObserver if is_result else HistogramObserver).with_args(eps=_LEAST_SCALE),
-            quant_min=torch.iinfo(self._dtype).min,
-            quant_max=torch.iinfo(self._dtype).max,
             qscheme=torch.per_tensor_symmetric if self._symmetric else torch.per_tensor_affine,
         )
 
