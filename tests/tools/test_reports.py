@@ -116,6 +116,23 @@ def test_a_layer_split_into_chunks_is_compared_where_they_join(delegate, save, x
     assert [(layer["op"], layer["max_error"]) for layer in report["layers"]] == [("concat", 0)]
 
 
+@pytest.mark.parametrize(
+    ("gains", "blamed"), [((1.3, 1 / 1.3, 1, 1), None), ((1.3, 1 / 1.3, 1.3, 1), "c"), ((2, 0.5, 1, 1), "a")]
+)
+def test_a_dip_that_heals_is_not_blamed_unless_it_is_deep(delegate, save, x, gains, blamed):
+    for path, factors in (("float.dlg", (1, 1, 1, 1)), ("half.dlg", gains)):
+        graph = Graph()
+        y = graph.add(ops.Convert(np.dtype("float16")), graph.input("x", TensorType(x.dtype, x.shape)))
+        for name, factor in zip("abcd", factors, strict=True):
+            with graph.deriving(name, [Source(name)]):
+                weight, bias = (graph.constant(data, y.dtype) for data in (np.eye(8)[::-1] * factor, np.zeros(8)))
+                y = graph.add(ops.Linear(), y, weight, bias)
+        graph.outputs = [y]
+        save(graph, path)
+    report = delegate("compare", "half.dlg", "x.npy", "--against", "float.dlg", "--json").data
+    assert (report["first_wrong"] or {}).get("node") == blamed
+
+
 def test_compare_refuses_another_model(delegate, save, mlp, x):
     save(mlp())
     save(mlp(3), "other.dlg")

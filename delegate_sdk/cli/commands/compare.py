@@ -133,7 +133,9 @@ def _text(report: dict[str, Any]) -> str:
         )
     limit = f"the limit of {report['min_snr_db']:g} dB" if report["against"] else "the backend's tolerance"
     if (first := report["first_wrong"]) is None:
-        return "\n".join([*lines, f"Every layer compared is within {limit}."])
+        dips = sum(layer["snr_db"] < report["min_snr_db"] for layer in report["layers"]) if report["against"] else 0
+        healed = f"No layer is wrong. In {text.plural(dips, 'layer')} the signal dips below {limit}, and recovers."
+        return "\n".join([*lines, healed if dips else f"Every layer compared is within {limit}."])
     where = "" if first["step"] is None else f", step {first['step']}, on {first['backend'] or 'the host'}"
-    lines.append(f"The first layer beyond {limit} is {first['node']} ({first['op']}{where}).")
+    lines.append(f"The first wrong layer, by {limit}, is {first['node']} ({first['op']}{where}).")
     return "\n".join([*lines, *([f"  at {first['line']}"] if first["line"] else [])])

@@ -20,6 +20,8 @@ from delegate_sdk.tools.timing import step_numbers
 # but leaves the noise below this.
 _INNER_ROUNDING_DB = 30.0
 ROUNDED_SNR_DB, FLOAT_SNR_DB = 12.0, 60.0
+# Layers of a sound int8 ResNet-50 dip to 8 dB, and its logits are at 32. So a dip that heals counts only below this.
+_RUINED_DB = 6.0
 
 
 def _members(nodes: Sequence[Node]) -> list[Node]:
@@ -101,15 +103,12 @@ def _rerun(node: Node, seen: Observed) -> Sequence[Array]:
 
 
 def against_baseline(program: Program, call: Call, baseline: Call, min_snr_db: float | None) -> dict[str, Any]:
-    """Errors accumulate from the inputs, so the first layer below `min_snr_db` is where the result is lost."""
+    """Errors accumulate from the inputs. With `min_snr_db` None, a limit is chosen to suit the model."""
     numbers, flat = step_numbers(program), Flat(call.steps)
     values = flat.evaluate()
     values |= {flat.twins[v]: array for seen in call.steps for v, array in seen.values.items() if v in flat.twins}
     expected = counterparts(flat, values, Flat(baseline.steps))
-    if min_snr_db is None:
-        rounded = any(map(_rounds, flat.graph.values)) or any(not s.step.payload.keep_graph for s in call.steps)
-        min_snr_db = ROUNDED_SNR_DB if rounded else FLOAT_SNR_DB
-    layers, unmatched = [], 0
+    layers, unmatched = dict[Value, dict[str, Any]](), 0
     for seen in call.steps:
         for value, node in _visible(seen):
             if node and not is_layer(node):
@@ -118,18 +117,41 @@ def against_baseline(program: Program, call: Call, baseline: Call, min_snr_db: f
                 unmatched += 1
                 continue
             found = error(real(seen.values[value], value.type), expected[flat.twins[value]])
-            row = _row(numbers[id(seen.step)], seen, value, node)
-            layers.append(row | found._asdict() | {"wrong": not found.snr_db >= min_snr_db})
-    outputs = []
-    for (name, got), want in zip(call.outputs.items(), baseline.outputs.values(), strict=True):
-        found = error(got, want)
-        row = {"step": None, "backend": None, "node": name, "op": "(output)", "line": ""}
-        outputs.append(row | found._asdict() | {"wrong": not found.snr_db >= min_snr_db})
+            layers[value] = _row(numbers[id(seen.step)], seen, value, node) | found._asdict()
+    outputs: list[dict[str, Any]] = [
+        {"step": None, "backend": None, "node": name, "op": "(output)", "line": "", **error(got, want)._asdict()}
+        for (name, got), want in zip(call.outputs.items(), baseline.outputs.values(), strict=True)
+    ]
+    rounded = any(map(_rounds, flat.graph.values)) or any(not seen.step.payload.keep_graph for seen in call.steps)
+    limit = min_snr_db if min_snr_db is not None else ROUNDED_SNR_DB if rounded else FLOAT_SNR_DB
+    for row in (*layers.values(), *outputs):
+        row["wrong"] = not row["snr_db"] >= limit
+    if rounded and min_snr_db is None:
+        blamed = _upstream(call, [v for v, row in zip(call.results, outputs, strict=True) if row["wrong"]], layers)
+        for value, row in layers.items():
+            row["wrong"] = row["wrong"] and (value in blamed or not row["snr_db"] >= _RUINED_DB)
     return {
-        "layers": layers,
+        "layers": list(layers.values()),
         "outputs": outputs,
-        "first_wrong": next((layer for layer in (*layers, *outputs) if layer["wrong"]), None),
-        "min_snr_db": min_snr_db,
+        "first_wrong": next((row for row in (*layers.values(), *outputs) if row["wrong"]), None),
+        "min_snr_db": limit,
         "unmatched": unmatched,
         "edges_only": _edges_only(numbers, call),
     }
+
+
+def _upstream(call: Call, results: Sequence[Value], layers: Mapping[Value, dict[str, Any]]) -> set[Value]:
+    """The values that reach `results` without passing a layer where the signal has recovered."""
+    reached = set(results)
+
+    def carries(value: Value) -> bool:
+        return value in reached and (value not in layers or layers[value]["wrong"])
+
+    for step, graph, *_ in reversed(call.steps):
+        reached |= {inner for outer, inner in zip(step.outputs, graph.outputs, strict=True) if outer in reached}
+        links = [(node.outputs, node.inputs) for node in graph.nodes] or [(graph.outputs, tuple(graph.inputs))]
+        for made, read in reversed(links):
+            if any(map(carries, made)):
+                reached.update(read)
+        reached |= {outer for outer, inner in zip(step.inputs, graph.inputs, strict=True) if inner in reached}
+    return reached

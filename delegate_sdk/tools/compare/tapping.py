@@ -38,6 +38,7 @@ class Observed(NamedTuple):
 class Call(NamedTuple):
     steps: list[Observed]
     outputs: dict[str, Array]  # as real numbers
+    results: list[Value]  # the variant's value for each output
 
 
 def observe(program: Program, name: str, inputs: Sequence[Array], loader: StepLoader, options: Options) -> Call:
@@ -67,9 +68,12 @@ def observe(program: Program, name: str, inputs: Sequence[Array], loader: StepLo
     args, kwargs = nest(method, arrays)
     with watched_session(program, name, loader, watch) as session:
         outputs = named_outputs(method, session.run(*args, **kwargs), arrays)
-    for key, value in zip(list(outputs)[: method.signature.result.leaves], method.variants[0].outputs, strict=False):
-        outputs[key] = real(outputs[key], value.type)
-    return Call(steps, outputs)
+    ran = {id(seen.step) for seen in steps}
+    variant = next(each for each in method.variants if {id(step) for step in each.steps} == ran)
+    count = method.signature.result.leaves
+    results = [*variant.outputs[:count], *variant.outputs[count + len(method.signature.writes) :]]
+    reals = {key: real(array, value.type) for (key, array), value in zip(outputs.items(), results, strict=True)}
+    return Call(steps, reals, results)
 
 
 def _taps(graph: Graph) -> list[Value]:
