@@ -13,8 +13,8 @@ _KERNELS = {
         "linear conv matmul quantize dequantize rescale convert": _FLOATS,
         "add sub mul div maximum minimum neg abs exp log sqrt rsqrt reciprocal erf": _FLOATS,
         "relu clamp leaky_relu elu sigmoid tanh silu hardsigmoid hardswish gelu gelu_tanh": _FLOATS,
-        "softmax layer_norm rms_norm batch_norm sum mean max_pool avg_pool adaptive_avg_pool pad": _FLOATS,
-        "where": (*_FLOATS, "bool"),
+        "softmax layer_norm rms_norm batch_norm sum mean max min max_pool avg_pool adaptive_avg_pool pad": _FLOATS,
+        "where eq ne lt le gt ge": (*_FLOATS, "bool"),
         "reinterpret": _CODES,
         _MOVES: (*_FLOATS, *_CODES, "bool"),
     }.items()

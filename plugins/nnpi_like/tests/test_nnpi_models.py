@@ -46,3 +46,10 @@ def test_it_shares_a_model_with_xnnpack_like():
     net = module(lambda m, x: m.up(m.conv(x).relu()), conv=nn.Conv2d(3, 8, 3), up=nn.ConvTranspose2d(8, 4, 2, 2))
     program = check(net, torch.randn(2, 3, 8, 8), backends=["nnpi_like", "xnnpack_like"], strict=True)
     assert [backend for backend, _ in steps(program)] == ["nnpi_like", "xnnpack_like"]
+
+
+def test_attention_runs_on_the_chip_alone():
+    net = module(
+        lambda m, x: nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=m.mask), mask=torch.rand(6, 6) > 0.3
+    )
+    check(net, torch.randn(1, 4, 6, 8), backends=["nnpi_like"], options={"nnpi_like": {"chunks": 2}}, strict=True)
