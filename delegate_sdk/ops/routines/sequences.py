@@ -99,7 +99,7 @@ def recurrent(cell: str, x: Array, states: tuple[Array, ...], weights: Any, bias
         halves = []
         for index in range(layer, layer + directions):
             w_input, w_state, *rest = weights[index * count : (index + 1) * count]
-            b_input, b_state, *projection = rest if biased else (0, 0, *rest)
+            (b_input, b_state), projection = (rest[:2], rest[2:]) if biased else ((0, 0), rest)
             state, outputs, order = [s[index] for s in states], [], 1 if index == layer else -1
             for given in (x @ w_input.T + b_input)[::order]:
                 h, *others = _CELLS[cell](given, state[0] @ w_state.T + b_state, *state)
