@@ -28,7 +28,7 @@ INLINE vi pair_products(vi sums, vh a, vh b) {
 }
 INLINE vi quad_products(vi sums, vi codes, vi weights) { return vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)codes); }
 INLINE vh widen_half(const void *bytes, int is_signed) {
-    return is_signed ? vmovl_s8(vld1_s8(bytes)) : (vh)vmovl_u8(vld1_u8(bytes));
+    return is_signed ? (vh)vmovl_s8(vld1_s8(bytes)) : (vh)vmovl_u8(vld1_u8(bytes));
 }
 INLINE vi widen(const void *bytes, int is_signed) {
     const vi word = splat_word(bytes);

@@ -1,0 +1,209 @@
+"""What a deployer pays besides latency, on xnnpack_like and on the peers that are installed.
+
+    deployment.py [peak] [load] [shapes] [tokens] [--folder DIR]
+
+peak: one core's register-only rates. load: time and memory to load ResNet-50. shapes: a first call at a new
+shape. tokens: distilgpt2's decoding rate. Files are made once, in the folder; each load is a fresh process.
+"""
+
+import argparse
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+BACKENDS = ["xnnpack_like"]
+
+
+def opener(engine, threads=1):
+    """Imports an engine, and gives a function that loads a file and returns the function that runs it."""
+    if engine == "ours":
+        import delegate_sdk
+        import delegate_xnnpack_like  # noqa: F401
+
+        return lambda path: delegate_sdk.load(path, threads=threads).run
+    if engine == "openvino":
+        import openvino
+
+        core, config = openvino.Core(), {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+        return lambda path: (lambda r: lambda *x: r.infer(x))(
+            core.compile_model(path, "CPU", config).create_infer_request()
+        )
+    import onnxruntime
+
+    def load(path):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        session = onnxruntime.InferenceSession(path, options)
+        names = [given.name for given in session.get_inputs()]
+        return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+
+    return load
+
+
+def peers():
+    return [
+        name
+        for name in ("onnxruntime", "openvino")
+        if importlib.util.find_spec(name) and importlib.util.find_spec("onnx")
+    ]
+
+
+def seconds(function, *args):
+    start = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - start
+
+
+def resident_mb():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
+
+
+def measure_load(engine, path):
+    load, image = opener(engine), np.zeros((1, 3, 224, 224), np.float32)
+    before, start = resident_mb(), time.perf_counter()
+    run = load(path)
+    elapsed = time.perf_counter() - start
+    run(image)
+    print(json.dumps([elapsed, resident_mb() - before]))
+
+
+def first_output(model, names):
+    import torch
+
+    forward = lambda self, *inputs: self.model(**dict(zip(names, inputs, strict=True)), return_dict=False)[0]  # noqa: E731
+    wrapper = type("FirstOutput", (torch.nn.Module,), {"forward": forward})()
+    wrapper.model = model
+    return wrapper.eval()
+
+
+def make_resnet(folder):
+    import torch
+    import transformers
+
+    import delegate_sdk
+
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    model, image = first_output(model, ["pixel_values"]), torch.randn(1, 3, 224, 224)
+    exported = torch.export.export(model, (image,))
+    for scheme, program in (("fp32", exported), ("int8", delegate_sdk.quantize(exported, "static", [(image,)]))):
+        for suffix, winograd in (("", True), ("-direct", False)):
+            lowered = delegate_sdk.lower(program, BACKENDS, {BACKENDS[0]: {"winograd": winograd}}, strict=True)
+            lowered.save(folder / f"resnet-{scheme}{suffix}.dlg")
+    if "onnxruntime" in peers():
+        from onnxruntime import quantization
+
+        plain, prepared = folder / "resnet-fp32.onnx", folder / "prepared.onnx"
+        torch.onnx.export(model, (image,), plain, input_names=["x"], dynamo=False, opset_version=17)
+        quantization.quant_pre_process(plain, prepared, skip_symbolic_shape=True)
+        batches = iter([{"x": image.numpy()}])
+        reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})()
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            prepared, folder / "resnet-int8.onnx", reader, per_channel=True, activation_type=unsigned
+        )
+
+
+def load(folder):
+    if not (folder / "resnet-int8-direct.dlg").exists():
+        make_resnet(folder)
+    for scheme in ("int8", "fp32"):
+        files = [("ours", f"resnet-{scheme}.dlg"), ("ours", f"resnet-{scheme}-direct.dlg")]
+        files += [(engine, f"resnet-{scheme}.onnx") for engine in peers()]
+        samples = {entry: [] for entry in files}
+        for engine, name in files * 5:
+            command = [sys.executable, __file__, "--child", engine, folder / name]
+            samples[engine, name].append(json.loads(subprocess.check_output(command)))
+        for (engine, name), rows in samples.items():
+            elapsed, grown = np.median(rows, 0)
+            size = (folder / name).stat().st_size / 1e6
+            print(f"{engine:12} {name:24} file {size:6.1f} MB  load {elapsed * 1e3:6.0f} ms  memory {grown:6.1f} MB")
+
+
+def shapes(folder):
+    def tokens_of(length):
+        return np.full((1, length), 1000), np.ones((1, length), np.int64)
+
+    if not (folder / "minilm.dlg").exists():
+        import torch
+        import transformers
+
+        import delegate_sdk
+
+        names, example = ["input_ids", "attention_mask"], tuple(map(torch.from_numpy, tokens_of(32)))
+        model = first_output(transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"), names)
+        axes = {1: torch.export.Dim("length", min=2, max=512)}
+        exported = torch.export.export(model, example, dynamic_shapes={"inputs": (axes, axes)})
+        delegate_sdk.lower(exported, BACKENDS, strict=True).save(folder / "minilm.dlg")
+        if peers():
+            dynamic = {name: {1: "length"} for name in names}
+            torch.onnx.export(
+                model, example, folder / "minilm.onnx", input_names=names, dynamic_axes=dynamic, dynamo=False
+            )
+    for engine in ("ours", *peers()):
+        run = opener(engine)(folder / ("minilm.dlg" if engine == "ours" else "minilm.onnx"))
+        run(*tokens_of(64))
+        first, later = np.median([[seconds(run, *tokens_of(n)) for _ in range(2)] for n in range(20, 45)], 0) * 1e3
+        print(f"{engine:12} MiniLM, 20 to 44 tokens: first call {first:.1f} ms, second {later:.1f} ms")
+
+
+def tokens(folder):
+    import generate
+    import torch
+
+    import delegate_sdk
+
+    model, tokenizer = generate.load_model()
+    prompt, count = tokenizer.encode(generate.PROMPT), 64
+    for scheme in (None, "8da4w", "weight_int4"):
+        path = folder / f"distilgpt2-{scheme or 'fp32'}.dlg"
+        if not path.exists():
+            delegate_sdk.lower(generate.export_methods(model, 128, scheme), BACKENDS, strict=True).save(path)
+        for threads in (1, 2):
+            with delegate_sdk.load(path, threads=threads) as session:
+                stream = generate.generate(session, prompt, count)
+                step = statistics.median(seconds(next, stream) for _ in range(count))
+            print(f"ours         distilgpt2 {scheme or 'fp32':12} {threads} threads: {1 / step:6.1f} tokens/s")
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        with torch.inference_mode():
+            cache = model(torch.tensor([prompt])).past_key_values
+            step = statistics.median(seconds(model, torch.tensor([[100]]), cache) for _ in range(count))
+        print(f"PyTorch      distilgpt2 {'fp32':12} {threads} threads: {1 / step:6.1f} tokens/s")
+
+
+def peak(folder):
+    from delegate_xnnpack_like import _native, engine
+
+    isa, rounds = engine.choose_isa(), 20_000_000
+    for name, codes in (("fp32", False), ("int8", True)):
+        best = min(seconds(_native.peak, isa.number, codes, rounds) for _ in range(7))
+        print(
+            f"{isa.name} {name}: {_native.peak(isa.number, codes, rounds) / best / 1e9:.1f} billion operations a second"
+        )
+
+
+def main():
+    parts = {part.__name__: part for part in (peak, load, shapes, tokens)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        return measure_load(*options.child)
+    warnings.simplefilter("ignore")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name in options.parts or parts:
+        parts[name](options.folder)
+
+
+if __name__ == "__main__":
+    main()
