@@ -8,8 +8,8 @@ import numpy as np
 
 from delegate_sdk import DelegateError
 from delegate_sdk.ir import Array, DType, Node, Value
-from delegate_xnnpack_like import arena
-from delegate_xnnpack_like.engine import KERNELS, Isa
+from delegate_xnnpack_like import _native, arena
+from delegate_xnnpack_like.engine import KERNELS, choose_isa
 from delegate_xnnpack_like.views import Buffer, View, coalesce, dense_strides
 
 _Packed = TypeVar("_Packed")
@@ -40,14 +40,22 @@ class Code(NamedTuple):
     scratch_bytes: int
 
 
+class Machine:
+    """What a session's payloads share."""
+
+    def __init__(self, threads: int) -> None:
+        self.isa, self.threads, self.runtime = choose_isa(), threads, _native.Runtime(threads)
+        self.weights: dict[Hashable, Any] = {}
+
+
 class Builder:
-    def __init__(self, isa: Isa, threads: int, winograd: bool, weights: dict[Hashable, Any]) -> None:
-        self.isa, self.threads, self.winograd = isa, threads, winograd
+    def __init__(self, machine: Machine, winograd: bool) -> None:
+        self.machine, self.isa, self.threads, self.winograd = machine, machine.isa, machine.threads, winograd
         self.views: dict[Value, View] = {}
         self.homes: dict[Value, View] = {}  # outputs that may be written in place
         self.calls: list[Call] = []
         self.node: Node | None = None
-        self._weights = weights
+        self._weights = machine.weights
         self._scratch_bytes = 0
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
@@ -121,7 +129,22 @@ class Builder:
         self._scratch_bytes = max(self._scratch_bytes, arena.aligned(scratch_bytes))
         self.calls.append(Call(kernel, tasks, arguments, self.node))
 
-    def encode(self, edges: int) -> Code:
+    def run_now(self, kernel: str, tasks: int, scratch_bytes: int, results: dict[str, Array], **arguments: Any) -> None:
+        """Runs one call, which fills `results`, apart from the plan."""
+        alone = Builder(self.machine, self.winograd)
+        edges = {name: alone.new(array.dtype, array.shape) for name, array in results.items()}
+        for number, view in enumerate(edges.values()):
+            view.buffer.edge = number
+        alone.call(kernel, tasks, scratch_bytes, **edges, **arguments)
+        alone.finish([(array.dtype, array.shape) for array in results.values()], 0)[0].run(tuple(results.values()))
+
+    def finish(self, edges: Sequence[tuple[DType, tuple[int, ...]]], inputs: int) -> tuple[_native.Plan, int]:
+        """The native plan for these inputs and outputs, and the bytes of working memory that it needs."""
+        code = self._encode(len(edges))
+        plan = _native.Plan(self.machine.runtime, self.isa.number, *code[:2], tuple(edges), inputs, *code[2:])
+        return plan, code.arena_bytes + code.scratch_bytes * self.threads
+
+    def _encode(self, edges: int) -> Code:
         views = (v for call in self.calls for v in call.arguments.values() if isinstance(v, View))
         buffers = [buffer for buffer in dict.fromkeys(view.buffer for view in views) if buffer.edge is None]
         arena_bytes = arena.place(buffer for buffer in buffers if buffer.array is None)

@@ -8,25 +8,21 @@ import numpy as np
 from delegate_sdk import InputError
 from delegate_sdk.hooks import Decline, Executable, Run, Span
 from delegate_sdk.ir import Array, Graph
-from delegate_xnnpack_like import _native, engine, fusion, planner
-from delegate_xnnpack_like.builder import Builder
+from delegate_xnnpack_like import _native, fusion, planner
+from delegate_xnnpack_like.builder import Builder, Machine
 from delegate_xnnpack_like.lowerings import linear
 
 
 class NativeRun:
     """One call into C runs the whole plan."""
 
-    def __init__(self, builder: Builder, graph: Graph, runtime: _native.Runtime) -> None:
-        edges = tuple((value.dtype, value.type.static_shape) for value in (*graph.inputs, *graph.outputs))
-        code = builder.encode(len(edges))
-        self.arena_bytes = code.arena_bytes + code.scratch_bytes * builder.threads
+    def __init__(self, builder: Builder, graph: Graph) -> None:
+        edges = [(value.dtype, value.type.static_shape) for value in (*graph.inputs, *graph.outputs)]
+        self.native, self.arena_bytes = builder.finish(edges, len(graph.inputs))
         self.calls = [
             (call.node.name, "+".join(call.node.op.labels), call.kernel) if call.node else ("outputs", "copy", "copy")
             for call in builder.calls
         ]
-        self.native = _native.Plan(
-            runtime, builder.isa.number, code.words, code.constants, edges, len(graph.inputs), *code[2:]
-        )
 
     def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array], *stamps: Array) -> None:
         try:
@@ -44,8 +40,9 @@ class Native(Executable):
 
     def __init__(self, graph: Graph, winograd: bool, threads: int, shared: dict[Any, Any]) -> None:
         if not shared:
-            shared.update(isa=engine.choose_isa(), runtime=_native.Runtime(threads), weights={})
-        self._shared, self._threads, self._winograd = shared, threads, winograd
+            shared["machine"] = Machine(threads)
+        self._machine: Machine = shared["machine"]
+        self._winograd = winograd
         if not graph.is_static:  # a static graph is planned at load anyway
             builder = self._builder()
             for chain in map(fusion.chain_in, graph.nodes):
@@ -53,13 +50,13 @@ class Native(Executable):
                     linear.pack(builder, chain.head)
 
     def _builder(self) -> Builder:
-        return Builder(self._shared["isa"], self._threads, self._winograd, self._shared["weights"])
+        return Builder(self._machine, self._winograd)
 
     def plan(self, graph: Graph) -> Run:
         builder = self._builder()
         with np.errstate(all="ignore"):
             planner.plan(builder, graph)
-        return NativeRun(builder, graph, self._shared["runtime"])
+        return NativeRun(builder, graph)
 
     def shortcut(self, run: Run, fallback: Callable[..., Any], single: bool) -> Callable[..., Any] | None:
         return run.native.shortcut(fallback, single) if isinstance(run, NativeRun) else None
@@ -78,5 +75,5 @@ class Native(Executable):
         return spans
 
     def close(self) -> None:
-        self._shared["runtime"].close()
-        self._shared["weights"].clear()
+        self._machine.runtime.close()
+        self._machine.weights.clear()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate_sdk.ir import Array, Quantization
-from delegate_xnnpack_like.builder import blocks, round_up, table
+from delegate_xnnpack_like.builder import Builder, blocks, round_up, table
 from delegate_xnnpack_like.engine import Isa
 from delegate_xnnpack_like.views import View
 
@@ -43,37 +43,30 @@ def padded_depth(array: Array, multiple: int) -> Array:
     return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)]) if extra else array
 
 
-def signed_codes(codes: Array) -> Array:
-    """int8 codes with the same differences; the zero point moves by `signed_shift`."""
-    return codes if codes.dtype == np.int8 else (codes ^ 128).view(np.int8)
-
-
 def signed_shift(dtype: Any) -> int:
+    """What is added to codes of this dtype, and to their zero point, to make them int8."""
     return 0 if dtype == np.int8 else -128
 
 
 class PackedCodes(NamedTuple):
+    """The vectors are [batches, columns], padded to whole panels."""
+
     weight: View
     sums: Array  # of each column's signed codes
-    own: Array  # each column's term in the inner-product identity, negated; zeros on other ISAs
+    own: Array  # each column's term in the inner-product identity, negated; zeros on ISAs that do not pair
 
 
-def pack_codes(codes: Array, isa: Isa) -> PackedCodes:
-    """For qs8_gemm, from [batches, columns, depth]."""
-    codes = np.ascontiguousarray(padded_depth(signed_codes(codes), 4))
-    sums = codes.sum(-1, np.int32)
-    own = np.zeros_like(sums)
-    if isa.codes == "paired":
-        # Bytes 0 and 2 are the first pair, and are stored plus 128; bytes 1 and 3 are the second.
-        words = codes.view(np.uint32)
-        swapped = ((words >> 8) ^ (words >> 16)) & 0xFF
-        swapped *= 0x010100
-        swapped ^= words
-        halves = swapped.view(np.int16)
-        own = -(((halves << 8) >> 8) * (halves >> 8)).sum(-1, np.int32)
-        swapped ^= 0x00800080
-        codes = swapped
-    return PackedCodes(table(panels(codes.view(np.int32), isa.panel)), sums, own)
+def pack_codes(b: Builder, codes: Array) -> PackedCodes:
+    """For qs8_gemm, from [batches, columns, channels, taps]."""
+    batches, columns, channels, taps = codes.shape
+    count, depth = blocks(columns, b.isa.panel), channels * taps
+    out = aligned_empty((batches, count, blocks(depth, 4), b.isa.panel), np.int32)
+    sums, own = (np.empty((batches, count * b.isa.panel), np.int32) for _ in range(2))
+    b.run_now(
+        "pack_codes", batches * count, depth, {"out": out, "sums": sums, "own": own}, x=table(codes), columns=columns,
+        channels=channels, taps=taps, flip=-signed_shift(codes.dtype),
+    )  # fmt: skip
+    return PackedCodes(table(out), sums, own)
 
 
 class Grouped(NamedTuple):
@@ -124,7 +117,11 @@ def pack_groups(codes: Array, quant: Quantization, isa: Isa, with_sums: bool) ->
     if with_sums:
         sums = parts.codes.reshape(*parts.scale.shape, parts.group).sum(-1, np.int32)
         zeros = 1 << parts.bits - 1 if parts.zero_point is None else parts.zero_point.astype(np.int32)
-        real_sums = column_vector(((sums - zeros * parts.group) * parts.scale.astype(np.float64)).sum(-1), isa)
+        # Rounded group by group as the kernel's own sum is, so that a row of zeros cancels exactly.
+        total = np.zeros(len(sums), np.float32)
+        for term in ((sums - zeros * parts.group) * parts.scale.astype(np.float64)).T:
+            total = (total + term).astype(np.float32)
+        real_sums = column_vector(total, isa)
     words: Array = np.ascontiguousarray(padded_depth(parts.codes, 8)).view(np.uint32)
     if parts.bits == 4:
         words = words[:, ::2] | words[:, 1::2] << 4

@@ -38,16 +38,19 @@ enum { MAX_RANK = 8, MAX_WORDS = 64 };
 #define ATTENTION_ARGS(P, I, F, A)                                                                            \
     P(out) P(query) P(key) P(value) P(mask) I(heads) I(queries) I(keys) I(width) I(value_width) I(block)      \
     A(query_strides) A(key_strides) A(value_strides) A(mask_strides) I(mask_type) I(causal) F(scale)
+#define PACK_ARGS(P, I, F, A) P(out) P(sums) P(own) P(x) P(matrix) I(columns) I(channels) I(taps) I(flip) I(side)
 
 #define ARGUMENT_LISTS(X)                                                                                     \
     X(gemm, GEMM_ARGS) X(winograd, WINOGRAD_ARGS) X(window, WINDOW_ARGS) X(map, MAP_ARGS) X(copy, COPY_ARGS)  \
-    X(table, TABLE_ARGS) X(indexed, INDEXED_ARGS) X(rows, ROWS_ARGS) X(attention, ATTENTION_ARGS)
+    X(table, TABLE_ARGS) X(indexed, INDEXED_ARGS) X(rows, ROWS_ARGS) X(attention, ATTENTION_ARGS)  \
+    X(pack, PACK_ARGS)
 #define KERNELS(X)                                                                                            \
     X(f32_gemm, gemm) X(qs8_gemm, gemm) X(weight_only_gemm, gemm) X(qs4_gemm, gemm)                           \
     X(f32_winograd, winograd) X(qs8_winograd, winograd) X(depthwise, window) X(max_pool, window)              \
     X(avg_pool, window) X(f32_map, map) X(i64_map, map) X(copy, copy) X(lookup, table) X(take, indexed)       \
     X(put, indexed) X(take_quantized, indexed) X(blend, indexed) X(reduce, rows) X(softmax, rows)             \
-    X(normalize, rows) X(quantize_rows, rows) X(attention, attention)
+    X(normalize, rows) X(quantize_rows, rows) X(attention, attention) X(pack_codes, pack)                     \
+    X(pack_f32_winograd, pack) X(pack_qs8_winograd, pack)
 
 #define TYPES(X) X(float32) X(int8) X(uint8) X(bool) X(int32) X(int64)
 #define UNARY_OPS(X)                                                                                          \

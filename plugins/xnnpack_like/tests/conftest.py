@@ -16,10 +16,10 @@ from delegate_xnnpack_like import _native, arena, engine
 PLUGIN = Path(__file__).parent.parent
 NATIVE, FOREIGN = PLUGIN / "native", PLUGIN / "tests" / "foreign"
 OWN = [facts[0] for facts in _native.isas()]
-SANITIZE = ["-O0", "-DCOMPACT", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+SANITIZE = ["-O0", "-DCOMPACT", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # name: (what it needs, compiler and flags, emulator)
 BUILDS = {
-    "sanitized": ([], ["cc", *SANITIZE], []),
+    "sanitized": ([], ["cc", *SANITIZE, "-fsanitize=float-cast-overflow"], []),
     "simde": (["/usr/include/simde"], ["cc", *SANITIZE, "-w", '-DEMULATE_AVX512="simde_avx512.h"'], []),
     "qemu": (
         ["aarch64-linux-gnu-gcc", "qemu-aarch64"],

@@ -50,7 +50,7 @@ def _direct(
     depth = channels * arguments["window_height"] * arguments["window_width"]
 
     def arrange(weight: Array) -> Array:
-        return filters(weight).transpose(CHANNELS_LAST).reshape(groups, columns, depth)
+        return filters(weight).reshape(groups, columns, channels, -1)
 
     codes = gemm.is_integer(node)
     arguments |= (gemm.integer_operands if codes else gemm.float_operands)(b, node, (form, groups), arrange)

@@ -59,14 +59,19 @@ def real_data(value: Value) -> Array:
 
 
 def float_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[Array], Array]) -> dict[str, Any]:
-    """f32_gemm's constants. `arrange` makes the weight [batches, columns, depth]."""
+    """f32_gemm's constants. `arrange` makes the weight [batches, columns, channels, taps]."""
     weight, bias = node.inputs[1:]
-    packed = b.packed(weight, ("floats", form), lambda: table(packing.panels(arrange(real_data(weight)), b.isa.panel)))
+
+    def pack() -> View:
+        by_tap = arrange(real_data(weight)).swapaxes(2, 3)
+        return table(packing.panels(by_tap.reshape(*by_tap.shape[:2], -1), b.isa.panel))
+
+    packed = b.packed(weight, ("floats", form), pack)
     return {"weight": packed, "bias": packing.column_vector(real_data(bias), b.isa, packed.shape[0])}
 
 
 def packed_codes(b: Builder, weight: Value, form: Hashable, arrange: Callable[[Array], Array]) -> packing.PackedCodes:
-    return b.packed(weight, ("codes", form), lambda: packing.pack_codes(arrange(weight.data), b.isa))
+    return b.packed(weight, ("codes", form), lambda: packing.pack_codes(b, arrange(weight.data)))
 
 
 def requantization(b: Builder, node: Node, batches: int = 1) -> dict[str, Any]:
@@ -82,7 +87,7 @@ def integer_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[
     x, weight = node.inputs[:2]
     assert weight.quant is not None
     packed = packed_codes(b, weight, form, arrange)
-    batches, columns = packed.sums.shape
+    batches = len(packed.sums)
     arguments = requantization(b, node, batches)
     # Only the paired kernel takes the zero point off as it stages codes; the others flip their top bit.
     staged_zero = arguments["x_zero"] + packing.signed_shift(x.dtype) + 128 * (b.isa.codes == "unsigned")
@@ -90,7 +95,7 @@ def integer_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[
     zeros = weight.quant.zero_point.reshape(-1) + packing.signed_shift(weight.dtype)
     if zeros.any():
         arguments["column_factor"] = packing.column_vector(
-            -np.resize(zeros, batches * columns), b.isa, batches, np.int32
+            -np.resize(zeros, node.inputs[2].type.static_shape), b.isa, batches, np.int32
         )
     return {**arguments, "weight": packed.weight, "initial": packing.column_vector(initial, b.isa, batches, np.int32)}
 

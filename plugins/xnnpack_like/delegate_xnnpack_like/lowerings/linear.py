@@ -17,7 +17,7 @@ from delegate_xnnpack_like.views import View
 
 
 def _one_batch(weight: Array) -> Array:
-    return weight[None]
+    return weight[None, :, :, None]
 
 
 def _has_whole_groups(weight: Value) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from delegate_sdk import ops
-from delegate_sdk.ir import Array, Node, Value
+from delegate_sdk.ir import Node, Value
 from delegate_xnnpack_like import packing
 from delegate_xnnpack_like.builder import Builder, blocks, round_up, table
 from delegate_xnnpack_like.engine import Isa
@@ -70,37 +70,25 @@ def _is_safe(b: Builder, weight: Value, tile: int) -> bool:
     return b.packed(weight, "largest sum", largest_sum) < _LARGEST_SUM[tile]
 
 
-def _pack(weight: Value, tile: int, isa: Isa) -> tuple[View, View | None]:
-    quant = weight.quant
-    columns, channels = weight.type.static_shape[:2]
-    g = (_INTEGER_G if quant else _FLOAT_G)[tile]
-    transform = np.kron(g, g).astype(np.float32)
-    filters: Array = quant.centered(weight.data, np.dtype(np.int16)) if quant else weight.data
-    count, points = blocks(columns, isa.panel), len(transform)
-    # Integers go in pairs of channels, two to a lane.
-    pair = 2 if quant else 1
-    packed = packing.aligned_empty((count, points, channels // pair, isa.panel, pair), filters.dtype)
-    initial = np.zeros((count, points, isa.panel), np.int32)
-    taps = np.zeros((9, channels // pair, isa.panel, pair), np.float32)
-    for index in range(count):
-        part = filters[index * isa.panel : (index + 1) * isa.panel].reshape(-1, channels // pair, pair, 9)
-        taps[:, :, : len(part)] = part.transpose(3, 1, 0, 2)
-        packed[index] = (transform @ taps.reshape(9, -1)).reshape(packed.shape[1:])
-        if quant and isa.codes == "paired":
-            own = np.einsum(
-                "pcl,pcl->pl",
-                *(packed[index, :, i::2].reshape(points, channels // 4, -1) for i in (0, 1)),
-                dtype=np.int32,
-            )
-            initial[index] = -own[:, ::2] - own[:, 1::2]
-    return table(packed), table(initial) if quant else None
+def _pack(b: Builder, weight: Value, tile: int) -> tuple[View, View | None]:
+    quant, (columns, channels) = weight.quant, weight.type.static_shape[:2]
+    filters = quant.centered(weight.data, np.dtype(np.int16)) if quant else weight.data
+    count, points = blocks(columns, b.isa.panel), (tile + 2) ** 2
+    results = {"out": packing.aligned_empty((count, points, channels, b.isa.panel), filters.dtype)}
+    if quant:
+        results["own"] = np.empty((count, points, b.isa.panel), np.int32)
+    b.run_now(
+        "pack_qs8_winograd" if quant else "pack_f32_winograd", count, 0, results, x=table(filters), columns=columns,
+        channels=channels, side=tile + 2, matrix=table((_INTEGER_G if quant else _FLOAT_G)[tile], filters.dtype),
+    )  # fmt: skip
+    return table(results["out"]), table(results["own"]) if quant else None
 
 
 def emit(b: Builder, chain: Chain, x: View, out: View, tile: int, arguments: dict[str, Any]) -> View:
     node, isa = chain.head, b.isa
     weight, bias = node.inputs[1:]
     codes, (images, columns, height, width), channels = gemm.is_integer(node), out.shape, x.shape[1]
-    packed, initial = b.packed(weight, ("winograd", tile), lambda: _pack(weight, tile, isa))
+    packed, initial = b.packed(weight, ("winograd", tile), lambda: _pack(b, weight, tile))
     if codes:
         arguments = arguments | gemm.requantization(b, node)
     else:

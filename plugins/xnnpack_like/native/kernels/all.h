@@ -7,6 +7,7 @@
 #include "gemm_low_bit.h"
 #include "indexed.h"
 #include "map.h"
+#include "packing.h"
 #include "rows.h"
 #include "windows.h"
 #include "winograd.h"

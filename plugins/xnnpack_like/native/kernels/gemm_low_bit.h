@@ -88,7 +88,7 @@ INLINE void nibble_tile(const gemm_args *g, const Strip *s, Block block, i64 col
         __builtin_prefetch((const float *)g->scale + at + 8 * PANEL, 0, 2);
         FOR_TILE {
             const vf centered = multiply_add(group_zero(g, at + j * LANES, 4), splat(-code_sums[(row + i) * groups + group]), to_float(totals[i][j]));
-            sums[i][j] = multiply_add(centered, load((const float *)g->scale + at + j * LANES), sums[i][j]);
+            sums[i][j] = fused(centered, load((const float *)g->scale + at + j * LANES), sums[i][j]);
         }
     }
     FOR_TILE {
