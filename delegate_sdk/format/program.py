@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,6 +64,8 @@ class Program:
 
     methods: Mapping[str, Method]
     state: Mapping[str, Array]  # initial values
+    # Lets the system take back the pages of a mapped file; they are read again if they are needed.
+    release_pages: Callable[[], None] = field(default=lambda: None, compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .dlg file. If that fails, what was at `path` stays whole."""

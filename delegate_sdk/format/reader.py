@@ -12,6 +12,7 @@ from delegate_sdk.errors import FormatError, GraphError
 from delegate_sdk.format import program_generated as fb
 from delegate_sdk.format.constants import ConstantReader
 from delegate_sdk.format.container import read_file
+from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits
 from delegate_sdk.format.program import Declined, Method, Program, Step, Variant, check_path
 from delegate_sdk.hooks.answers import Payload
 from delegate_sdk.hooks.options import conforms
@@ -23,7 +24,7 @@ from delegate_sdk.ops import OPS
 Kind = fb.LiteralKind
 
 
-def read_program(path: str | os.PathLike[str]) -> Program:
+def read_program(path: str | os.PathLike[str], *, check_weights: bool = True, limits: LoadLimits = DEFAULT_LIMITS) -> Program:
     check_path(path)
     table, data = read_file(path)
     try:
