@@ -2,36 +2,58 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
-NATIVE := $(shell find plugins -name build -prune -o \( -name '*.c' -o -name '*.h' -o -name setup.py \) -print)
-READY := $(VENV)/.ready
+# Enough to run the examples; and that with the tools for tests and lint.
+INSTALLED := $(VENV)/.core $(PLUGINS:plugins/%=$(VENV)/.plugin-%)
+READY := $(INSTALLED) $(VENV)/.tools
 
-.PHONY: test demo setup lint format generate check-generated
+.DEFAULT_GOAL := help
+.DELETE_ON_ERROR:
+.NOTPARALLEL: # two pips must not write to one environment
+.PHONY: help test demo setup lint format generate check-generated
 
-test: $(READY)
-	$(BIN)/pytest -q -n 2 $(ARGS)
+help: ## List these targets; most take ARGS="..."
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 # make demo ARGS="photo.jpg --model path/to/resnet-50"
-demo: $(READY)
+demo: $(INSTALLED) ## Quantize, lower and run an image classifier (downloads the model)
 	$(BIN)/python examples/classify.py $(ARGS)
 
-setup: $(READY)
+test: $(READY) ## Run the tests
+	$(BIN)/pytest -q -n 2 $(ARGS)
 
-$(VENV)/.packages: requirements-dev.txt $(wildcard plugins/*/requirements-dev.txt)
+setup: $(READY) ## Make the development environment, which other targets do as needed
+
+$(VENV)/.examples: requirements-examples.txt
+	@CC="$(CC)" sh mk/prerequisites.sh $(PYTHON)
 	$(PYTHON) -m venv $(VENV)
+	@echo "Installing torch and compiling the backends takes several minutes, once."
+	$(BIN)/pip install --quiet -r $<
+	@touch $@
+
+$(VENV)/.tools: requirements-dev.txt $(wildcard plugins/*/requirements-dev.txt) | $(VENV)/.examples
 	$(BIN)/pip install --quiet $(addprefix -r ,$^)
-	touch $@
+	@touch $@
 
-$(READY): $(VENV)/.packages pyproject.toml $(addsuffix /pyproject.toml,$(PLUGINS)) $(NATIVE)
-	$(BIN)/pip install --quiet -e '.[torch]' $(addprefix -e ,$(PLUGINS))
-	touch $@
+$(VENV)/.core: pyproject.toml $(VENV)/.examples
+	$(BIN)/pip install --quiet -e '.[torch]'
+	@touch $@
 
-lint: $(READY)
+# A plugin is rebuilt only when its own native code or packaging changes.
+native = $(shell find $(1) \( -name build -o -name tests \) -prune -o \
+	\( -name '*.[ch]' -o -name setup.py -o -name flags.py -o -name pyproject.toml \) -print)
+$(foreach plugin,$(PLUGINS),$(eval $(VENV)/.plugin-$(notdir $(plugin)): $(call native,$(plugin))))
+
+$(VENV)/.plugin-%: | $(VENV)/.core
+	$(BIN)/pip install --quiet -e plugins/$*
+	@touch $@
+
+lint: $(READY) ## Check style, types and the import layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy delegate_sdk $(foreach plugin,$(PLUGINS),$(plugin)/delegate_$(notdir $(plugin)))
 	$(BIN)/lint-imports --no-cache
 
-format: $(READY)
+format: $(READY) ## Fix what ruff can
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
@@ -41,15 +63,16 @@ FLATC ?= .tools/flatc/bin/flatc
 GENERATE := $(FLATC) --python --gen-onefile --gen-object-api --gen-all
 
 .tools/flatc/bin/flatc:
-	@command -v micromamba >/dev/null || { echo "Install micromamba, or pass FLATC=path/to/flatc $(FLATC_VERSION)"; exit 1; }
-	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/flatc --channel conda-forge flatbuffers=$(FLATC_VERSION)
+	@command -v micromamba >/dev/null || { echo "This needs flatc $(FLATC_VERSION): install micromamba, or pass FLATC=path/to/flatc"; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/flatc" --channel conda-forge flatbuffers=$(FLATC_VERSION)
 
-OUT ?= .
-generate: $(FLATC)
+# Not from the environment, where OUT often means something else.
+OUT := .
+generate: $(FLATC) ## Write the Python code for the FlatBuffers schemas
 	$(GENERATE) -o $(OUT)/delegate_sdk/format schema/program.fbs
 	$(foreach plugin,$(PLUGINS),$(GENERATE) -o $(OUT)/$(plugin)/delegate_$(notdir $(plugin)) $(plugin)/schema/*.fbs &&) true
 
-check-generated: $(FLATC)
+check-generated: $(FLATC) ## Check that it is current
 	@rm -rf build/generated && $(MAKE) --silent generate OUT=build/generated
 	@cd build/generated && for file in $$(find . -name '*.py'); do \
 		cmp "$$file" "$(CURDIR)/$$file" || { echo "$$file is stale; run make generate"; exit 1; }; done

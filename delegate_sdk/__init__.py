@@ -6,6 +6,7 @@ Backends are written with `delegate_sdk.hooks`, `delegate_sdk.ir`, `delegate_sdk
 from delegate_sdk.api.lowering import lower
 from delegate_sdk.api.quantization import quantize
 from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError, PluginError, UnsupportedError
+from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Program
 from delegate_sdk.hooks import hookimpl
 from delegate_sdk.runtime.session import Session, load
@@ -16,6 +17,7 @@ __all__ = [
     "FormatError",
     "GraphError",
     "InputError",
+    "LoadLimits",
     "PluginError",
     "Program",
     "Session",

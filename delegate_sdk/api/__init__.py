@@ -5,10 +5,10 @@ import importlib.util
 from delegate_sdk.errors import DelegateError
 
 
-def require_torch(purpose: str, *more: str) -> None:
+def require_torch(purpose: str, *more: str, extra: str = "torch") -> None:
     for package in ("torch", *more):
         if importlib.util.find_spec(package) is None:
             raise DelegateError(
-                f"{purpose} needs {package}, which is not installed; install the extra delegate-sdk[torch], "
-                "as in `pip install '.[torch]'` in a checkout"
+                f"{purpose} needs {package}, which is not installed; install the extra delegate-sdk[{extra}], "
+                f"as in `pip install '.[{extra}]'` in a checkout"
             )

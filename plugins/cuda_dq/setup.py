@@ -3,7 +3,7 @@ from glob import glob
 from setuptools import Extension, setup
 
 # No -march: the wheel assumes the base ISA alone. A contracted multiply-add would change codes.
-FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wall"]
+FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wall"]
 
 setup(
     ext_modules=[

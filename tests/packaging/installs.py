@@ -1,0 +1,139 @@
+"""Installs dist/, and the committed HEAD by URL, outside the checkout, and uses them. Run by `make check-install`."""
+
+import email
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import venv
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PLUGINS = {f"delegate_{path.parent.name}": path.parent for path in sorted(ROOT.glob("plugins/*/pyproject.toml"))}
+SOURCES = {"delegate_sdk": ROOT, **PLUGINS}
+EXTRAS = "[torch,distributed]"
+
+
+def built(package, suffix=".whl"):
+    (path,) = ROOT.glob(f"dist/{package}-*{suffix}")
+    return path
+
+
+class Environment:
+    def __init__(self, folder, requirements, with_torch=False):
+        self.folder, self.python = folder, folder / "venv/bin/python"
+        self.delegate = self.python.with_name("delegate")
+        venv.create(folder / "venv", symlinks=True)
+        if with_torch:
+            self._borrow_packages()
+        self.install(*requirements)
+
+    def _borrow_packages(self):
+        """Saves installing torch again. Our own are left out, so that their entry points cannot stand in."""
+        borrowed = self.folder / "borrowed"
+        borrowed.mkdir()
+        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+            if "delegate" not in entry.name:
+                (borrowed / entry.name).symlink_to(entry)
+        (next(self.folder.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(f"{borrowed}\n")
+
+    def install(self, *requirements):
+        self.run(sys.executable, "-m", "pip", "--python", self.python, "install", "--quiet", *requirements)
+
+    def run(self, *command, status=0):
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True)
+        assert done.returncode == status, f"{command}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def do_the_main_job(self):
+        self.run(self.python, shutil.copy(Path(__file__).with_name("main_job.py"), self.folder))
+
+    def check_backends(self):
+        self.run(self.python, "-c", "import " + ", ".join(f"{package}._native" for package in PLUGINS))
+        listed = json.loads(self.run(self.delegate, "backends", "--json").stdout)["backends"]
+        assert {row["name"]: row["error"] for row in listed} == {path.name: None for path in PLUGINS.values()}
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    wheels = [f"{built('delegate_sdk')}{EXTRAS}", *map(built, PLUGINS)]
+    environment = Environment(tmp_path_factory.mktemp("wheels"), wheels, with_torch=True)
+    environment.do_the_main_job()
+    return environment
+
+
+@pytest.fixture(scope="module")
+def runtime(tmp_path_factory, full):
+    environment = Environment(tmp_path_factory.mktemp("runtime"), map(built, ["delegate_sdk", "delegate_xnnpack_like"]))
+    for name in ("model.dlg", "model.pt2", "image.npy", "result.npy"):
+        shutil.copy(full.folder / name, environment.folder)
+    return environment
+
+
+@pytest.mark.parametrize("package", SOURCES)
+def test_a_distribution_is_whole_typed_and_licensed(package):
+    tracked = subprocess.check_output(["git", "ls-files", package], cwd=SOURCES[package], text=True).splitlines()
+    with zipfile.ZipFile(built(package)) as wheel, tarfile.open(built(package, ".tar.gz")) as sdist:
+        names = set(wheel.namelist())
+        info = next(name.partition("/")[0] for name in names if ".dist-info/" in name)
+        assert {name.partition("/")[0] for name in names} == {package, info}
+        assert {f"{package}/py.typed", *(name for name in tracked if not name.endswith((".c", ".h")))} <= names
+        metadata = email.message_from_bytes(wheel.read(f"{info}/METADATA"))
+        assert metadata["License-Expression"] == "Apache-2.0" and metadata["Summary"] and metadata.get_payload()
+        licence = (ROOT / "LICENSE").read_bytes()
+        assert wheel.read(f"{info}/licenses/LICENSE") == licence
+        assert sdist.extractfile(f"{info.removesuffix('.dist-info')}/LICENSE").read() == licence
+    if package == "delegate_sdk":
+        assert sorted(metadata.get_all("Provides-Extra")) == ["distributed", "torch"]
+
+
+def test_the_wheels_do_the_main_job(full):
+    full.check_backends()
+
+
+def test_a_git_url_does_the_main_job(tmp_path):
+    url = f"git+{ROOT.as_uri()}"
+    plugins = [f"{url}#subdirectory={path.relative_to(ROOT)}" for path in PLUGINS.values()]
+    environment = Environment(tmp_path, [f"delegate-sdk{EXTRAS} @ {url}", *plugins], with_torch=True)
+    environment.do_the_main_job()
+    environment.check_backends()
+
+
+def test_the_runtime_runs_the_file_without_torch(runtime):
+    assert "No module named 'torch'" in runtime.run(runtime.python, "-c", "import torch", status=1).stderr
+    runtime.run(runtime.delegate, "run", "model.dlg", "image.npy", "-o", "again.npy")
+    np.testing.assert_array_equal(np.load(runtime.folder / "again.npy"), np.load(runtime.folder / "result.npy"))
+
+
+def test_lowering_without_torch_names_the_extra(runtime):
+    command = runtime.run(runtime.delegate, "lower", "model.pt2", "-o", "new.dlg", status=1).stderr
+    assert "delegate-sdk[torch]" in command and "Traceback" not in command
+    function = runtime.run(runtime.python, "-c", "import delegate_sdk; delegate_sdk.lower(None)", status=1).stderr
+    assert "delegate-sdk[torch]" in function.splitlines()[-1]
+
+
+def test_the_other_plugins_declare_what_they_import(runtime):
+    runtime.install(*map(built, PLUGINS))
+    runtime.check_backends()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates an old x86 CPU")
+def test_the_wheels_run_on_a_cpu_without_avx(runtime):
+    if not shutil.which("qemu-x86_64"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("install qemu-user")
+    runtime.install(*map(built, PLUGINS))
+    script = """if True:
+        import numpy as np, delegate_sdk, delegate_nnpi_like._native, delegate_cuda_dq._native
+        np.save("old.npy", delegate_sdk.load("model.dlg").run(np.load("image.npy")))
+    """
+    runtime.run("qemu-x86_64", "-cpu", "Nehalem", runtime.python, "-c", script)  # the oldest that numpy runs on
+    np.testing.assert_array_equal(np.load(runtime.folder / "old.npy"), np.load(runtime.folder / "result.npy"))
