@@ -14,8 +14,8 @@ def place(buffers: Iterable[Buffer]) -> int:
     """Sets each buffer's start, lowest gap first, so that recently used memory is used again. Returns the size."""
     live: list[tuple[int, int, int]] = []  # start, end, last call; by start
     total = 0
-    for buffer in sorted(buffers, key=lambda b: (b.first_call or 0, -b.nbytes)):
-        live = [entry for entry in live if entry[2] >= (buffer.first_call or 0)]
+    for buffer in sorted(buffers, key=lambda b: (b.first_call, -b.nbytes)):
+        live = [entry for entry in live if entry[2] >= buffer.first_call]
         size, buffer.start = aligned(max(buffer.nbytes, 1)), 0
         for start, end, _ in live:
             if start - buffer.start >= size:

@@ -53,6 +53,7 @@ class Builder:
         self.machine, self.isa, self.threads, self.winograd = machine, machine.isa, machine.threads, winograd
         self.views: dict[Value, View] = {}
         self.homes: dict[Value, View] = {}  # outputs that may be written in place
+        self.read_once: set[Value] = set()
         self.calls: list[Call] = []
         self.node: Node | None = None
         self._weights = machine.weights
@@ -121,11 +122,6 @@ class Builder:
             self.call(kernel, blocks(items, block), block=block, **arguments)
 
     def call(self, kernel: str, tasks: int, scratch_bytes: int = 0, /, **arguments: Any) -> None:
-        for value in arguments.values():
-            if isinstance(value, View):
-                buffer = value.buffer
-                buffer.last_call = len(self.calls)
-                buffer.first_call = buffer.last_call if buffer.first_call is None else buffer.first_call
         self._scratch_bytes = max(self._scratch_bytes, arena.aligned(scratch_bytes))
         self.calls.append(Call(kernel, tasks, arguments, self.node))
 
@@ -145,8 +141,12 @@ class Builder:
         return plan, code.arena_bytes + code.scratch_bytes * self.threads
 
     def _encode(self, edges: int) -> Code:
-        views = (v for call in self.calls for v in call.arguments.values() if isinstance(v, View))
-        buffers = [buffer for buffer in dict.fromkeys(view.buffer for view in views) if buffer.edge is None]
+        buffers: dict[Buffer, None] = {}
+        for number, call in enumerate(self.calls):
+            for buffer in (v.buffer for v in call.arguments.values() if isinstance(v, View) and v.buffer.edge is None):
+                if buffer not in buffers:
+                    buffers[buffer], buffer.first_call = None, number
+                buffer.last_call = number
         arena_bytes = arena.place(buffer for buffer in buffers if buffer.array is None)
         constants = {b: 2 + edges + i for i, b in enumerate(b for b in buffers if b.array is not None)}
         if max(arena_bytes, self._scratch_bytes) >= _MAX_BYTES:

@@ -21,6 +21,7 @@ def plan(b: Builder, graph: Graph) -> None:
     b.views.update(zip(graph.inputs, edges, strict=False))
     outputs = edges[len(graph.inputs) :]
     b.homes = {graph.outputs[index]: outputs[index] for index in in_place_updates(graph)}
+    b.read_once = {node.output for node in graph.nodes if graph.sole_user(node.output)}
     for node in graph.nodes:
         b.node = node
         b.views.update(zip(node.outputs, _lower(b, node), strict=True))

@@ -17,7 +17,7 @@ class Buffer:
     nbytes: int
     array: Array | None = None
     edge: int | None = None
-    first_call: int | None = None
+    first_call: int = 0
     last_call: int = 0
     start: int = 0
 

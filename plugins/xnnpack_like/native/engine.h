@@ -24,7 +24,8 @@ enum { MAX_RANK = 8, MAX_WORDS = 64 };
     P(x) P(weight) P(original) P(bias) P(scale) P(initial) I(images) I(columns) I(tile) I(tile_block)         \
     I(column_block) I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F)
 #define WINDOW_ARGS(P, I, F, A)                                                                               \
-    P(x) P(weight) P(bias) P(scale) P(divisors) I(band) I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F)
+    P(x) P(weight) P(bias) P(scale) P(divisors) I(band) I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F) \
+    P(first_weight) P(first_bias) P(first_scale) P(first_initial) I(first_depth) F(first_low) F(first_high)
 #define MAP_ARGS(P, I, F, A)                                                                                  \
     P(out) P(a) P(b) P(c) I(op) I(rank) I(count) I(block) A(shape) A(a_strides) A(b_strides) A(c_strides)     \
     I(a_type) I(b_type) I(c_type) I(out_type) F(a_scale) F(b_scale) F(c_scale) F(out_inverse) I(a_zero)       \

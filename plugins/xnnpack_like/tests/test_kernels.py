@@ -141,6 +141,20 @@ def test_convolutions(isa, name):
         np.testing.assert_array_equal(got[0], want[0])
 
 
+@pytest.mark.parametrize(("stride", "shared"), [(1, False), (2, False), (1, True)])
+def test_a_pointwise_convolution_runs_inside_the_depthwise_one_that_alone_reads_it(isa, stride, shared):
+    for x in (noise(2, 5, 9, 26), codes(I8, 2, 5, 9, 26), codes(U8, 1, 35, 3, 24)):
+        weights = noise if x.dtype == F32 else lambda *shape: codes(I8, *shape)
+        graph = layer(conv(padding=0), x, weights(70, x.shape[1], 1, 1), result=I8, relu=True)
+        (middle,) = graph.outputs
+        second = layer(conv(stride, groups=70), np.zeros(middle.shape, middle.dtype), weights(70, 1, 3, 3), result=I8)
+        second.inputs[0].type = middle.type
+        graph.outputs = [*graph.inline(second, [middle]), *[middle] * shared]
+        got, want, kernels = run(graph, x)
+        assert any("gemm" in kernel for kernel in kernels) == shared
+        assert_near(got, want) if x.dtype == F32 else np.testing.assert_array_equal(got[0], want[0])
+
+
 @pytest.mark.parametrize("tile", [2, 4])
 def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkeypatch):
     monkeypatch.setattr("delegate_xnnpack_like.lowerings.winograd._cost", lambda isa, codes, size, *_: size != tile)

@@ -9,18 +9,13 @@ import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Array, Decline, Node
-from delegate_xnnpack_like import packing
-from delegate_xnnpack_like.builder import Builder, blocks, round_up, table
-from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_depthwise
-from delegate_xnnpack_like.lowerings import gemm, images, winograd
+from delegate_xnnpack_like.builder import Builder, blocks
+from delegate_xnnpack_like.fusion import FLOAT32, Chain
+from delegate_xnnpack_like.lowerings import depthwise, gemm, images, winograd
 from delegate_xnnpack_like.lowerings.elementwise import floats
 from delegate_xnnpack_like.lowerings.images import CHANNELS_LAST
 from delegate_xnnpack_like.lowerings.rules import Lowering, epilogue, lowers, unless
 from delegate_xnnpack_like.views import View
-
-_EXACT_TAPS = 2**24 // (255 * 255)  # float32 sums of this many products of codes are exact
-_SLICE_BYTES, _RUN = 64, 7  # of a staged pixel, and pixels at once; as in native/kernels/windows.h
-_BAND_BYTES = 24 << 10  # a staged slice should stay in the first-level cache
 
 
 def _problem(node: Node) -> Decline | None:
@@ -63,29 +58,6 @@ def _direct(
     )  # fmt: skip
 
 
-def _depthwise(b: Builder, node: Node, x: View, out: View, **arguments: Any) -> None:
-    weight, bias = node.inputs[1:]
-    quant = weight.quant if gemm.is_integer(node) else None
-
-    def pack() -> View:
-        values = quant.centered(weight.data) if quant else gemm.real_data(weight)
-        return table(packing.panels(values.reshape(1, x.shape[1], -1), b.isa.lanes))
-
-    packed = b.packed(weight, ("depthwise", quant is None), pack)
-    arguments |= gemm.requantization(b, node) if quant else {"bias": packing.column_vector(gemm.real_data(bias), b.isa)}
-    width = (
-        (round_up(out.shape[3], _RUN) - 1) * arguments["stride_x"]
-        + (arguments["window_width"] - 1) * arguments["dilation_x"]
-        + 1
-    )
-    reach, stride = (arguments["window_height"] - 1) * arguments["dilation_y"] + 1, arguments["stride_y"]
-    # Rows that neighbouring bands share are staged twice, so a band is never very low.
-    most = max((_BAND_BYTES // (width * _SLICE_BYTES) - reach) // stride + 1, blocks(4 * (reach - stride), stride), 1)
-    tasks, band = images.bands(b, out, weight.type.static_shape[-1], most)
-    scratch = ((band - 1) * stride + reach) * width * _SLICE_BYTES
-    b.call("depthwise", tasks, scratch, x=x, weight=packed, out=out, band=band, channels=x.shape[1], **arguments)
-
-
 @lowers("conv")
 def lower_conv(node: Node) -> Lowering | Decline:
     def lower(b: Builder, chain: Chain) -> View:
@@ -93,8 +65,8 @@ def lower_conv(node: Node) -> Lowering | Decline:
         assert isinstance(op, ops.Conv)
         x, out, arguments = _operands(b, chain)
         arguments |= images.geometry(x, out, shape[2:], op.stride, op.dilation, op.before)
-        if is_depthwise(node) and (math.prod(shape[2:]) <= _EXACT_TAPS or not gemm.is_integer(node)):
-            _depthwise(b, node, x, out, **arguments)
+        if depthwise.takes(node):
+            depthwise.emit(b, node, x, out, **arguments)
         elif tile := winograd.choose_tile(b, node, out):
             out = winograd.emit(b, chain, x, out, tile, arguments)
         else:

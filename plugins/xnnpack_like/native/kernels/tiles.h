@@ -6,11 +6,12 @@
 typedef struct {
     const char *a, *b;
     i64 a_stride_bytes, depth, rows, columns;
-    const char *next; /* the panel to prefetch while this one is in use, or NULL */
+    const char *next; /* what to prefetch meanwhile, or NULL: the next panel, or else `next_bytes` of something */
+    i64 next_bytes;
     const float *bias, *residual;
     void *out;
     i64 out_stride; /* the residual's too */
-    int clamps;
+    int clamps, rounds; /* rounding to integers is for whole vectors of clamped results */
     float low, high;
     /* Integer strips start from initial[column] + row_terms[row] + row_factors[row] * column_factors[column]. */
     const int32_t *initial, *row_terms, *row_factors, *column_factors;
@@ -31,7 +32,7 @@ static void finish_ragged(const Strip *s, const float *tile, i64 row, int rows) 
         }
 }
 
-INLINE void finish_floats(const Strip *s, vf sums[][TILE_VECTORS], i64 row, const int rows, const int vectors) {
+INLINE void finish_floats(const Strip *s, vf sums[][TILE_VECTORS], i64 row, int rounds, const int rows, const int vectors) {
     const i64 stride = s->out_stride;
     if (s->columns != vectors * LANES) {
         float tile[TILE_ROWS * PANEL];
@@ -43,6 +44,7 @@ INLINE void finish_floats(const Strip *s, vf sums[][TILE_VECTORS], i64 row, cons
         const vf low = splat(s->low), high = splat(s->high);
         FOR_TILE sums[i][j] = clamp(sums[i][j], low, high);
     }
+    if (rounds) FOR_TILE sums[i][j] = sums[i][j] + 0x1.8p23f - 0x1.8p23f;
     float *out = (float *)s->out + row * stride;
     FOR_TILE store(out + i * stride + j * LANES, sums[i][j]);
 }
@@ -66,7 +68,7 @@ INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const
         F32_STEP(1);
     }
     if (b < end) F32_STEP(0);
-    finish_floats(s, sums, row, rows, vectors);
+    finish_floats(s, sums, row, 0, rows, vectors);
 }
 
 /* Four more products for each lane, from int16 pairs: a0 with b0, and a1 with b1.
@@ -80,6 +82,11 @@ INLINE vi four_products(vi sums, vh a0, vh a1, vh b0, vh b1) {
 
 /* Lanes whose sum is that of a0 a1 over the int16 quads in x. */
 INLINE vi own_products(vi sums, vh x) { return pair_products(sums, x, (vh)((vq)x >> 32)); }
+INLINE int32_t own_sum(vi x) { /* the odd lanes are zero */
+    if (LANES > 8) x += SWAPPED(x, 8 % LANES);
+    if (LANES > 4) x += SWAPPED(x, 4 % LANES);
+    return (x + SWAPPED(x, 2))[0];
+}
 
 enum { WIDE_WEIGHTS = 1, TO_CODES = 2, TO_FLOATS = 4 }; /* without the last two, the sums are stored as they are */
 
@@ -113,8 +120,10 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
     }
     if (form & TO_FLOATS) {
         vf results[TILE_ROWS][TILE_VECTORS];
-        FOR_TILE results[i][j] = fused(to_float(sums[i][j]) * s->row_scales[row + i], load(s->scale + j * LANES), load(s->bias + j * LANES));
-        finish_floats(s, results, row, rows, vectors);
+        FOR_TILE results[i][j] = to_float(sums[i][j]);
+        if (s->row_scales) FOR_TILE results[i][j] *= s->row_scales[row + i];
+        FOR_TILE results[i][j] = fused(results[i][j], load(s->scale + j * LANES), load(s->bias + j * LANES));
+        finish_floats(s, results, row, s->rounds, rows, vectors);
     } else if (form & TO_CODES) {
         const vf low = splat(s->low), high = splat(s->high);
         const int whole = s->columns == vectors * LANES;
@@ -140,7 +149,8 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
 #define DEFINE_STRIP(name, MOST, steps, step_bytes, ...)                                                    \
     static __attribute__((noinline)) void name(const Strip *s) {                                            \
         const uint32_t tiles = (uint32_t)blocks(s->rows, MOST), vectors = (uint32_t)blocks(s->columns, LANES); \
-        const i64 step = !s->next ? 0 : tiles == 1 ? (step_bytes) : ((step_bytes) + tiles - 1) / tiles;     \
+        const uint32_t span = s->next_bytes ? (uint32_t)s->next_bytes / (uint32_t)(steps) : (step_bytes);   \
+        const i64 step = !s->next ? 0 : tiles == 1 ? (step_bytes) : (span + tiles - 1) / tiles;             \
         const char *ahead = !s->next ? s->b : tiles == 1 ? s->b + 1024 : s->next;                           \
         for (i64 row = 0, rows; row < s->rows; row += rows, ahead += step * (steps)) {                      \
             const i64 left = s->rows - row; /* two middling tiles beat a full one and a sliver */           \

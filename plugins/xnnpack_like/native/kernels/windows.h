@@ -7,7 +7,7 @@ INLINE Band band_of(const window_args *w, i64 task) {
     return (Band){task / bands, first, min(w->band, w->out_height - first)};
 }
 
-enum { SLICE = 16, SLICE_VECTORS = SLICE / LANES, RUN = 7 }; /* channels staged at once; pixels computed at once */
+enum { SLICE = PANEL > 16 ? PANEL : 16, RUN = 7 }; /* channels staged at once; pixels computed at once */
 
 /* Copies n <= SLICE channels of a band's input to `to`, as floats with the zero point off and the padding in place. */
 INLINE void stage_slice(const window_args *w, Band band, i64 channel, i64 height, i64 width, float *to, const i64 n, const int type) {
@@ -66,15 +66,59 @@ INLINE void depthwise_vector(const window_args *w, Band band, i64 channel, const
         }
 }
 
-INLINE void depthwise_band(const window_args *w, Band band, float *staged, const int type) {
-    const int codes = type != TYPE_float32;
+/* With `first_weight`, x is the input of a 1x1 convolution, whose results go straight to the staged slice and are
+ * never stored. `s` holds the band's input rows that lie inside the image, from row `top` of the slice on. */
+static void compute_slice(const window_args *w, Strip s, i64 top, i64 rows, i64 channel, i64 width, float *staged) {
+    const int codes = w->x_type != TYPE_float32;
+    for (i64 c = channel; c < min(channel + SLICE, w->channels); c += PANEL) {
+        Strip row = s;
+        row.b = (const char *)w->first_weight + c * s.depth * (codes ? 1 : 4), row.bias = (const float *)w->first_bias + c;
+        row.columns = min(PANEL, round_up(w->channels - c, LANES));
+        if (codes) row.scale = (const float *)w->first_scale + c, row.initial = (const int32_t *)w->first_initial + c;
+        for (i64 y = 0; y < rows; y++) {
+            row.a = s.a + y * w->in_width * s.a_stride_bytes, row.out = staged + ((top + y) * width + w->left) * SLICE + c - channel;
+            if (codes) row.row_terms = s.row_terms + y * w->in_width;
+            (codes ? codes_to_floats_strip : f32_strip)(&row);
+        }
+    }
+}
+
+static Strip first_layer(const window_args *w, i64 pixel, i64 pixels, i64 width, char *scratch) {
+    const i64 depth = w->first_depth;
+    Strip s = {.rows = min(w->in_width, width - w->left), .out_stride = SLICE, .low = (float)w->first_low, .high = (float)w->first_high, .clamps = 1};
+    if (w->x_type == TYPE_float32) {
+        s.a = (const char *)w->x + 4 * pixel * depth, s.a_stride_bytes = 4 * depth, s.depth = depth;
+        return s;
+    }
+    const uint8_t *x = (const uint8_t *)w->x + pixel * depth;
+    int32_t *terms = (int32_t *)(scratch + pixels * staged_bytes(depth));
+    stage_codes(x, depth, pixels, depth, x + pixels * depth, w->x_type, (int32_t)w->x_zero, scratch, terms);
+    s.a = scratch, s.a_stride_bytes = staged_bytes(depth), s.depth = round_up(depth, 4), s.row_terms = terms, s.rounds = 1;
+    return s;
+}
+
+static void stage_any_slice(const window_args *w, Band band, i64 channel, i64 height, i64 width, float *to) {
+#define STAGE_SLICE(type)                                                                               \
+    if (w->x_type == type) {                                                                            \
+        if (channel + SLICE <= w->channels) stage_slice(w, band, channel, height, width, to, SLICE, type); \
+        else stage_slice(w, band, channel, height, width, to, w->channels - channel, type);             \
+    }
+    STAGE_SLICE(TYPE_float32) STAGE_SLICE(TYPE_int8) STAGE_SLICE(TYPE_uint8)
+}
+
+INLINE void depthwise_band(const window_args *w, Band band, float *staged, const int codes) {
     const i64 height = (band.rows - 1) * w->stride_y + (w->window_height - 1) * w->dilation_y + 1;
     const i64 width = (round_up(w->out_width, RUN) - 1) * w->stride_x + (w->window_width - 1) * w->dilation_x + 1;
     const i64 shape = w->dilation_x == 1 && w->stride_x <= 2 ? w->window_width * 10 + w->stride_x : 0;
+    const i64 start = band.first * w->stride_y - w->top, top = max(-start, 0), inside = min(height, w->in_height - start) - top;
+    Strip first = {0};
+    if (w->first_weight && inside > 0)
+        first = first_layer(w, (band.image * w->in_height + start + top) * w->in_width, inside * w->in_width, width,
+                            (char *)(staged + SLICE * height * width));
     memset(staged, 0, (size_t)(4 * SLICE * height * width));
     for (i64 channel = 0; channel < w->channels; channel += SLICE) {
-        if (channel + SLICE <= w->channels) stage_slice(w, band, channel, height, width, staged, SLICE, type);
-        else stage_slice(w, band, channel, height, width, staged, w->channels - channel, type);
+        if (w->first_weight) compute_slice(w, first, top, inside, channel, width, staged);
+        else stage_any_slice(w, band, channel, height, width, staged);
         for (i64 c = channel; c < min(channel + SLICE, w->channels); c += LANES) {
             const float *from = staged + c - channel;
             switch (c + LANES <= w->channels ? shape : 0) {
@@ -87,12 +131,11 @@ INLINE void depthwise_band(const window_args *w, Band band, float *staged, const
     }
 }
 
-/* Weights are floats, as [vector of channels][tap][LANES]. Scratch: one staged slice. */
+/* Weights are floats, as [vector of channels][tap][LANES]. Scratch: one staged slice, then a first layer's staged codes. */
 static void depthwise(const window_args *w, i64 task, const Worker *worker) {
     const Band band = band_of(w, task);
-    if (w->x_type == TYPE_float32) depthwise_band(w, band, (float *)worker->scratch, TYPE_float32);
-    else if (w->x_type == TYPE_int8) depthwise_band(w, band, (float *)worker->scratch, TYPE_int8);
-    else depthwise_band(w, band, (float *)worker->scratch, TYPE_uint8);
+    if (w->x_type == TYPE_float32) depthwise_band(w, band, (float *)worker->scratch, 0);
+    else depthwise_band(w, band, (float *)worker->scratch, 1);
     const i64 size = w->out_width * w->channels;
     if (w->activation != OP_copy)
         activate(w->activation, (float *)w->out + (band.image * w->out_height + band.first) * size, band.rows, size, size);
@@ -100,11 +143,27 @@ static void depthwise(const window_args *w, i64 task, const Worker *worker) {
 
 enum { AVERAGE, LARGEST_FLOAT, LARGEST_CODE };
 
-INLINE vf pool_step(vf kept, vf x, int32_t flip, const int kind) {
-    if (kind != LARGEST_CODE) return kind == AVERAGE ? kept + x : maximum(kept, x);
+INLINE vf pool_step(vf kept, vf x, vi *unordered, int32_t flip, const int kind) {
+    if (kind == LARGEST_FLOAT) *unordered |= x != x;
+    if (kind != LARGEST_CODE) return kind == AVERAGE ? kept + x : at_least(x, kept);
     vb a = (vb)kept, b = (vb)((vi)x ^ flip);
     for (int i = 0; i < VECTOR_BYTES; i++) a[i] = a[i] > b[i] ? a[i] : b[i];
     return (vf)a;
+}
+
+/* `vectors` whole vectors from byte c on; with 0, a tail of `bytes`. */
+INLINE void pool_vectors(const char **taps, i64 count, i64 c, i64 bytes, char *out, float divisor, int32_t flip, const int kind, const int vectors) {
+    vf kept[4];
+    vi unordered[4] = {{0}};
+    UNROLL for (int j = 0; j < 4; j++) kept[j] = splat(kind == LARGEST_FLOAT ? -INFINITY : 0);
+    for (i64 t = 0; t < count; t++)
+        UNROLL for (int j = 0; j < vectors + !vectors; j++)
+            kept[j] = pool_step(kept[j], vectors ? load(taps[t] + c + j * VECTOR_BYTES) : load_tail(taps[t] + c, bytes), unordered + j, flip, kind);
+    UNROLL for (int j = 0; j < vectors + !vectors; j++) {
+        const vf result = kind == AVERAGE ? kept[j] / divisor : (vf)(((vi)kept[j] ^ flip) | unordered[j]); /* all ones is a NaN */
+        if (vectors) store(out + c + j * VECTOR_BYTES, result);
+        else store_tail(out + c, result, bytes);
+    }
 }
 
 /* Scratch: a pointer for each tap. Signed codes are compared with their top bit flipped. */
@@ -119,15 +178,11 @@ INLINE void pool(const window_args *w, Band band, const char **taps, const int k
                 for (i64 kx = 0, ix = ox * w->stride_x - w->left; kx < w->window_width; kx++, ix += w->dilation_x)
                     if ((uint64_t)iy < (uint64_t)w->in_height && (uint64_t)ix < (uint64_t)w->in_width)
                         taps[count++] = (const char *)w->x + ((band.image * w->in_height + iy) * w->in_width + ix) * bytes;
-            for (i64 c = 0; c < bytes; c += VECTOR_BYTES) {
-                const int whole = c + VECTOR_BYTES <= bytes;
-                vf kept = splat(kind == LARGEST_FLOAT ? -INFINITY : 0);
-                if (whole) for (i64 t = 0; t < count; t++) kept = pool_step(kept, load(taps[t] + c), flip, kind);
-                else for (i64 t = 0; t < count; t++) kept = pool_step(kept, load_tail(taps[t] + c, bytes - c), flip, kind);
-                kept = kind == AVERAGE ? kept / ((const float *)w->divisors)[oy * w->out_width + ox] : (vf)((vi)kept ^ flip);
-                if (whole) store(out + c, kept);
-                else store_tail(out + c, kept, bytes - c);
-            }
+            const float divisor = kind == AVERAGE ? ((const float *)w->divisors)[oy * w->out_width + ox] : 1;
+            i64 c = 0;
+            for (; c + 4 * VECTOR_BYTES <= bytes; c += 4 * VECTOR_BYTES) pool_vectors(taps, count, c, 0, out, divisor, flip, kind, 4);
+            for (; c + VECTOR_BYTES <= bytes; c += VECTOR_BYTES) pool_vectors(taps, count, c, 0, out, divisor, flip, kind, 1);
+            if (c < bytes) pool_vectors(taps, count, c, bytes - c, out, divisor, flip, kind, 0);
         }
 }
 

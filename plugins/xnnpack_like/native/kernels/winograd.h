@@ -133,7 +133,7 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
             i64 c = 0;
             for (; c + 2 * LANES <= w->channels; c += 2 * LANES) own = own_products(own, (vh)load(row + 2 * c));
             if (c < w->channels) own = own_products(own, (vh)(load_int(row + 2 * c) & first_lanes((w->channels - c) / 2)));
-            terms[point * count + t] = -lane_sum_int(own);
+            terms[point * count + t] = -own_sum(own);
         }
     }
     Strip s = {.a_stride_bytes = row_bytes, .depth = w->channels, .rows = count, .out_stride = PANEL};
