@@ -22,7 +22,7 @@ class LinkError(DelegateError):
 
 class Link:
     def __init__(self, peer: int | None, timeout: float, group: Any, rendezvous: str) -> None:
-        require_torch("running a model's halves")
+        require_torch("running a model's halves", extra="distributed")
         import torch
         import torch.distributed as dist
 

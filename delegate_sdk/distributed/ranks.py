@@ -140,7 +140,7 @@ def _message(program: Program, role: str, path: object) -> tuple[Tree, list[Tens
 
 def as_tensor(result: Any) -> Any:
     """A torch tensor that shares a result's memory, on the CPU or on a device. It takes bfloat16 too."""
-    require_torch("making a tensor")
+    require_torch("making a tensor", extra="distributed")
     import torch
 
     if isinstance(result, np.ndarray):

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,8 @@ def isa(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def launcher(tmp_path_factory):
+    if not shutil.which("g++"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("install g++")
     program = tmp_path_factory.mktemp("kernel") / "host_launch"
     flags = ["-std=c++17", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     source = Path(__file__).with_name("host_launch.cpp")
