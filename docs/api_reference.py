@@ -10,13 +10,18 @@ from typing import Any
 
 from delegate_sdk.ir import Op
 
-MODULES = ("", ".hooks", ".ir", ".ops", ".ops.rowwise", ".passes", ".testing", ".tools", ".distributed")
+CORE = ("", ".hooks", ".ir", ".ops", ".ops.rowwise", ".passes", ".testing", ".tools", ".distributed")
+PLUGINS = ("cuda_dq", "nnpi_like", "xnnpack_like")
+MODULES = (*(f"delegate_sdk{suffix}" for suffix in CORE), *(f"delegate_{name}" for name in PLUGINS))
+# Users receive these and never construct them.
+MADE_BY_US = {"Session", "Program", "DeviceArray"}
 PREFACE = """\
 # API reference
 
 A name is public if it is on this page. `make api-docs` writes it from the source.
 An op's attributes are its constructor's arguments, and its operands are those that `graph.add(op, ...)` takes.
 """
+PROTOCOLS = {"__call__", "__enter__", "__iter__", "__len__", "__getitem__", "__dlpack__", "__dlpack_device__"}
 OP_MACHINERY = {"infer", "evaluate", "kernel", "arithmetic", "expand", "update", "labels", "result_types", "check"}
 
 
@@ -27,25 +32,41 @@ def definition(value: Any) -> tuple[Any, list[str]]:
 
 def signature(function: ast.FunctionDef) -> str:
     result = f" -> {ast.unparse(function.returns)}" if function.returns else ""
-    arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(function.args))
+    arguments = re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(function.args))
     is_property = any(ast.unparse(mark).endswith("property") for mark in function.decorator_list)
     return f"{function.name}{'' if is_property else f'({arguments})'}{result}"
 
 
-def members(kind: type) -> Iterator[str]:
+def is_public(kind: type, method: ast.FunctionDef) -> bool:
+    if method.name == "__init__":
+        return kind.__name__ not in MADE_BY_US
+    if method.name.startswith("_"):
+        return method.name in PROTOCOLS
+    is_machinery = issubclass(kind, Op) and kind is not Op and method.name in OP_MACHINERY
+    return not (is_machinery or any("setter" in ast.unparse(mark) for mark in method.decorator_list))
+
+
+def attributes(tree: ast.ClassDef) -> list[str]:
+    """Public attributes that only the constructor names."""
+    declared = {item.name for item in tree.body if isinstance(item, ast.FunctionDef)}
+    declared |= {ast.unparse(item.target) for item in tree.body if isinstance(item, ast.AnnAssign)}
+    nodes = (node for item in tree.body if getattr(item, "name", "") == "__init__" for node in ast.walk(item))
+    stored = (ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
+    return sorted({found[1] for text in stored if (found := re.fullmatch(r"self\.([a-z]\w*)", text))} - declared)
+
+
+def members(kind: type) -> Iterator[tuple[str, str]]:
+    """The declaration of each public method and field, and what the source says of it."""
     tree, lines = definition(kind)
     is_op = issubclass(kind, Op) and kind is not Op
+    yield from ((name, "") for name in attributes(tree))
     for item in tree.body:
-        if isinstance(item, ast.FunctionDef):
-            hidden = item.name.startswith("_") or (is_op and item.name in OP_MACHINERY)
-            if item.name == "__init__" or not (hidden or any("setter" in ast.unparse(d) for d in item.decorator_list)):
-                summary = " ".join((ast.get_docstring(item) or "").split())
-                yield f"- `{signature(item)}`{summary and f': {summary}'}"
+        if isinstance(item, ast.FunctionDef) and is_public(kind, item):
+            yield signature(item), " ".join((ast.get_docstring(item) or "").split())
         elif isinstance(item, ast.Assign | ast.AnnAssign) and not is_op and not ast.unparse(item).startswith("_"):
             text = re.sub(r"field\(default=(.*), kw_only=True\)", r"\1", ast.unparse(item))
             text = re.sub(r"field\(default_factory=(\w+).*", r"\1()", text)
-            remark = lines[item.lineno - 1].partition("  # ")[2]
-            yield f"- `{text}`{remark and f': {remark}'}"
+            yield text, lines[item.lineno - 1].partition("  # ")[2]
 
 
 def op_summary(kind: type[Op]) -> str:
@@ -62,7 +83,8 @@ def entry(name: str, value: Any) -> Iterator[str]:
         yield f"### {name}"
         if issubclass(value, Op) and hasattr(value, "name"):
             yield op_summary(value)
-        yield from (ast.get_docstring(definition(value)[0]) or "", "\n".join(members(value)))
+        yield ast.get_docstring(definition(value)[0]) or ""
+        yield "\n".join(f"- `{text}`{remark and f': {remark}'}" for text, remark in members(value))
 
 
 def describe(module: Any, name: str) -> str:
@@ -78,7 +100,7 @@ def describe(module: Any, name: str) -> str:
 
 def page() -> str:
     blocks = [PREFACE.strip()]
-    for module in (importlib.import_module(f"delegate_sdk{suffix}") for suffix in MODULES):
+    for module in map(importlib.import_module, MODULES):
         entries = {name: list(entry(name, getattr(module, name))) for name in getattr(module, "__all__", ())}
         if entries:
             others = "\n".join(f"- `{name}`: {describe(module, name)}" for name in entries if not entries[name])

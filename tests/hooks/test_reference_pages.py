@@ -27,8 +27,7 @@ def test_the_hook_reference_has_each_hooks_arguments_and_each_field():
 
 def test_the_api_reference_lists_exactly_the_public_names():
     sections = dict(re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", (DOCS / "api.md").read_text(), re.M | re.S))
-    for suffix in runpy.run_path(DOCS / "api_reference.py")["MODULES"]:
-        module = importlib.import_module(f"delegate_sdk{suffix}")
+    for module in map(importlib.import_module, runpy.run_path(DOCS / "api_reference.py")["MODULES"]):
         text = sections.get(module.__name__, "")
         listed = re.findall(r"^### (\w+)", text, re.M) + re.findall(r"^- `(\w+)`:", text.partition("###")[0], re.M)
         assert sorted(listed) == sorted(getattr(module, "__all__", ())), "run `make api-docs`"
