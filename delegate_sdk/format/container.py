@@ -1,64 +1,161 @@
-"""The outside of a .dlg file: a header, the program's FlatBuffer, then aligned constants."""
+"""The outside of a .dlg file: a header, the program's FlatBuffer, then aligned constants. See docs/format.md."""
 
+import contextlib
+import io
 import mmap
 import os
+import stat
 import struct
-import zlib
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import xxhash
 
 from delegate_sdk.errors import FormatError
 
 MAGIC = b"\x89DLG\r\n\x1a\n"
 FORMAT_VERSION = 1
 ALIGNMENT = 64
-# Magic, version, the padded FlatBuffer's CRC-32 and size, the data's size and CRC-32. The header's own CRC-32 follows.
-_HEADER = struct.Struct("<8sIIQQI24x")
-_HEADER_SIZE = _HEADER.size + 4
+HEADER_SIZE = 64
+# Magic, version, the sizes of the padded FlatBuffer and of the data, and their checksums. The header's own follows.
+_HEADER = struct.Struct("<8sI4xQQQQ8x")
+_BUFFER = 1 << 18  # stays in cache between the read and the checksum
+
+# What other files start with, and what to say of them.
+_STRANGERS: tuple[tuple[Callable[[bytes], bool], str], ...] = (
+    (lambda head: not head, "is empty; copy or lower it again"),
+    (lambda head: MAGIC.startswith(head[:8]), "is cut off inside its header; copy or lower it again"),
+    (lambda head: b"DLG" in head[:6], "is damaged, perhaps by a copy in text mode; copy it again as binary"),
+    (lambda head: _is_sealed(MAGIC + head[8:]), "is damaged: its magic is wrong; copy or lower it again"),
+    (
+        lambda head: head.startswith(b"version https://git-lfs"),
+        "is a Git LFS pointer, not the model; fetch the model with `git lfs pull`",
+    ),
+    (
+        lambda head: head.startswith(b"PK\3\4"),
+        "is a zip archive such as a .pt2, not a .dlg file; lower a .pt2 first with `delegate lower`",
+    ),
+    (
+        lambda head: head[4:6] == b"ET" and head[6:8].isdigit(),
+        "is an ExecuTorch .pte, not a .dlg file; lower the PyTorch model with `delegate lower`",
+    ),
+    (
+        # Protobuf: ir_version, then the tag of a later field of ModelProto.
+        lambda head: len(head) > 2 and head[0] == 8 and head[1] < 64 and head[2] in b"\x12\x1a\x22\x28\x32\x3a\x42",
+        "is an ONNX model (.onnx), not a .dlg file; lower the PyTorch model with `delegate lower`",
+    ),
+    (lambda head: True, "is not a .dlg file; make one with `delegate lower` or Program.save"),
+)
+
+
+class Contents(NamedTuple):
+    table: bytes
+    data: memoryview  # mapped
+    release_pages: Callable[[], None]
 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def header(table: bytes, data_size: int, data_checksum: int, version: int = FORMAT_VERSION) -> bytes:
+    fields = _HEADER.pack(MAGIC, version, len(table), data_size, xxhash.xxh3_64_intdigest(table), data_checksum)
+    return fields + xxhash.xxh3_64_intdigest(fields).to_bytes(8, "little")
+
+
+def _is_sealed(head: bytes) -> bool:
+    return head[_HEADER.size :] == xxhash.xxh3_64_intdigest(head[: _HEADER.size]).to_bytes(8, "little")
+
+
 def write_file(path: str | os.PathLike[str], table: bytes, data: Iterable[bytes | memoryview]) -> None:
-    target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.tmp")
+    """Writes beside `path` and then renames, so that `path` is always a whole file, the old one or the new."""
+    folder, name = os.path.split(target := os.path.realpath(path))
+    temporary = os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.tmp")
     table = table.ljust(aligned(len(table)), b"\0")
     try:
-        with open(temporary, "xb") as file:
-            file.write(bytes(_HEADER_SIZE) + table)
-            size = checksum = 0
+        mode = _mode_to_keep(path)
+        with open(
+            temporary, "xb", opener=lambda at, flags: os.open(at, flags, 0o666 if mode is None else mode)
+        ) as file:
+            if mode is not None:
+                with contextlib.suppress(PermissionError):  # some file systems have no modes
+                    os.chmod(temporary, mode)  # the umask may have narrowed it
+            file.write(bytes(HEADER_SIZE))
+            file.write(table)
+            size, checksum = 0, xxhash.xxh3_64()
             for piece in data:
                 size += file.write(piece)
-                checksum = zlib.crc32(piece, checksum)
-            header = _HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(table), len(table), size, checksum)
+                checksum.update(piece)
             file.seek(0)
-            file.write(header + zlib.crc32(header).to_bytes(4, "little"))
+            file.write(header(table, size, checksum.intdigest()))
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, target)
     except OSError as error:
         raise FormatError(f"cannot write {path}: {error.strerror}; check the folder and its free space") from error
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # not every system can sync a folder
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        os.fsync(descriptor)
 
 
-def read_file(path: str | os.PathLike[str]) -> tuple[bytes, memoryview]:
-    """The checked FlatBuffer, and the mapped data section."""
+def _mode_to_keep(path: str | os.PathLike[str]) -> int | None:
     try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode):
+        raise FormatError(f"cannot write {path}: it is a folder, pipe or device; give the path of a regular file")
+    return mode & 0o777
+
+
+def read_file(path: str | os.PathLike[str], check_weights: bool = True) -> Contents:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
+            raise FormatError(f"cannot read {path}: it is a folder, pipe or device; give the path of a saved .dlg file")
         with open(path, "rb") as file:
-            header = file.read(_HEADER_SIZE)
-            if len(header) < _HEADER_SIZE or not header.startswith(MAGIC):
-                raise FormatError(f"{path} is not a .dlg file; make one with `delegate lower` or Program.save")
-            mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            table, mapped = _read_checked(path, file, check_weights)
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}; give the path of a saved .dlg file") from error
-    _, version, table_checksum, table_size, data_size, data_checksum = _HEADER.unpack_from(header)
-    table, data = bytes(mapped[_HEADER_SIZE : _HEADER_SIZE + table_size]), mapped[_HEADER_SIZE + table_size :]
-    if version != FORMAT_VERSION:
-        raise FormatError(f"{path} has format {version}, and this delegate_sdk reads {FORMAT_VERSION}; upgrade it")
-    found = (zlib.crc32(header[:-4]), zlib.crc32(table), zlib.crc32(data), len(data))
-    if found != (int.from_bytes(header[-4:], "little"), table_checksum, data_checksum, data_size):
-        raise FormatError(f"{path} is damaged or cut off; copy or lower it again")
-    return table, data
+
+    def release_pages() -> None:
+        if hasattr(mmap, "MADV_DONTNEED"):
+            with contextlib.suppress(OSError):  # the pages of a process that locks its memory stay
+                mapped.madvise(mmap.MADV_DONTNEED)
+
+    return Contents(table, memoryview(mapped)[HEADER_SIZE + len(table) :], release_pages)
+
+
+def _read_checked(path: object, file: io.BufferedReader, check_weights: bool) -> tuple[bytes, mmap.mmap]:
+    def refuse(problem: str) -> FormatError:
+        return FormatError(f"{path} {problem}; copy or lower it again")
+
+    head = file.read(HEADER_SIZE)
+    if len(head) < HEADER_SIZE or not head.startswith(MAGIC):
+        raise FormatError(f"{path} {next(text for matches, text in _STRANGERS if matches(head))}")
+    _, version, table_size, data_size, table_checksum, data_checksum = _HEADER.unpack_from(head)
+    if not _is_sealed(head) or version < 1:
+        raise refuse("is damaged: its header fails its checksum")
+    if version > FORMAT_VERSION:
+        raise FormatError(
+            f"{path} is too new: it has format {version}, and this delegate_sdk reads up to {FORMAT_VERSION}; "
+            "upgrade delegate-sdk"
+        )
+    if table_size % ALIGNMENT:
+        raise refuse("is damaged: its weights are not aligned")
+    found, expected = os.fstat(file.fileno()).st_size, HEADER_SIZE + table_size + data_size
+    if found != expected:
+        raise refuse(f"is {'cut off' if found < expected else 'damaged'}: it has {found} bytes, and needs {expected}")
+    table = file.read(table_size)
+    if xxhash.xxh3_64_intdigest(table) != table_checksum:
+        raise refuse("is damaged: its program fails its checksum")
+    if check_weights:
+        # Reading through the mapping would leave every page resident.
+        checksum, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(_BUFFER, data_size)))
+        while count := file.readinto(buffer):
+            checksum.update(buffer[:count])
+        if checksum.intdigest() != data_checksum:
+            raise refuse("is damaged: its weights fail their checksum")
+    return table, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

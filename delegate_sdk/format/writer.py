@@ -9,7 +9,7 @@ import numpy as np
 
 from delegate_sdk.errors import FormatError
 from delegate_sdk.format import program_generated as fb
-from delegate_sdk.format.constants import ConstantWriter
+from delegate_sdk.format.constant_writer import ConstantWriter
 from delegate_sdk.format.container import write_file
 from delegate_sdk.format.program import Method, Program, Step, Variant, check_path
 from delegate_sdk.ir import Expr, Graph, Node, Op, Quantization, TensorType, Value, dims

@@ -17,6 +17,8 @@ def window_counts(
     sizes: Sequence[Dim], kernel: Sequence[Dim], stride: Ints, before: Ints, after: Ints, dilation: Ints
 ) -> list[Dim]:
     require(min(*stride, *dilation, 1) > 0 and min(*before, *after, 0) >= 0, "a stride, dilation or padding is invalid")
+    fixed = (k for k in kernel if isinstance(k, int))
+    require(max(*stride, *dilation, *before, *after, *fixed, 0, 0) < 2**31, "a window's geometry needs over 31 bits")
     counts = [
         (n + a + b - d * (k - 1) - 1) // s + 1
         for n, k, s, a, b, d in zip(sizes, kernel, stride, before, after, dilation, strict=True)

@@ -80,7 +80,7 @@ def test_quantization(reread, quant):
 
 def test_sizes_signatures_sources_and_reasons(reread):
     n, m = symbol("n", 1, 64), symbol("m")
-    graph = relu((n, 2 * n * m - 3 + 7, dims.minimum(n // 2 + m % 3, m)))
+    graph = relu((n, m, 2 * n * m - 3 + 7, dims.minimum(n // 2 + m % 3, m)))
     constants = [Tree("constant", value=v) for v in (None, True, 1, -0.0, float("inf"), "", "é", -(2**63))]
     result = Tree("dict", (Tree("tensor"), Tree("list", tuple(constants))), (0, "rest"))
     signature = positional_signature(graph)._replace(result=result, guards=(Guard(dims.apply("le", n, m), "n <= m"),))

@@ -1,0 +1,94 @@
+"""Checks that a method's parts fit each other. The runtime and the backends rely on all of these."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from delegate_sdk.format.program import Method, Step, Variant
+from delegate_sdk.ir import Array, Value, dims
+from delegate_sdk.ir.signature import Signature, Tree
+from delegate_sdk.ir.types import BOOL, require, shapes_may_match
+
+_LEAVES, _SEQUENCES = ("tensor", "number", "constant"), ("tuple", "list")
+_KEYED = ("dict", "ordered_dict", "namedtuple")
+
+
+def check_method(method: Method, state: Mapping[str, Array], symbols: Collection[dims.Symbol]) -> None:
+    """`symbols` are all the named dimensions that it mentions anywhere."""
+    signature = method.signature
+    arguments, results = _leaf_kinds(signature.arguments), _leaf_kinds(signature.result)
+    _check_signature(signature, method.inputs, len(arguments), state)
+    for kind, value in zip(arguments, method.inputs, strict=False):
+        require(kind == "tensor" or (value.dtype, value.shape[1:]) == (BOOL, (0,)), "a number argument holds data")
+    names = _check_symbols(symbols, method.inputs[: len(arguments)])
+    require(method.variants, "a method has no variant")
+    held = dict(zip(signature.reads, range(len(arguments), len(method.inputs)), strict=True))
+    changed = [*(held[name] for name in signature.writes), *signature.mutates]
+    for variant in method.variants:
+        require(variant.sizes.keys() <= names, "a variant fixes a dimension that its method lacks")
+        given, taken = ([v.type.substitute(variant.sizes) for v in side] for side in (method.inputs, variant.inputs))
+        require(given == taken, "a variant's inputs are not its method's")
+        require(len(variant.outputs) == len(results) + len(changed), "a variant's outputs do not fit its signature")
+        for kind, value in zip(results, variant.outputs, strict=False):
+            require(kind == "tensor" or not value.shape, "a number result is not a scalar")
+        for index, new in zip(changed, variant.outputs[len(results) :], strict=True):
+            old = variant.inputs[index]
+            require(new.dtype == old.dtype and shapes_may_match(new.shape, old.shape), f"{new} cannot replace {old}")
+        _check_order(variant)
+
+
+def _leaf_kinds(tree: Tree) -> list[str]:
+    keys: Any = tree.keys
+    require(tree.kind in (*_LEAVES, *_SEQUENCES, *_KEYED), f"a signature has the unknown kind {tree.kind!r:.40}")
+    require(isinstance(keys, tuple) and all(map(_is_scalar, (*keys, tree.value))), "a signature holds a non-scalar")
+    require(tree.kind not in _LEAVES or not tree.children, "a signature's leaf has children")
+    require(
+        tree.kind not in _KEYED or len(set(keys)) == len(keys) == len(tree.children), "a signature's keys are wrong"
+    )
+    if tree.kind in ("tensor", "number"):
+        return [tree.kind]
+    return [kind for child in tree.children for kind in _leaf_kinds(child)]
+
+
+def _is_scalar(value: object) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def _check_signature(signature: Signature, inputs: Sequence[Value], leaves: int, state: Mapping[str, Array]) -> None:
+    arguments, reads = signature.arguments, signature.reads
+    require(arguments.kind == "dict" and all(isinstance(key, str) for key in arguments.keys), "arguments lack names")
+    require(signature.positional <= len(arguments.children), "more arguments are positional than exist")
+    require(len(inputs) == leaves + len(reads), "a method's inputs do not fit its signature")
+    for listed in (reads, signature.writes, signature.mutates):
+        require(len(set(listed)) == len(listed), "a signature lists a state or an input twice")
+    require(set(signature.writes) <= set(reads) <= state.keys(), "a method uses state that it or the file lacks")
+    require(all(index < leaves for index in signature.mutates), "a method changes an input that it lacks")
+    for name, value in zip(reads, inputs[leaves:], strict=True):
+        require((value.dtype, value.shape) == (state[name].dtype, state[name].shape), f"the state {name} is no {value}")
+    require(all(isinstance(guard.condition, int | dims.Expr) for guard in signature.guards), "a guard is not a size")
+
+
+def _check_symbols(symbols: Collection[dims.Symbol], arguments: Sequence[Value]) -> set[str]:
+    bound = {form[0].name for value in arguments for dim in value.shape if (form := dims.linear_form(dim))}
+    require(len({symbol.name for symbol in symbols}) == len(symbols), "a dimension has two different bounds")
+    for name, low, high in symbols:
+        require(name in bound, f"no input's shape gives the dimension {name}")
+        require(low >= 0 and (high is None or low <= high), f"the dimension {name} has impossible bounds")
+    return bound
+
+
+def _check_order(variant: Variant) -> None:
+    defined = set(variant.inputs)
+    for step in variant.steps:
+        _check_edges(step)
+        require(all(v in defined or v.is_constant for v in step.inputs), "a step reads a value before it is made")
+        for value in step.outputs:
+            require(value not in defined and not value.is_constant, "a step makes a value that exists already")
+            defined.add(value)
+    require(all(v in defined or v.is_constant for v in variant.outputs), "no step makes one of the outputs")
+
+
+def _check_edges(step: Step) -> None:
+    require(step.outputs, "a step has no outputs")
+    require(step.payload.keep_graph or (step.backend and not step.graph.nodes), "an opaque step is not a backend's")
+    for outer, inner in ((step.inputs, step.graph.inputs), (step.outputs, step.graph.outputs)):
+        require([v.type for v in outer] == [v.type for v in inner], "a step's values do not match its payload's")
