@@ -25,8 +25,9 @@ BACKENDS = ["xnnpack_like"]
 def opener(engine, threads=1):
     """Imports an engine, and gives a function that loads a file and returns the function that runs it."""
     if engine == "ours":
-        import delegate_sdk
         import delegate_xnnpack_like  # noqa: F401
+
+        import delegate_sdk
 
         return lambda path: delegate_sdk.load(path, threads=threads).run
     if engine == "openvino":

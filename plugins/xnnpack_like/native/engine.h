@@ -12,7 +12,7 @@ enum { MAX_RANK = 8, MAX_WORDS = 64 };
 #define GEOMETRY(I)                                                                                           \
     I(in_height) I(in_width) I(out_height) I(out_width) I(channels) I(window_height) I(window_width)          \
     I(stride_y) I(stride_x) I(dilation_y) I(dilation_x) I(top) I(left)
-/* A float result gets its residual, is clamped, then activated. For codes, low and high have the zero point taken off. */
+/* A float result gets its residual, is clamped, then activated. For codes, low and high have the zero point off. */
 #define EPILOGUE(P, I, F) P(out) P(residual) I(out_type) I(out_zero) F(low) F(high) I(activation)
 
 #define GEMM_ARGS(P, I, F, A)                                                                                 \
@@ -33,9 +33,11 @@ enum { MAX_RANK = 8, MAX_WORDS = 64 };
 #define COPY_ARGS(P, I, F, A) P(out) P(x) I(item_bytes) I(rank) I(count) I(block) A(shape) A(x_strides) A(out_strides)
 #define TABLE_ARGS(P, I, F, A) P(out) P(x) P(table) I(count) I(block)
 #define INDEXED_ARGS(P, I, F, A)                                                                              \
-    P(out) P(x) P(indices) P(scale) P(zero) I(outer) I(size) I(count) I(inner) I(block) I(wraps) I(bits) I(group) I(taps)
+    P(out) P(x) P(indices) P(scale) P(zero) I(outer) I(size) I(count) I(inner) I(block) I(wraps) I(bits)  \
+    I(group) I(taps)
 #define ROWS_ARGS(P, I, F, A)                                                                                 \
-    P(out) P(x) P(weight) P(bias) P(scale) P(zero) I(rows) I(size) I(inner) I(block) I(op) F(eps) I(qmin) I(qmax) I(symmetric)
+    P(out) P(x) P(weight) P(bias) P(scale) P(zero) I(rows) I(size) I(inner) I(block) I(op) F(eps)       \
+    I(qmin) I(qmax) I(symmetric)
 #define ATTENTION_ARGS(P, I, F, A)                                                                            \
     P(out) P(query) P(key) P(value) P(mask) I(heads) I(queries) I(keys) I(width) I(value_width) I(block)      \
     A(query_strides) A(key_strides) A(value_strides) A(mask_strides) I(mask_type) I(causal) F(scale)

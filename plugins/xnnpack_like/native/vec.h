@@ -23,15 +23,15 @@ typedef int16_t vh __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t vb __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE vf multiply_add(vf a, vf b, vf c); /* fused if that is faster */
-INLINE vf fused(vf a, vf b, vf c);        /* always rounded once, as the reference requantizes */
-INLINE vf at_least(vf x, vf low);         /* a NaN in x passes through */
+INLINE vf fused(vf a, vf b, vf c); /* always rounded once, as the reference requantizes */
+INLINE vf at_least(vf x, vf low); /* a NaN in x passes through */
 INLINE vf at_most(vf x, vf high);
 INLINE vf square_root(vf x);
-INLINE vi nearest(vf x);                              /* ties to even, for |x| < 2^22 */
-INLINE vi pair_products(vi sums, vh a, vh b);         /* each lane += its two int16 products */
-INLINE vi widen(const void *bytes, int is_signed);    /* LANES bytes */
+INLINE vi nearest(vf x); /* ties to even, for |x| < 2^22 */
+INLINE vi pair_products(vi sums, vh a, vh b); /* each lane += its two int16 products */
+INLINE vi widen(const void *bytes, int is_signed); /* LANES bytes */
 INLINE vh widen_half(const void *bytes, int is_signed); /* 2 * LANES bytes */
-INLINE void narrow(void *bytes, vi x);                /* the low byte of each lane */
+INLINE void narrow(void *bytes, vi x); /* the low byte of each lane */
 /* Sums of four products of 4-bit unsigned weights and int8 codes. A partial sum holds eight such steps. */
 INLINE vi small_products(vi partial, vi weights, vi codes);
 INLINE vi small_total(vi partial);
@@ -108,15 +108,27 @@ INLINE vi first_lanes(i64 n) {
 #else
 #define SWAPPED(x, d) ((__typeof__(x)){SWAP_4(x, d, 0), SWAP_4(x, d, 4), SWAP_4(x, d, 8), SWAP_4(x, d, 12)})
 #endif
-#define FOLD(x, step)                                     \
-    do {                                                  \
+#define FOLD(x, step)                                      \
+    do {                                                   \
         if (LANES > 8) x = step(x, SWAPPED(x, 8 % LANES)); \
         if (LANES > 4) x = step(x, SWAPPED(x, 4 % LANES)); \
-        x = step(x, SWAPPED(x, 2));                       \
-        x = step(x, SWAPPED(x, 1));                       \
+        x = step(x, SWAPPED(x, 2));                        \
+        x = step(x, SWAPPED(x, 1));                        \
     } while (0)
 #define PLUS(a, b) ((a) + (b))
-INLINE float lane_sum(vf x) { FOLD(x, PLUS); return x[0]; }
-INLINE int32_t lane_sum_int(vi x) { FOLD(x, PLUS); return x[0]; }
-INLINE float lane_max(vf x) { FOLD(x, maximum); return x[0]; }
-INLINE float lane_min(vf x) { FOLD(x, minimum); return x[0]; }
+INLINE float lane_sum(vf x) {
+    FOLD(x, PLUS);
+    return x[0];
+}
+INLINE int32_t lane_sum_int(vi x) {
+    FOLD(x, PLUS);
+    return x[0];
+}
+INLINE float lane_max(vf x) {
+    FOLD(x, maximum);
+    return x[0];
+}
+INLINE float lane_min(vf x) {
+    FOLD(x, minimum);
+    return x[0];
+}

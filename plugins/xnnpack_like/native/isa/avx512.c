@@ -25,7 +25,9 @@ INLINE vf at_most(vf x, vf high) { return _mm512_min_ps(high, x); }
 INLINE vf square_root(vf x) { return _mm512_sqrt_ps(x); }
 INLINE vi nearest(vf x) { return (vi)_mm512_cvtps_epi32(x); }
 INLINE vi pair_products(vi sums, vh a, vh b) { return (vi)_mm512_dpwssd_epi32((raw)sums, (raw)a, (raw)b); }
-INLINE vi quad_products(vi sums, vi codes, vi weights) { return (vi)_mm512_dpbusd_epi32((raw)sums, (raw)codes, (raw)weights); }
+INLINE vi quad_products(vi sums, vi codes, vi weights) {
+    return (vi)_mm512_dpbusd_epi32((raw)sums, (raw)codes, (raw)weights);
+}
 INLINE vi widen(const void *bytes, int is_signed) {
     const __m128i x = _mm_loadu_si128(bytes);
     return (vi)(is_signed ? _mm512_cvtepi8_epi32(x) : _mm512_cvtepu8_epi32(x));

@@ -7,8 +7,8 @@
 #define PAIRED 1
 #include "../vec.h"
 
-#define EACH(type, count, expression) \
-    type result;                      \
+#define EACH(type, count, expression)                           \
+    type result;                                                \
     for (int i = 0; i < (count); i++) result[i] = (expression); \
     return result
 #define BYTE(i) (is_signed ? ((const int8_t *)bytes)[i] : ((const uint8_t *)bytes)[i])
@@ -19,7 +19,9 @@ INLINE vf at_least(vf x, vf low) { return choose(x < low, low, x); }
 INLINE vf at_most(vf x, vf high) { return choose(x > high, high, x); }
 INLINE vf square_root(vf x) { EACH(vf, LANES, sqrtf(x[i])); }
 INLINE vi nearest(vf x) { return (vi)(x + 0x1.8p23f) - (vi)splat(0x1.8p23f); }
-INLINE vi pair_products(vi sums, vh a, vh b) { EACH(vi, LANES, sums[i] + a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1]); }
+INLINE vi pair_products(vi sums, vh a, vh b) {
+    EACH(vi, LANES, sums[i] + a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1]);
+}
 INLINE vi widen(const void *bytes, int is_signed) { EACH(vi, LANES, BYTE(i)); }
 INLINE vh widen_half(const void *bytes, int is_signed) { EACH(vh, 2 * LANES, BYTE(i)); }
 INLINE void narrow(void *bytes, vi x) {

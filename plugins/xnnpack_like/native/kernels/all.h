@@ -31,8 +31,10 @@ static double peak(int codes, i64 rounds) {
     return 2.0 * (double)rounds * CHAINS * LANES * (!codes ? 1 : PAIRED ? 2 : 4);
 }
 
-#define ENTRY_POINT(name, list) \
-    static void run_##name(const void *args, i64 task, const Worker *worker) { name((const list##_args *)args, task, worker); }
+#define ENTRY_POINT(name, list)                                                \
+    static void run_##name(const void *args, i64 task, const Worker *worker) { \
+        name((const list##_args *)args, task, worker);                         \
+    }
 #define TABLE_ROW(name, list) run_##name,
 KERNELS(ENTRY_POINT)
 static const Kernel kernels[] = {KERNELS(TABLE_ROW)};

@@ -51,7 +51,8 @@ INLINE vf erfc_of_positive(vf z) {
 }
 
 INLINE vf error_function(vf x) {
-    const vf s = x * x, series = x * 1.12837917f * (1 + s * (-1.0f / 3 + s * (0.1f + s * (-1.0f / 42 + s * (1.0f / 216)))));
+    const vf s = x * x,
+             series = x * 1.12837917f * (1 + s * (-1.0f / 3 + s * (0.1f + s * (-1.0f / 42 + s * (1.0f / 216)))));
     return choose(s < 0.16f, series, with_sign(1 - erfc_of_positive(magnitude(x)), x));
 }
 
@@ -91,18 +92,18 @@ LANE_BY_LANE(cosine, cosf)
 /* out[i] = op(in[i]) for i < n; the two may be the same. */
 static void unary(i64 op, const float *in, float *out, i64 n, float first, float second, float third) {
     const vf alpha = splat(first), beta = splat(second), gamma = splat(third);
-#define UNARY_CASE(name, meaning)                                   \
-    case OP_##name:                                                 \
+#define UNARY_CASE(name, meaning)                                                                                 \
+    case OP_##name:                                                                                               \
         for (; n >= 2 * LANES; n -= 2 * LANES, in += 2 * LANES, out += 2 * LANES) { /* two chains hide latency */ \
-            vf x = load(in), next = load(in + LANES);               \
-            const vf y = meaning;                                   \
-            x = next, next = meaning;                               \
-            store(out, y), store(out + LANES, next);                \
-        }                                                           \
-        for (i64 i = 0; i < n; i += LANES) {                        \
-            const vf x = load_n(in + i, n - i);                     \
-            store_n(out + i, meaning, n - i);                       \
-        }                                                           \
+            vf x = load(in), next = load(in + LANES);                                                             \
+            const vf y = meaning;                                                                                 \
+            x = next, next = meaning;                                                                             \
+            store(out, y), store(out + LANES, next);                                                              \
+        }                                                                                                         \
+        for (i64 i = 0; i < n; i += LANES) {                                                                      \
+            const vf x = load_n(in + i, n - i);                                                                   \
+            store_n(out + i, meaning, n - i);                                                                     \
+        }                                                                                                         \
         break;
     switch (op) { UNARY_MEANINGS(UNARY_CASE) }
 }
@@ -110,7 +111,8 @@ static void unary(i64 op, const float *in, float *out, i64 n, float first, float
 /* Applies an epilogue's activation, in place, to a block of results that is still in cache. */
 static void activate(i64 op, float *out, i64 rows, i64 columns, i64 stride) {
     if (columns == stride) columns *= rows, rows = 1;
-    for (i64 row = 0; op != OP_copy && row < rows; row++) unary(op, out + row * stride, out + row * stride, columns, 0, 0, 0);
+    for (i64 row = 0; op != OP_copy && row < rows; row++)
+        unary(op, out + row * stride, out + row * stride, columns, 0, 0, 0);
 }
 
 /* x is divided by its scale already. NaN gets code 0, as in the reference. */

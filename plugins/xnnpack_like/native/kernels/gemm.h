@@ -1,26 +1,33 @@
 /* Linear layers, matrix products and direct convolutions. A task is a block of rows by a block of columns,
  * in one batch (a matrix of a stack, or a convolution's group). With `gathers`, a row is one output pixel's window. */
 
-typedef struct { i64 batch, row, rows, column, end; } Block;
+typedef struct {
+    i64 batch, row, rows, column, end;
+} Block;
 
 INLINE Block block_of(const gemm_args *g, i64 task) {
     if (task == 0) return (Block){0, 0, min(g->row_block, g->rows), 0, min(g->column_block, g->columns)};
     const i64 across = blocks(g->columns, g->column_block), down = blocks(g->rows, g->row_block);
     const i64 row = task / across % down * g->row_block, column = task % across * g->column_block;
-    return (Block){task / across / down, row, min(g->row_block, g->rows - row), column, min(column + g->column_block, g->columns)};
+    return (Block){task / across / down, row, min(g->row_block, g->rows - row), column,
+                   min(column + g->column_block, g->columns)};
 }
 
 /* `count` runs of n bytes. They are short, and memcpy would spend longer choosing how than copying. */
 static void copy_runs(char *to, i64 to_step, const char *from, i64 from_step, i64 count, i64 n) {
-#define IN_PIECES(SIZE)                                                             \
-    if (n >= SIZE) {                                                                \
-        for (; count-- > 0; to += to_step, from += from_step) {                     \
-            memcpy(to, from, SIZE), memcpy(to + n - SIZE, from + n - SIZE, SIZE);   \
+#define IN_PIECES(SIZE)                                                                 \
+    if (n >= SIZE) {                                                                    \
+        for (; count-- > 0; to += to_step, from += from_step) {                         \
+            memcpy(to, from, SIZE), memcpy(to + n - SIZE, from + n - SIZE, SIZE);       \
             for (i64 i = SIZE; i + SIZE < n; i += SIZE) memcpy(to + i, from + i, SIZE); \
-        }                                                                           \
-        return;                                                                     \
+        }                                                                               \
+        return;                                                                         \
     }
-    IN_PIECES(32) IN_PIECES(16) IN_PIECES(8) IN_PIECES(4) IN_PIECES(1)
+    IN_PIECES(32)
+    IN_PIECES(16)
+    IN_PIECES(8)
+    IN_PIECES(4)
+    IN_PIECES(1)
 }
 
 /* Copies the windows of `rows` output pixels, from `row` on, to rows `stride` bytes apart. Padding is `fill` bytes. */
@@ -43,8 +50,9 @@ static void gather(const gemm_args *g, const char *x, i64 row, i64 rows, i64 ite
                 continue;
             }
             for (i64 kx = 0; kx < taps && first < last; kx += joined)
-                copy_runs(line + first * stride + kx * run, stride, x + (start + left + first * step + kx * g->dilation_x) * pixel,
-                          step * pixel, last - first, joined * run);
+                copy_runs(line + first * stride + kx * run, stride,
+                          x + (start + left + first * step + kx * g->dilation_x) * pixel, step * pixel, last - first,
+                          joined * run);
             for (i64 i = first ? 0 : last; i < count; i = i + 1 == first ? last : i + 1)
                 for (i64 kx = 0, ix = left + i * step; kx < taps; kx++, ix += g->dilation_x) {
                     if (ix < 0 || ix >= width) memset(line + i * stride + kx * run, fill, (size_t)run);
@@ -56,13 +64,19 @@ static void gather(const gemm_args *g, const char *x, i64 row, i64 rows, i64 ite
 }
 
 INLINE Strip strip_of(const gemm_args *g, Block block) {
-    return (Strip){.rows = block.rows, .depth = g->depth, .out_stride = g->out_stride, .low = (float)g->low, .high = (float)g->high,
-                   .clamps = g->low > -INFINITY || g->high < INFINITY, .out_zero = (int32_t)g->out_zero};
+    return (Strip){.rows = block.rows,
+                   .depth = g->depth,
+                   .out_stride = g->out_stride,
+                   .low = (float)g->low,
+                   .high = (float)g->high,
+                   .clamps = g->low > -INFINITY || g->high < INFINITY,
+                   .out_zero = (int32_t)g->out_zero};
 }
 
 /* Points a strip at the panel that starts at `column`, and at its share of the per-column vectors and the results. */
 INLINE void aim(Strip *s, const gemm_args *g, Block block, i64 column, i64 panel_bytes) {
-    const i64 at = block.batch * g->out_batch + block.row * g->out_stride + column, channel = block.batch * g->column_batch + column;
+    const i64 at = block.batch * g->out_batch + block.row * g->out_stride + column,
+              channel = block.batch * g->column_batch + column;
     s->columns = min(PANEL, g->columns - column);
     s->b = (const char *)g->weight + block.batch * g->weight_batch_bytes + column / PANEL * panel_bytes;
     s->next = s->b + panel_bytes;
@@ -126,7 +140,8 @@ INLINE void stage_rows(const uint8_t *x, i64 stride, i64 rows, i64 n, const uint
 #endif
 }
 
-static void stage_codes(const uint8_t *x, i64 stride, i64 rows, i64 n, const uint8_t *limit, i64 type, int32_t zero, char *to, int32_t *terms) {
+static void stage_codes(const uint8_t *x, i64 stride, i64 rows, i64 n, const uint8_t *limit, i64 type, int32_t zero,
+                        char *to, int32_t *terms) {
     if (type == TYPE_int8) stage_rows(x, stride, rows, n, limit, 1, zero, to, terms);
     else stage_rows(x, stride, rows, n, limit, 0, zero, to, terms);
 }
@@ -156,7 +171,8 @@ static void qs8_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     for (i64 i = 0; i < block.rows; i += together) {
         const i64 which = g->per_row ? block.row + i : 0;
         const int32_t zero = g->row_zero ? ((const int32_t *)g->row_zero)[which] : (int32_t)g->x_zero;
-        stage_codes(x + i * stride, stride, together, g->depth, limit, g->x_type, zero, staged + i * s.a_stride_bytes, terms + i);
+        stage_codes(x + i * stride, stride, together, g->depth, limit, g->x_type, zero, staged + i * s.a_stride_bytes,
+                    terms + i);
         for (i64 r = i; g->row_scale && r < i + together; r++) {
             scales[r] = ((const float *)g->row_scale)[which];
 #if !PAIRED

@@ -13,7 +13,8 @@ INLINE vf unpack(vi word, int k, const int bits) {
 }
 
 /* With `panel`, writes one panel's float weights there. Without, gives one row's sums, reading each weight once. */
-INLINE void decode_panel(const gemm_args *g, const Strip *s, i64 column, const float *x, float *panel, vf *sums, const int bits) {
+INLINE void decode_panel(const gemm_args *g, const Strip *s, i64 column, const float *x, float *panel, vf *sums,
+                         const int bits) {
     const int per_lane = 32 / bits;
     const char *b = s->b;
     i64 at = column * blocks(g->depth, g->group);
@@ -65,7 +66,8 @@ static void weight_only_gemm(const gemm_args *g, i64 task, const Worker *worker)
 
 enum { NIBBLE_ROWS = VECTOR_BYTES == 64 ? 3 : 2 };
 
-INLINE void nibble_tile(const gemm_args *g, const Strip *s, Block block, i64 column, i64 row, const float *code_sums, const int rows) {
+INLINE void nibble_tile(const gemm_args *g, const Strip *s, Block block, i64 column, i64 row, const float *code_sums,
+                        const int rows) {
     enum { vectors = TILE_VECTORS };
     const i64 groups = g->depth / g->group, stride = g->x_stride;
     const char *a = s->a + row * stride, *b = s->b;
@@ -78,22 +80,26 @@ INLINE void nibble_tile(const gemm_args *g, const Strip *s, Block block, i64 col
             for (const char *end = a + min(left, 32); a < end; a += 8, b += 4 * PANEL) {
                 __builtin_prefetch(b + 1024, 0, 2);
                 UNROLL for (int j = 0; j < vectors; j++) {
-                    const vi word = load_int(b + j * VECTOR_BYTES), low = word & 0x0f0f0f0f, high = (vi)((vu)word >> 4) & 0x0f0f0f0f;
+                    const vi word = load_int(b + j * VECTOR_BYTES), low = word & 0x0f0f0f0f,
+                             high = (vi)((vu)word >> 4) & 0x0f0f0f0f;
                     UNROLL for (int i = 0; i < rows; i++)
-                        partial[i][j] = small_products(small_products(partial[i][j], low, splat_word(a + i * stride)), high, splat_word(a + i * stride + 4));
+                        partial[i][j] = small_products(small_products(partial[i][j], low, splat_word(a + i * stride)),
+                                                       high, splat_word(a + i * stride + 4));
                 }
             }
             FOR_TILE totals[i][j] += small_total(partial[i][j]);
         }
         __builtin_prefetch((const float *)g->scale + at + 8 * PANEL, 0, 2);
         FOR_TILE {
-            const vf centered = multiply_add(group_zero(g, at + j * LANES, 4), splat(-code_sums[(row + i) * groups + group]), to_float(totals[i][j]));
+            const vf centered = multiply_add(group_zero(g, at + j * LANES, 4),
+                                             splat(-code_sums[(row + i) * groups + group]), to_float(totals[i][j]));
             sums[i][j] = fused(centered, load((const float *)g->scale + at + j * LANES), sums[i][j]);
         }
     }
     FOR_TILE {
         const i64 which = g->per_row ? block.row + row + i : 0;
-        const vf centered = multiply_add(splat((float)-((const int32_t *)g->row_zero)[which]), load(s->column_factors + j * LANES), sums[i][j]);
+        const vf centered = multiply_add(splat((float)-((const int32_t *)g->row_zero)[which]),
+                                         load(s->column_factors + j * LANES), sums[i][j]);
         sums[i][j] = multiply_add(centered, splat(((const float *)g->row_scale)[which]), load(s->bias + j * LANES));
     }
     float tile[NIBBLE_ROWS * PANEL];
@@ -111,13 +117,15 @@ static void qs4_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     for (i64 i = 0; i < block.rows; i++)
         for (i64 start = 0; start < g->depth; start += g->group) {
             vi sum = {0};
-            for (i64 k = 0; k < g->group; k += LANES) sum += widen_n((const uint8_t *)s.a + i * g->x_stride + start + k, 1, g->group - k);
+            for (i64 k = 0; k < g->group; k += LANES)
+                sum += widen_n((const uint8_t *)s.a + i * g->x_stride + start + k, 1, g->group - k);
             *next++ = (float)lane_sum_int(sum);
         }
     for (i64 column = block.column; column < block.end; column += PANEL) {
         aim(&s, g, block, column, g->depth * PANEL / 2);
         i64 row = 0;
-        for (; row + NIBBLE_ROWS <= block.rows; row += NIBBLE_ROWS) nibble_tile(g, &s, block, column, row, code_sums, NIBBLE_ROWS);
+        for (; row + NIBBLE_ROWS <= block.rows; row += NIBBLE_ROWS)
+            nibble_tile(g, &s, block, column, row, code_sums, NIBBLE_ROWS);
         for (; row < block.rows; row++) nibble_tile(g, &s, block, column, row, code_sums, 1);
     }
     activate_block(g, block);

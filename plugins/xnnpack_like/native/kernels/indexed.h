@@ -12,7 +12,7 @@ INLINE i64 checked(i64 index, i64 size, i64 wraps, const Worker *worker) {
 
 /* `inner` counts bytes. */
 static void take(const indexed_args *t, i64 task, const Worker *worker) {
-    FOR_BLOCK(i, t, t->outer * t->count) {
+    FOR_BLOCK (i, t, t->outer * t->count) {
         const i64 outer = t->outer == 1 ? 0 : i / t->count;
         const i64 index = checked(((const i64 *)t->indices)[i - outer * t->count], t->size, t->wraps, worker);
         if (index < 0) return;
@@ -28,15 +28,16 @@ static void put(const indexed_args *t, i64 task, const Worker *worker) {
     const i64 *indices = t->indices;
     for (i64 i = 0; i < t->count; i++)
         if (checked(indices[i], t->size, t->wraps, worker) < 0) return;
-    FOR_BLOCK(outer, t, t->outer)
+    FOR_BLOCK (outer, t, t->outer)
         for (i64 i = 0, index; i < t->count && (index = checked(indices[i], t->size, t->wraps, worker)) >= 0; i++)
-            memcpy((char *)t->out + (outer * t->size + index) * t->inner, (const char *)t->x + (outer * t->count + i) * t->inner, (size_t)t->inner);
+            memcpy((char *)t->out + (outer * t->size + index) * t->inner,
+                   (const char *)t->x + (outer * t->count + i) * t->inner, (size_t)t->inner);
 }
 
 /* Rows of unsigned 8- or 4-bit codes (low half first), with a float scale and a byte zero point for each group. */
 static void take_quantized(const indexed_args *t, i64 task, const Worker *worker) {
     const i64 groups = t->inner / t->group;
-    FOR_BLOCK(i, t, t->count) {
+    FOR_BLOCK (i, t, t->count) {
         const i64 index = checked(((const i64 *)t->indices)[i], t->size, t->wraps, worker);
         if (index < 0) return;
         const uint8_t *row = (const uint8_t *)t->x + index * blocks(t->inner * t->bits, 8);
@@ -44,24 +45,27 @@ static void take_quantized(const indexed_args *t, i64 task, const Worker *worker
             const float scale = ((const float *)t->scale)[index * groups + group];
             const int zero = t->zero ? ((const uint8_t *)t->zero)[index * groups + group] : 1 << (t->bits - 1);
             for (; k < (group + 1) * t->group; k++)
-                ((float *)t->out)[i * t->inner + k] = (float)((t->bits == 8 ? row[k] : row[k / 2] >> (k % 2 * 4) & 15) - zero) * scale;
+                ((float *)t->out)[i * t->inner + k] =
+                    (float)((t->bits == 8 ? row[k] : row[k / 2] >> (k % 2 * 4) & 15) - zero) * scale;
         }
     }
 }
 
 /* out[o, j] = sum over taps of scale[j, tap] * x[o, indices[j, tap]]. The planner made these indices; -1 is no tap. */
 static void blend(const indexed_args *t, i64 task, const Worker *worker) {
-    FOR_BLOCK(i, t, t->outer * t->count) {
+    FOR_BLOCK (i, t, t->outer * t->count) {
         const i64 *indices = (const i64 *)t->indices + i % t->count * t->taps;
-        const float *weights = (const float *)t->scale + i % t->count * t->taps, *x = (const float *)t->x + i / t->count * t->size * t->inner;
+        const float *weights = (const float *)t->scale + i % t->count * t->taps,
+                    *x = (const float *)t->x + i / t->count * t->size * t->inner;
         float *out = (float *)t->out + i * t->inner;
         i64 c = 0;
-#define BLEND(type, width, read, write)                                                                         \
-        for (; c + width <= t->inner; c += width) {                                                             \
-            type sum = {0};                                                                                     \
-            for (i64 tap = 0; tap < t->taps && indices[tap] >= 0; tap++) sum += read(x + indices[tap] * t->inner + c) * weights[tap]; \
-            write;                                                                                              \
-        }
+#define BLEND(type, width, read, write)                                  \
+    for (; c + width <= t->inner; c += width) {                          \
+        type sum = {0};                                                  \
+        for (i64 tap = 0; tap < t->taps && indices[tap] >= 0; tap++)     \
+            sum += read(x + indices[tap] * t->inner + c) * weights[tap]; \
+        write;                                                           \
+    }
         BLEND(vf, LANES, load, store(out + c, sum))
         BLEND(float, 1, *, out[c] = sum)
     }

@@ -3,7 +3,9 @@
 
 enum { CHUNK = 256 };
 
-typedef struct { i64 index[MAX_RANK]; } Cursor;
+typedef struct {
+    i64 index[MAX_RANK];
+} Cursor;
 
 INLINE Cursor cursor_at(i64 flat, const i64 *shape, i64 rank) {
     Cursor at = {{0}};
@@ -19,32 +21,43 @@ INLINE i64 offset_of(const Cursor *at, const i64 *strides, i64 rank) {
 
 INLINE void advance(Cursor *at, i64 n, const i64 *shape, i64 rank) {
     at->index[rank - 1] += n;
-    for (i64 axis = rank - 1; axis > 0 && at->index[axis] == shape[axis]; axis--) at->index[axis] = 0, at->index[axis - 1]++;
+    for (i64 axis = rank - 1; axis > 0 && at->index[axis] == shape[axis]; axis--)
+        at->index[axis] = 0, at->index[axis - 1]++;
 }
 
-#define FOR_CHUNKS(m, most)                                                                                     \
-    i64 done = task * m->block;                                                                                 \
-    const i64 end = min(done + m->block, m->count), last = m->rank - 1;                                         \
-    Cursor at = cursor_at(done, m->shape, m->rank);                                                             \
-    for (i64 n; done < end && (n = min(min(most, end - done), m->shape[last] - at.index[last])); done += n, advance(&at, n, m->shape, m->rank))
+#define FOR_CHUNKS(m, most)                                                                      \
+    i64 done = task * m->block;                                                                  \
+    const i64 end = min(done + m->block, m->count), last = m->rank - 1;                          \
+    Cursor at = cursor_at(done, m->shape, m->rank);                                              \
+    for (i64 n; done < end && (n = min(min(most, end - done), m->shape[last] - at.index[last])); \
+         done += n, advance(&at, n, m->shape, m->rank))
 #define OPERAND(m, x) m->x, offset_of(&at, m->x##_strides, m->rank), m->x##_strides[last], m->x##_type, n
 
 INLINE i64 integer_at(const void *p, i64 i, i64 type) {
-    return type == TYPE_int64 ? ((const i64 *)p)[i] : type == TYPE_int32 ? ((const int32_t *)p)[i]
-         : type == TYPE_int8 ? ((const int8_t *)p)[i] : type == TYPE_bool ? ((const uint8_t *)p)[i] != 0 : ((const uint8_t *)p)[i];
+    return type == TYPE_int64   ? ((const i64 *)p)[i]
+           : type == TYPE_int32 ? ((const int32_t *)p)[i]
+           : type == TYPE_int8  ? ((const int8_t *)p)[i]
+           : type == TYPE_bool  ? ((const uint8_t *)p)[i] != 0
+                                : ((const uint8_t *)p)[i];
 }
 
-static const float *read_floats(const void *p, i64 first, i64 stride, i64 type, i64 n, float scale, i64 zero, float *buffer) {
+static const float *read_floats(const void *p, i64 first, i64 stride, i64 type, i64 n, float scale, i64 zero,
+                                float *buffer) {
     if (!p) return NULL;
     if (type == TYPE_float32 && stride == 1) return (const float *)p + first;
     if (stride == 1 && (type == TYPE_int8 || type == TYPE_uint8)) {
         const uint8_t *codes = (const uint8_t *)p + first;
-        if (type == TYPE_int8) for (i64 i = 0; i < n; i += LANES) store(buffer + i, to_float(widen_n(codes + i, 1, n - i) - (int32_t)zero) * scale);
-        else for (i64 i = 0; i < n; i += LANES) store(buffer + i, to_float(widen_n(codes + i, 0, n - i) - (int32_t)zero) * scale);
+        if (type == TYPE_int8)
+            for (i64 i = 0; i < n; i += LANES)
+                store(buffer + i, to_float(widen_n(codes + i, 1, n - i) - (int32_t)zero) * scale);
+        else
+            for (i64 i = 0; i < n; i += LANES)
+                store(buffer + i, to_float(widen_n(codes + i, 0, n - i) - (int32_t)zero) * scale);
         return buffer;
     }
     for (i64 i = 0; i < (stride ? n : 1); i++)
-        buffer[i] = type == TYPE_float32 ? ((const float *)p)[first + i * stride] : (float)(integer_at(p, first + i * stride, type) - zero) * scale;
+        buffer[i] = type == TYPE_float32 ? ((const float *)p)[first + i * stride]
+                                         : (float)(integer_at(p, first + i * stride, type) - zero) * scale;
     const vf same = splat(buffer[0]);
     for (i64 i = 0; !stride && i < n; i += LANES) store(buffer + i, same);
     return buffer;
@@ -56,10 +69,19 @@ static void write_floats(const map_args *m, const float *y, i64 first, i64 n) {
     const int32_t zero = (int32_t)m->out_zero;
     void *out = m->out;
     switch (m->out_type) {
-        case TYPE_bool: for (i64 i = 0; i < n; i += LANES) narrow_n((uint8_t *)out + first + i, (load_n(y + i, n - i) != 0) & 1, n - i); break;
-        case TYPE_int32: for (i64 i = 0; i < n; i++) ((int32_t *)out)[first + i] = fabsf(y[i]) < 0x1p31f ? (int32_t)y[i] : INT32_MIN; break;
-        case TYPE_int64: for (i64 i = 0; i < n; i++) ((i64 *)out)[first + i] = fabsf(y[i]) < 0x1p63f ? (i64)y[i] : INT64_MIN; break;
-        default: for (i64 i = 0; i < n; i += LANES) narrow_n((uint8_t *)out + first + i, to_codes(load_n(y + i, n - i) * inverse, low, high, zero), n - i);
+        case TYPE_bool:
+            for (i64 i = 0; i < n; i += LANES)
+                narrow_n((uint8_t *)out + first + i, (load_n(y + i, n - i) != 0) & 1, n - i);
+            break;
+        case TYPE_int32:
+            for (i64 i = 0; i < n; i++) ((int32_t *)out)[first + i] = fabsf(y[i]) < 0x1p31f ? (int32_t)y[i] : INT32_MIN;
+            break;
+        case TYPE_int64:
+            for (i64 i = 0; i < n; i++) ((i64 *)out)[first + i] = fabsf(y[i]) < 0x1p63f ? (i64)y[i] : INT64_MIN;
+            break;
+        default:
+            for (i64 i = 0; i < n; i += LANES)
+                narrow_n((uint8_t *)out + first + i, to_codes(load_n(y + i, n - i) * inverse, low, high, zero), n - i);
     }
 }
 
@@ -80,7 +102,8 @@ static void add_codes(const map_args *m, const uint8_t *a, const uint8_t *b, uin
     const float a_scale = (float)m->a_scale, b_scale = (float)m->b_scale, inverse = (float)m->out_inverse;
     const int32_t a_zero = (int32_t)m->a_zero, b_zero = (int32_t)m->b_zero, zero = (int32_t)m->out_zero;
     for (i64 i = 0; i < n; i += LANES) {
-        const vf sum = to_float(widen_n(a + i, 1, n - i) - a_zero) * a_scale + to_float(widen_n(b + i, 1, n - i) - b_zero) * b_scale;
+        const vf sum = to_float(widen_n(a + i, 1, n - i) - a_zero) * a_scale +
+                       to_float(widen_n(b + i, 1, n - i) - b_zero) * b_scale;
         narrow_n(out + i, to_codes(sum * inverse, low, high, zero), n - i);
     }
 }
@@ -88,9 +111,9 @@ static void add_codes(const map_args *m, const uint8_t *a, const uint8_t *b, uin
 static void f32_map(const map_args *m, i64 task, const Worker *worker) {
     _Alignas(64) float buffers[4][CHUNK];
     const int floats = m->out_type == TYPE_float32;
-    const int adds_codes = m->op == OP_add && m->a_type == TYPE_int8 && m->b_type == TYPE_int8 && m->out_type == TYPE_int8 &&
-                           m->a_strides[m->rank - 1] == 1 && m->b_strides[m->rank - 1] == 1;
-    FOR_CHUNKS(m, adds_codes ? m->block : CHUNK) {
+    const int adds_codes = m->op == OP_add && m->a_type == TYPE_int8 && m->b_type == TYPE_int8 &&
+                           m->out_type == TYPE_int8 && m->a_strides[m->rank - 1] == 1 && m->b_strides[m->rank - 1] == 1;
+    FOR_CHUNKS (m, adds_codes ? m->block : CHUNK) {
         if (adds_codes) {
             add_codes(m, (const uint8_t *)m->a + offset_of(&at, m->a_strides, m->rank),
                       (const uint8_t *)m->b + offset_of(&at, m->b_strides, m->rank), (uint8_t *)m->out + done, n);
@@ -104,19 +127,20 @@ static void f32_map(const map_args *m, i64 task, const Worker *worker) {
             write_floats(m, first, done, n);
             continue;
         }
-#define FLOAT_CASE(name, meaning)                                                   \
-    case OP_##name:                                                                 \
-        for (i64 i = 0; i < n; i += LANES) {                                        \
-            const vf a = load_n(first + i, n - i), b = load_n(second + i, n - i);   \
-            store_n(out + i, meaning, n - i);                                       \
-        }                                                                           \
+#define FLOAT_CASE(name, meaning)                                                 \
+    case OP_##name:                                                               \
+        for (i64 i = 0; i < n; i += LANES) {                                      \
+            const vf a = load_n(first + i, n - i), b = load_n(second + i, n - i); \
+            store_n(out + i, meaning, n - i);                                     \
+        }                                                                         \
         break;
         switch (m->op) {
             FLOAT_MEANINGS(FLOAT_CASE)
             default: unary(m->op, first, out, n, (float)m->alpha, (float)m->beta, (float)m->gamma);
         }
         if (!floats) write_floats(m, out, done, n);
-        else if (m->low > -INFINITY || m->high < INFINITY) unary(OP_clamp, out, out, n, (float)m->low, (float)m->high, 0);
+        else if (m->low > -INFINITY || m->high < INFINITY)
+            unary(OP_clamp, out, out, n, (float)m->low, (float)m->high, 0);
     }
 }
 
@@ -134,9 +158,12 @@ static void read_integers(const void *p, i64 first, i64 stride, i64 type, i64 n,
 
 static void i64_map(const map_args *m, i64 task, const Worker *worker) {
     i64 a[CHUNK], b[CHUNK], c[CHUNK];
-    FOR_CHUNKS(m, CHUNK) {
+    FOR_CHUNKS (m, CHUNK) {
         read_integers(OPERAND(m, a), a), read_integers(OPERAND(m, b), b), read_integers(OPERAND(m, c), c);
-#define INTEGER_CASE(name, meaning) case OP_##name: for (i64 i = 0; i < n; i++) a[i] = meaning; break;
+#define INTEGER_CASE(name, meaning)                 \
+    case OP_##name:                                 \
+        for (i64 i = 0; i < n; i++) a[i] = meaning; \
+        break;
         switch (m->op) { INTEGER_MEANINGS(INTEGER_CASE) }
         for (i64 i = 0; i < n; i++) {
             if (m->out_type == TYPE_int64) ((i64 *)m->out)[done + i] = a[i];
@@ -160,11 +187,14 @@ static void copy(const copy_args *c, i64 task, const Worker *worker) {
         n = min(min(size < 16 ? 256 : 16, end - done), c->shape[last] - at.index[last]);
         const char *from = (const char *)c->x + offset_of(&at, c->x_strides, outer) * c->item_bytes;
         char *to = (char *)c->out + offset_of(&at, c->out_strides, outer) * c->item_bytes;
-#define COPY_ITEMS(type)                                                                                \
-    for (i64 i = 0; i < size; i++)                                                                      \
-        for (i64 r = 0; r < n; r++) ((type *)to)[r * to_row + i * to_step] = ((const type *)from)[r * from_row + i * from_step]
+#define COPY_ITEMS(type)            \
+    for (i64 i = 0; i < size; i++)  \
+        for (i64 r = 0; r < n; r++) \
+    ((type *)to)[r * to_row + i * to_step] = ((const type *)from)[r * from_row + i * from_step]
         if (from_step == 1 && to_step == 1)
-            for (i64 r = 0; r < n; r++) memcpy(to + r * to_row * c->item_bytes, from + r * from_row * c->item_bytes, (size_t)(size * c->item_bytes));
+            for (i64 r = 0; r < n; r++)
+                memcpy(to + r * to_row * c->item_bytes, from + r * from_row * c->item_bytes,
+                       (size_t)(size * c->item_bytes));
         else if (c->item_bytes == 1) COPY_ITEMS(uint8_t);
         else if (c->item_bytes == 4) COPY_ITEMS(uint32_t);
         else COPY_ITEMS(uint64_t);

@@ -13,8 +13,9 @@ static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
         if (first + lane < p->columns) {
             const uint8_t *from = (const uint8_t *)p->x + (task / panels * p->columns + first + lane) * depth;
             if (taps == 1) memcpy(row, from, (size_t)depth);
-            else for (i64 tap = 0; tap < taps; tap++)
-                _Pragma("GCC unroll 4") for (i64 c = 0; c < channels; c++) row[tap * channels + c] = from[c * taps + tap];
+            else
+                for (i64 tap = 0; tap < taps; tap++)
+                    _Pragma("GCC unroll 4") for (i64 c = 0; c < channels; c++) row[tap * channels + c] = from[c * taps + tap];
         }
         vi sum = {0}, own = {0};
         for (i64 k = 0; k < padded; k += VECTOR_BYTES) {
@@ -33,12 +34,13 @@ static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
 }
 
 /* G g G^T for one vector of 3x3 filters, where `matrix` is G, with `side` rows. */
-#define TRANSFORM_FILTER(type, scalar, g, result)                                                          \
-    for (i64 y = 0; y < side; y++) {                                                                       \
-        const scalar *matrix = p->matrix, *m = matrix + 3 * y;                                             \
-        type row[3];                                                                                       \
-        UNROLL for (int x = 0; x < 3; x++) row[x] = g[x] * m[0] + g[3 + x] * m[1] + g[6 + x] * m[2];       \
-        for (i64 x = 0; m = matrix + 3 * x, x < side; x++) result[y * side + x] = row[0] * m[0] + row[1] * m[1] + row[2] * m[2]; \
+#define TRANSFORM_FILTER(type, scalar, g, result)                                                    \
+    for (i64 y = 0; y < side; y++) {                                                                 \
+        const scalar *matrix = p->matrix, *m = matrix + 3 * y;                                       \
+        type row[3];                                                                                 \
+        UNROLL for (int x = 0; x < 3; x++) row[x] = g[x] * m[0] + g[3 + x] * m[1] + g[6 + x] * m[2]; \
+        for (i64 x = 0; m = matrix + 3 * x, x < side; x++)                                           \
+            result[y * side + x] = row[0] * m[0] + row[1] * m[1] + row[2] * m[2];                    \
     }
 
 static void pack_f32_winograd(const pack_args *p, i64 task, const Worker *worker) {
@@ -48,9 +50,12 @@ static void pack_f32_winograd(const pack_args *p, i64 task, const Worker *worker
         for (i64 j = 0, column = task * PANEL; j < PANEL; j += LANES, column += LANES) {
             vf g[9] = {{0}}, u[36];
             for (i64 lane = 0; lane < min(LANES, p->columns - column); lane++)
-                UNROLL for (int tap = 0; tap < 9; tap++) ((float *)g)[tap * LANES + lane] = ((const float *)p->x)[((column + lane) * channels + c) * 9 + tap];
+                UNROLL for (int tap = 0; tap < 9; tap++)
+                    ((float *)g)[tap * LANES + lane] =
+                        ((const float *)p->x)[((column + lane) * channels + c) * 9 + tap];
             TRANSFORM_FILTER(vf, float, g, u)
-            for (i64 point = 0; point < side * side; point++) store(panel + (point * channels + c) * PANEL + j, u[point]);
+            for (i64 point = 0; point < side * side; point++)
+                store(panel + (point * channels + c) * PANEL + j, u[point]);
         }
 }
 
@@ -66,7 +71,8 @@ static void pack_qs8_winograd(const pack_args *p, i64 task, const Worker *worker
                 vh g[9] = {{0}};
                 for (i64 lane = 0; lane < min(LANES, p->columns - column); lane++) {
                     const uint16_t *from = (const uint16_t *)p->x + ((column + lane) * channels + c + 2 * pair) * 9;
-                    UNROLL for (int tap = 0; tap < 9; tap++) ((uint32_t *)g)[tap * LANES + lane] = from[tap] | (uint32_t)from[9 + tap] << 16;
+                    UNROLL for (int tap = 0; tap < 9; tap++)
+                        ((uint32_t *)g)[tap * LANES + lane] = from[tap] | (uint32_t)from[9 + tap] << 16;
                 }
                 TRANSFORM_FILTER(vh, int16_t, g, u[pair])
             }

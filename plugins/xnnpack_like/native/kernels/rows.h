@@ -48,7 +48,7 @@ INLINE void row_range(const float *x, i64 n, float *least, float *greatest) {
 static void reduce(const rows_args *r, i64 task, const Worker *worker) {
     const int sums = r->op == OP_add || r->op == OP_mean;
     const i64 across = blocks(r->inner, LANES), divisor = r->op == OP_mean ? r->size : 1;
-    FOR_BLOCK(i, r, r->rows * across) {
+    FOR_BLOCK (i, r, r->rows * across) {
         const i64 c = i % across * LANES, n = r->inner - c;
         const float *x = (const float *)r->x + i / across * r->size * r->inner + c;
         float *out = (float *)r->out + i / across * r->inner + c, least = INFINITY, greatest = -INFINITY;
@@ -68,14 +68,15 @@ static void reduce(const rows_args *r, i64 task, const Worker *worker) {
         } else {
             vf kept = load_n(x, n);
             for (i64 k = 1; k < r->size; k++)
-                kept = r->op == OP_maximum ? maximum(kept, load_n(x + k * r->inner, n)) : minimum(kept, load_n(x + k * r->inner, n));
+                kept = r->op == OP_maximum ? maximum(kept, load_n(x + k * r->inner, n))
+                                           : minimum(kept, load_n(x + k * r->inner, n));
             store_n(out, kept, n);
         }
     }
 }
 
 static void softmax(const rows_args *r, i64 task, const Worker *worker) {
-    FOR_BLOCK(i, r, r->rows) {
+    FOR_BLOCK (i, r, r->rows) {
         const float *x = (const float *)r->x + i * r->size;
         float *out = (float *)r->out + i * r->size;
         scale_row(out, r->size, 1 / exponentiate(x, out, r->size, largest(x, r->size)));
@@ -86,7 +87,7 @@ static void softmax(const rows_args *r, i64 task, const Worker *worker) {
 static void normalize(const rows_args *r, i64 task, const Worker *worker) {
     const i64 n = r->size;
     const float *weight = r->weight, *bias = r->bias;
-    FOR_BLOCK(i, r, r->rows) {
+    FOR_BLOCK (i, r, r->rows) {
         const float *x = (const float *)r->x + i * n;
         float *out = (float *)r->out + i * n;
         /* The mean is found about the first element and kept in two parts, so that a large offset costs no digits. */
@@ -104,19 +105,23 @@ static void normalize(const rows_args *r, i64 task, const Worker *worker) {
 static void quantize_rows(const rows_args *r, i64 task, const Worker *worker) {
     const float qmin = (float)r->qmin, qmax = (float)r->qmax, eps = (float)r->eps;
     const i64 n = r->size;
-    FOR_BLOCK(i, r, r->rows) {
+    FOR_BLOCK (i, r, r->rows) {
         const float *x = (const float *)r->x + i * n;
         float low = 0, high = 0;
         row_range(x, n, &low, &high);
         float scale = r->symmetric ? (-low > high ? -low : high) / ((qmax - qmin) / 2) : (high - low) / (qmax - qmin);
         scale = scale < eps ? eps : scale;
         const float shifted = qmin - round_even(splat(low / scale))[0];
-        const int32_t zero = r->symmetric ? (int32_t)((r->qmin + r->qmax + 1) / 2)
-                           : shifted != shifted ? 0 : (int32_t)(shifted < qmin ? qmin : shifted > qmax ? qmax : shifted);
+        const int32_t zero = r->symmetric         ? (int32_t)((r->qmin + r->qmax + 1) / 2)
+                             : shifted != shifted ? 0
+                                                  : (int32_t)(shifted < qmin   ? qmin
+                                                              : shifted > qmax ? qmax
+                                                                               : shifted);
         ((float *)r->scale)[i] = scale, ((int32_t *)r->zero)[i] = zero;
         if (!r->out) continue;
         const vf least = splat(qmin - (float)zero), most = splat(qmax - (float)zero), inverse = splat(1 / scale);
         uint8_t *out = (uint8_t *)r->out + i * n;
-        for (i64 k = 0; k < n; k += LANES) narrow_n(out + k, to_codes(load_n(x + k, n - k) * inverse, least, most, zero), n - k);
+        for (i64 k = 0; k < n; k += LANES)
+            narrow_n(out + k, to_codes(load_n(x + k, n - k) * inverse, least, most, zero), n - k);
     }
 }

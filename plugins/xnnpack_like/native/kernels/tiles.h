@@ -19,7 +19,9 @@ typedef struct {
     int32_t out_zero;
 } Strip;
 
-#define FOR_TILE UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
+#define FOR_TILE                          \
+    UNROLL for (int i = 0; i < rows; i++) \
+        UNROLL for (int j = 0; j < vectors; j++)
 
 /* The tile is copied to memory first, as its tail's calls would otherwise make the compiler spill everywhere. */
 static void finish_ragged(const Strip *s, const float *tile, i64 row, int rows) {
@@ -32,7 +34,8 @@ static void finish_ragged(const Strip *s, const float *tile, i64 row, int rows) 
         }
 }
 
-INLINE void finish_floats(const Strip *s, vf sums[][TILE_VECTORS], i64 row, int rounds, const int rows, const int vectors) {
+INLINE void finish_floats(const Strip *s, vf sums[][TILE_VECTORS], i64 row, int rounds, const int rows,
+                          const int vectors) {
     const i64 stride = s->out_stride;
     if (s->columns != vectors * LANES) {
         float tile[TILE_ROWS * PANEL];
@@ -55,10 +58,10 @@ INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const
     const i64 stride = s->a_stride_bytes;
     const char *a = s->a + row * stride;
     const float *b = (const float *)s->b, *end = b + s->depth * PANEL;
-#define F32_STEP(k)                                                                                         \
-    do {                                                                                                    \
-        vf weights[TILE_VECTORS];                                                                           \
-        UNROLL for (int j = 0; j < vectors; j++) weights[j] = load(b + (k) * PANEL + j * LANES);            \
+#define F32_STEP(k)                                                                                              \
+    do {                                                                                                         \
+        vf weights[TILE_VECTORS];                                                                                \
+        UNROLL for (int j = 0; j < vectors; j++) weights[j] = load(b + (k) * PANEL + j * LANES);                 \
         FOR_TILE sums[i][j] = multiply_add(splat(((const float *)(a + i * stride))[k]), weights[j], sums[i][j]); \
     } while (0)
     for (; b + PANEL < end; a += 8, b += 2 * PANEL, ahead += 2 * step) {
@@ -90,7 +93,8 @@ INLINE int32_t own_sum(vi x) { /* the odd lanes are zero */
 
 enum { WIDE_WEIGHTS = 1, TO_CODES = 2, TO_FLOATS = 4 }; /* without the last two, the sums are stored as they are */
 
-INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors, const int form) {
+INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors,
+                         const int form) {
     vi sums[TILE_ROWS][TILE_VECTORS];
     FOR_TILE sums[i][j] = load_int(s->initial + j * LANES) + (PAIRED ? s->row_terms[row + i] : 0);
     if (!(form & WIDE_WEIGHTS) && s->column_factors)
@@ -115,7 +119,8 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
             b0[j] = form & WIDE_WEIGHTS ? word : word & 255;
             b1[j] = form & WIDE_WEIGHTS ? (vh)load(b + 4 * PANEL + j * VECTOR_BYTES) : word >> 8;
         }
-        FOR_TILE sums[i][j] = four_products(sums[i][j], (vh)splat_word(a + i * stride), (vh)splat_word(a + i * stride + 4), b0[j], b1[j]);
+        FOR_TILE sums[i][j] =
+            four_products(sums[i][j], (vh)splat_word(a + i * stride), (vh)splat_word(a + i * stride + 4), b0[j], b1[j]);
         a += 8;
     }
     if (form & TO_FLOATS) {
@@ -131,8 +136,10 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
         const int32_t zero = s->out_zero;
         uint8_t tile[TILE_ROWS * PANEL], *out = (uint8_t *)s->out + row * s->out_stride, *to = whole ? out : tile;
         const i64 to_stride = whole ? s->out_stride : PANEL;
-        FOR_TILE narrow(to + i * to_stride + j * LANES,
-                        nearest(clamp(fused(to_float(sums[i][j]), load(scale + j * LANES), load(bias + j * LANES)), low, high)) + zero);
+        FOR_TILE narrow(
+            to + i * to_stride + j * LANES,
+            nearest(clamp(fused(to_float(sums[i][j]), load(scale + j * LANES), load(bias + j * LANES)), low, high)) +
+                zero);
         for (int i = 0; !whole && i < rows; i++) memcpy(out + i * s->out_stride, tile + i * PANEL, (size_t)s->columns);
     } else {
         int32_t *out = (int32_t *)s->out + row * PANEL;
@@ -140,26 +147,35 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
     }
 }
 
+#define TILE_CASE(MOST, ROWS, VECTORS, TILE, ...)                                                   \
+    case ROWS * 8 + VECTORS:                                                                        \
+        if (ROWS <= MOST && VECTORS <= TILE_VECTORS)                                                \
+            TILE(s, row, ahead, step, min(ROWS, MOST), min(VECTORS, TILE_VECTORS), ##__VA_ARGS__);  \
+        break;
+#define TILE_CASES(MOST, ROWS, ...)                                             \
+    TILE_CASE(MOST, ROWS, 1, __VA_ARGS__) TILE_CASE(MOST, ROWS, 2, __VA_ARGS__) \
+    TILE_CASE(MOST, ROWS, 3, __VA_ARGS__) TILE_CASE(MOST, ROWS, 4, __VA_ARGS__)
+
 /* Defines a function that covers a strip with tiles of up to MOST rows, each size compiled on its own.
  * `steps` is the number of the tile's prefetches, over which those of the next panel are spread. */
-#define TILE_CASE(MOST, ROWS, VECTORS, TILE, ...) \
-    case ROWS * 8 + VECTORS: if (ROWS <= MOST && VECTORS <= TILE_VECTORS) TILE(s, row, ahead, step, min(ROWS, MOST), min(VECTORS, TILE_VECTORS), ##__VA_ARGS__); break;
-#define TILE_CASES(MOST, ROWS, ...) \
-    TILE_CASE(MOST, ROWS, 1, __VA_ARGS__) TILE_CASE(MOST, ROWS, 2, __VA_ARGS__) TILE_CASE(MOST, ROWS, 3, __VA_ARGS__) TILE_CASE(MOST, ROWS, 4, __VA_ARGS__)
-#define DEFINE_STRIP(name, MOST, steps, step_bytes, ...)                                                    \
-    static __attribute__((noinline)) void name(const Strip *s) {                                            \
+#define DEFINE_STRIP(name, MOST, steps, step_bytes, ...)                                                       \
+    static __attribute__((noinline)) void name(const Strip *s) {                                               \
         const uint32_t tiles = (uint32_t)blocks(s->rows, MOST), vectors = (uint32_t)blocks(s->columns, LANES); \
-        const uint32_t span = s->next_bytes ? (uint32_t)s->next_bytes / (uint32_t)(steps) : (step_bytes);   \
-        const i64 step = !s->next ? 0 : tiles == 1 ? (step_bytes) : (span + tiles - 1) / tiles;             \
-        const char *ahead = !s->next ? s->b : tiles == 1 ? s->b + 1024 : s->next;                           \
-        for (i64 row = 0, rows; row < s->rows; row += rows, ahead += step * (steps)) {                      \
-            const i64 left = s->rows - row; /* two middling tiles beat a full one and a sliver */           \
-            rows = left <= MOST ? left : left < 2 * MOST ? (left + 1) / 2 : MOST;                           \
-            switch (rows * 8 + vectors) {                                                                   \
-                TILE_CASES(MOST, 1, __VA_ARGS__) TILE_CASES(MOST, 2, __VA_ARGS__) TILE_CASES(MOST, 3, __VA_ARGS__) \
-                TILE_CASES(MOST, 4, __VA_ARGS__) TILE_CASES(MOST, 5, __VA_ARGS__) TILE_CASES(MOST, 6, __VA_ARGS__) \
-            }                                                                                               \
-        }                                                                                                   \
+        const uint32_t span = s->next_bytes ? (uint32_t)s->next_bytes / (uint32_t)(steps) : (step_bytes);      \
+        const i64 step = !s->next ? 0 : tiles == 1 ? (step_bytes) : (span + tiles - 1) / tiles;                \
+        const char *ahead = !s->next ? s->b : tiles == 1 ? s->b + 1024 : s->next;                              \
+        for (i64 row = 0, rows; row < s->rows; row += rows, ahead += step * (steps)) {                         \
+            const i64 left = s->rows - row; /* two middling tiles beat a full one and a sliver */              \
+            rows = left <= MOST ? left : left < 2 * MOST ? (left + 1) / 2 : MOST;                              \
+            switch (rows * 8 + vectors) {                                                                      \
+                TILE_CASES(MOST, 1, __VA_ARGS__)                                                               \
+                TILE_CASES(MOST, 2, __VA_ARGS__)                                                               \
+                TILE_CASES(MOST, 3, __VA_ARGS__)                                                               \
+                TILE_CASES(MOST, 4, __VA_ARGS__)                                                               \
+                TILE_CASES(MOST, 5, __VA_ARGS__)                                                               \
+                TILE_CASES(MOST, 6, __VA_ARGS__)                                                               \
+            }                                                                                                  \
+        }                                                                                                      \
     }
 
 DEFINE_STRIP(f32_strip, TILE_ROWS, s->depth, 4 * PANEL, f32_tile)

@@ -1,6 +1,8 @@
 /* Depthwise convolutions and pools on channels-last images. A task is a band of one image's output rows. */
 
-typedef struct { i64 image, first, rows; } Band;
+typedef struct {
+    i64 image, first, rows;
+} Band;
 
 INLINE Band band_of(const window_args *w, i64 task) {
     const i64 bands = blocks(w->out_height, w->band), first = task % bands * w->band;
@@ -10,8 +12,10 @@ INLINE Band band_of(const window_args *w, i64 task) {
 enum { SLICE = PANEL > 16 ? PANEL : 16, RUN = 7 }; /* channels staged at once; pixels computed at once */
 
 /* Copies n <= SLICE channels of a band's input to `to`, as floats with the zero point off and the padding in place. */
-INLINE void stage_slice(const window_args *w, Band band, i64 channel, i64 height, i64 width, float *to, const i64 n, const int type) {
-    const i64 channels = w->channels, start = min(max(w->left, 0), width), stop = max(start, min(w->left + w->in_width, width));
+INLINE void stage_slice(const window_args *w, Band band, i64 channel, i64 height, i64 width, float *to, const i64 n,
+                        const int type) {
+    const i64 channels = w->channels, start = min(max(w->left, 0), width),
+              stop = max(start, min(w->left + w->in_width, width));
     const int32_t zero = (int32_t)w->x_zero;
     for (i64 y = 0; y < height; y++, to += width * SLICE) {
         const i64 iy = band.first * w->stride_y - w->top + y;
@@ -21,8 +25,9 @@ INLINE void stage_slice(const window_args *w, Band band, i64 channel, i64 height
         for (i64 x = start; x < stop; x++, from += channels * (type == TYPE_float32 ? 4 : 1))
             UNROLL for (int j = 0; j < SLICE; j += LANES)
                 if (j < n)
-                    store(to + x * SLICE + j, type == TYPE_float32 ? load_n((const float *)from + j, n - j)
-                                                                   : to_float(widen_n(from + j, type == TYPE_int8, n - j) - zero));
+                    store(to + x * SLICE + j, type == TYPE_float32
+                                                  ? load_n((const float *)from + j, n - j)
+                                                  : to_float(widen_n(from + j, type == TYPE_int8, n - j) - zero));
     }
 }
 
@@ -30,8 +35,10 @@ INLINE void stage_slice(const window_args *w, Band band, i64 channel, i64 height
  * so that neighbouring pixels share their loads. Sums of codes are exact in float32; the planner checks. */
 INLINE void depthwise_vector(const window_args *w, Band band, i64 channel, const float *staged, i64 width, const i64 n,
                              const int codes, const int taps, const int fixed_stride) {
-    const i64 across = taps ? taps : w->window_width, stride = taps ? fixed_stride : w->stride_x, dilation = taps ? 1 : w->dilation_x;
-    const i64 channels = w->channels, out_width = w->out_width, down = w->window_height, line = w->dilation_y * width * SLICE;
+    const i64 across = taps ? taps : w->window_width, stride = taps ? fixed_stride : w->stride_x,
+              dilation = taps ? 1 : w->dilation_x;
+    const i64 channels = w->channels, out_width = w->out_width, down = w->window_height,
+              line = w->dilation_y * width * SLICE;
     const float *weights = (const float *)w->weight + channel * down * across;
     const vf bias = load((const float *)w->bias + channel), low = splat((float)w->low), high = splat((float)w->high);
     const vf scale = codes ? load((const float *)w->scale + channel) : splat(1);
@@ -49,12 +56,15 @@ INLINE void depthwise_vector(const window_args *w, Band band, i64 channel, const
                         vf value = load(from + p * SLICE);
                         UNROLL for (int kx = 0; kx < taps; kx++)
                             if (p >= kx && (p - kx) % fixed_stride == 0 && (p - kx) / fixed_stride < RUN)
-                                sums[(p - kx) / fixed_stride] = multiply_add(value, load(weight + kx * LANES), sums[(p - kx) / fixed_stride]);
+                                sums[(p - kx) / fixed_stride] =
+                                    multiply_add(value, load(weight + kx * LANES), sums[(p - kx) / fixed_stride]);
                     }
-                } else for (i64 kx = 0; kx < across; kx++) {
-                    UNROLL for (int i = 0; i < RUN; i++)
-                        sums[i] = multiply_add(load(from + (i * stride + kx * dilation) * SLICE), load(weight + kx * LANES), sums[i]);
-                }
+                } else
+                    for (i64 kx = 0; kx < across; kx++) {
+                        UNROLL for (int i = 0; i < RUN; i++)
+                            sums[i] = multiply_add(load(from + (i * stride + kx * dilation) * SLICE),
+                                                   load(weight + kx * LANES), sums[i]);
+                    }
             }
             const i64 at = ((band.image * w->out_height + band.first + y) * out_width + x) * channels + channel;
             UNROLL for (int i = 0; i < RUN; i++) {
@@ -72,11 +82,13 @@ static void compute_slice(const window_args *w, Strip s, i64 top, i64 rows, i64 
     const int codes = w->x_type != TYPE_float32;
     for (i64 c = channel; c < min(channel + SLICE, w->channels); c += PANEL) {
         Strip row = s;
-        row.b = (const char *)w->first_weight + c * s.depth * (codes ? 1 : 4), row.bias = (const float *)w->first_bias + c;
+        row.b = (const char *)w->first_weight + c * s.depth * (codes ? 1 : 4),
+        row.bias = (const float *)w->first_bias + c;
         row.columns = min(PANEL, round_up(w->channels - c, LANES));
         if (codes) row.scale = (const float *)w->first_scale + c, row.initial = (const int32_t *)w->first_initial + c;
         for (i64 y = 0; y < rows; y++) {
-            row.a = s.a + y * w->in_width * s.a_stride_bytes, row.out = staged + ((top + y) * width + w->left) * SLICE + c - channel;
+            row.a = s.a + y * w->in_width * s.a_stride_bytes,
+            row.out = staged + ((top + y) * width + w->left) * SLICE + c - channel;
             if (codes) row.row_terms = s.row_terms + y * w->in_width;
             (codes ? codes_to_floats_strip : f32_strip)(&row);
         }
@@ -85,7 +97,11 @@ static void compute_slice(const window_args *w, Strip s, i64 top, i64 rows, i64 
 
 static Strip first_layer(const window_args *w, i64 pixel, i64 pixels, i64 width, char *scratch) {
     const i64 depth = w->first_depth;
-    Strip s = {.rows = min(w->in_width, width - w->left), .out_stride = SLICE, .low = (float)w->first_low, .high = (float)w->first_high, .clamps = 1};
+    Strip s = {.rows = min(w->in_width, width - w->left),
+               .out_stride = SLICE,
+               .low = (float)w->first_low,
+               .high = (float)w->first_high,
+               .clamps = 1};
     if (w->x_type == TYPE_float32) {
         s.a = (const char *)w->x + 4 * pixel * depth, s.a_stride_bytes = 4 * depth, s.depth = depth;
         return s;
@@ -93,24 +109,28 @@ static Strip first_layer(const window_args *w, i64 pixel, i64 pixels, i64 width,
     const uint8_t *x = (const uint8_t *)w->x + pixel * depth;
     int32_t *terms = (int32_t *)(scratch + pixels * staged_bytes(depth));
     stage_codes(x, depth, pixels, depth, x + pixels * depth, w->x_type, (int32_t)w->x_zero, scratch, terms);
-    s.a = scratch, s.a_stride_bytes = staged_bytes(depth), s.depth = round_up(depth, 4), s.row_terms = terms, s.rounds = 1;
+    s.a = scratch, s.a_stride_bytes = staged_bytes(depth), s.depth = round_up(depth, 4), s.row_terms = terms,
+    s.rounds = 1;
     return s;
 }
 
 static void stage_any_slice(const window_args *w, Band band, i64 channel, i64 height, i64 width, float *to) {
-#define STAGE_SLICE(type)                                                                               \
-    if (w->x_type == type) {                                                                            \
+#define STAGE_SLICE(type)                                                                                  \
+    if (w->x_type == type) {                                                                               \
         if (channel + SLICE <= w->channels) stage_slice(w, band, channel, height, width, to, SLICE, type); \
-        else stage_slice(w, band, channel, height, width, to, w->channels - channel, type);             \
+        else stage_slice(w, band, channel, height, width, to, w->channels - channel, type);                \
     }
-    STAGE_SLICE(TYPE_float32) STAGE_SLICE(TYPE_int8) STAGE_SLICE(TYPE_uint8)
+    STAGE_SLICE(TYPE_float32)
+    STAGE_SLICE(TYPE_int8)
+    STAGE_SLICE(TYPE_uint8)
 }
 
 INLINE void depthwise_band(const window_args *w, Band band, float *staged, const int codes) {
     const i64 height = (band.rows - 1) * w->stride_y + (w->window_height - 1) * w->dilation_y + 1;
     const i64 width = (round_up(w->out_width, RUN) - 1) * w->stride_x + (w->window_width - 1) * w->dilation_x + 1;
     const i64 shape = w->dilation_x == 1 && w->stride_x <= 2 ? w->window_width * 10 + w->stride_x : 0;
-    const i64 start = band.first * w->stride_y - w->top, top = max(-start, 0), inside = min(height, w->in_height - start) - top;
+    const i64 start = band.first * w->stride_y - w->top, top = max(-start, 0),
+              inside = min(height, w->in_height - start) - top;
     Strip first = {0};
     if (w->first_weight && inside > 0)
         first = first_layer(w, (band.image * w->in_height + start + top) * w->in_width, inside * w->in_width, width,
@@ -131,14 +151,16 @@ INLINE void depthwise_band(const window_args *w, Band band, float *staged, const
     }
 }
 
-/* Weights are floats, as [vector of channels][tap][LANES]. Scratch: one staged slice, then a first layer's staged codes. */
+/* Weights are floats, as [vector of channels][tap][LANES]. Scratch: one staged slice, then a first layer's staged
+ * codes. */
 static void depthwise(const window_args *w, i64 task, const Worker *worker) {
     const Band band = band_of(w, task);
     if (w->x_type == TYPE_float32) depthwise_band(w, band, (float *)worker->scratch, 0);
     else depthwise_band(w, band, (float *)worker->scratch, 1);
     const i64 size = w->out_width * w->channels;
     if (w->activation != OP_copy)
-        activate(w->activation, (float *)w->out + (band.image * w->out_height + band.first) * size, band.rows, size, size);
+        activate(w->activation, (float *)w->out + (band.image * w->out_height + band.first) * size, band.rows, size,
+                 size);
 }
 
 enum { AVERAGE, LARGEST_FLOAT, LARGEST_CODE };
@@ -152,15 +174,18 @@ INLINE vf pool_step(vf kept, vf x, vi *unordered, int32_t flip, const int kind) 
 }
 
 /* `vectors` whole vectors from byte c on; with 0, a tail of `bytes`. */
-INLINE void pool_vectors(const char **taps, i64 count, i64 c, i64 bytes, char *out, float divisor, int32_t flip, const int kind, const int vectors) {
+INLINE void pool_vectors(const char **taps, i64 count, i64 c, i64 bytes, char *out, float divisor, int32_t flip,
+                         const int kind, const int vectors) {
     vf kept[4];
     vi unordered[4] = {{0}};
     UNROLL for (int j = 0; j < 4; j++) kept[j] = splat(kind == LARGEST_FLOAT ? -INFINITY : 0);
     for (i64 t = 0; t < count; t++)
         UNROLL for (int j = 0; j < vectors + !vectors; j++)
-            kept[j] = pool_step(kept[j], vectors ? load(taps[t] + c + j * VECTOR_BYTES) : load_tail(taps[t] + c, bytes), unordered + j, flip, kind);
+            kept[j] = pool_step(kept[j], vectors ? load(taps[t] + c + j * VECTOR_BYTES) : load_tail(taps[t] + c, bytes),
+                                unordered + j, flip, kind);
     UNROLL for (int j = 0; j < vectors + !vectors; j++) {
-        const vf result = kind == AVERAGE ? kept[j] / divisor : (vf)(((vi)kept[j] ^ flip) | unordered[j]); /* all ones is a NaN */
+        const vf result =
+            kind == AVERAGE ? kept[j] / divisor : (vf)(((vi)kept[j] ^ flip) | unordered[j]); /* all ones is a NaN */
         if (vectors) store(out + c + j * VECTOR_BYTES, result);
         else store_tail(out + c, result, bytes);
     }
@@ -177,11 +202,14 @@ INLINE void pool(const window_args *w, Band band, const char **taps, const int k
             for (i64 ky = 0, iy = oy * w->stride_y - w->top; ky < w->window_height; ky++, iy += w->dilation_y)
                 for (i64 kx = 0, ix = ox * w->stride_x - w->left; kx < w->window_width; kx++, ix += w->dilation_x)
                     if ((uint64_t)iy < (uint64_t)w->in_height && (uint64_t)ix < (uint64_t)w->in_width)
-                        taps[count++] = (const char *)w->x + ((band.image * w->in_height + iy) * w->in_width + ix) * bytes;
+                        taps[count++] =
+                            (const char *)w->x + ((band.image * w->in_height + iy) * w->in_width + ix) * bytes;
             const float divisor = kind == AVERAGE ? ((const float *)w->divisors)[oy * w->out_width + ox] : 1;
             i64 c = 0;
-            for (; c + 4 * VECTOR_BYTES <= bytes; c += 4 * VECTOR_BYTES) pool_vectors(taps, count, c, 0, out, divisor, flip, kind, 4);
-            for (; c + VECTOR_BYTES <= bytes; c += VECTOR_BYTES) pool_vectors(taps, count, c, 0, out, divisor, flip, kind, 1);
+            for (; c + 4 * VECTOR_BYTES <= bytes; c += 4 * VECTOR_BYTES)
+                pool_vectors(taps, count, c, 0, out, divisor, flip, kind, 4);
+            for (; c + VECTOR_BYTES <= bytes; c += VECTOR_BYTES)
+                pool_vectors(taps, count, c, 0, out, divisor, flip, kind, 1);
             if (c < bytes) pool_vectors(taps, count, c, bytes - c, out, divisor, flip, kind, 0);
         }
 }

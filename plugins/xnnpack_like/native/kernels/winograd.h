@@ -5,47 +5,53 @@
  * inputs and weights fit int16, and the planner checks that the scaled results fit int32. */
 
 /* One row or column of B^T d, for any vector type. */
-#define TRANSFORM_INPUT(tile, d, out)                                                        \
-    if (tile == 2) {                                                                         \
-        out(0, d[0] - d[2]), out(1, d[1] + d[2]), out(2, d[2] - d[1]), out(3, d[1] - d[3]);  \
-    } else {                                                                                 \
+#define TRANSFORM_INPUT(tile, d, out)                                                                      \
+    if (tile == 2) {                                                                                       \
+        out(0, d[0] - d[2]), out(1, d[1] + d[2]), out(2, d[2] - d[1]), out(3, d[1] - d[3]);                \
+    } else {                                                                                               \
         const __typeof__(d[0]) p = d[4] - 4 * d[2], q = d[3] - 4 * d[1], r = d[4] - d[2], t = d[3] - d[1]; \
-        out(0, 4 * (d[0] - d[2]) + r), out(1, p + q), out(2, p - q);                         \
-        out(3, r + (t + t)), out(4, r - (t + t)), out(5, d[5] - d[3] - 4 * t);               \
+        out(0, 4 * (d[0] - d[2]) + r), out(1, p + q), out(2, p - q);                                       \
+        out(3, r + (t + t)), out(4, r - (t + t)), out(5, d[5] - d[3] - 4 * t);                             \
     }
 
 /* One row or column of A^T m. Integer weights of points 1, 2 and 5 are a quarter of their due, to fit int16. */
-#define TRANSFORM_OUTPUT(tile, m, boost, out)                                                \
-    if (tile == 2) {                                                                         \
-        out(0, m[0] + m[1] + m[2]), out(1, m[1] - m[2] - m[3]);                              \
-    } else {                                                                                 \
+#define TRANSFORM_OUTPUT(tile, m, boost, out)                                                                    \
+    if (tile == 2) {                                                                                             \
+        out(0, m[0] + m[1] + m[2]), out(1, m[1] - m[2] - m[3]);                                                  \
+    } else {                                                                                                     \
         const __typeof__(m[0]) p = boost(m[1] + m[2]), q = boost(m[1] - m[2]), r = m[3] + m[4], t = m[3] - m[4]; \
-        out(0, m[0] + p + r), out(1, q + (t + t)), out(2, p + 4 * r), out(3, q + 8 * t + boost(m[5])); \
+        out(0, m[0] + p + r), out(1, q + (t + t)), out(2, p + 4 * r), out(3, q + 8 * t + boost(m[5]));           \
     }
 #define TIMES_1(x) (x)
 #define TIMES_4(x) (4 * (x))
 
 /* Applies a transform down the columns and then along the rows. READ and WRITE see the row y and the column x. */
 #define TO_MIDDLE(i, value) (middle[i][x] = (value))
-#define BOTH_WAYS(type, rows_out, READ, WRITE, TRANSFORM, ...)               \
-    do {                                                                     \
-        type middle[6][6];                                                   \
-        UNROLL for (int x = 0; x < tile + 2; x++) {                          \
-            type d[6];                                                       \
-            UNROLL for (int y = 0; y < tile + 2; y++) d[y] = READ;           \
-            TRANSFORM(tile, d, ##__VA_ARGS__, TO_MIDDLE)                     \
-        }                                                                    \
-        UNROLL for (int y = 0; y < rows_out; y++) { TRANSFORM(tile, middle[y], ##__VA_ARGS__, WRITE) } \
+#define BOTH_WAYS(type, rows_out, READ, WRITE, TRANSFORM, ...)     \
+    do {                                                           \
+        type middle[6][6];                                         \
+        UNROLL for (int x = 0; x < tile + 2; x++) {                \
+            type d[6];                                             \
+            UNROLL for (int y = 0; y < tile + 2; y++) d[y] = READ; \
+            TRANSFORM(tile, d, ##__VA_ARGS__, TO_MIDDLE)           \
+        }                                                          \
+        UNROLL for (int y = 0; y < rows_out; y++) {                \
+            TRANSFORM(tile, middle[y], ##__VA_ARGS__, WRITE)       \
+        }                                                          \
     } while (0)
 
-typedef struct { i64 image, y, x; } Corner;
+typedef struct {
+    i64 image, y, x;
+} Corner;
 
 INLINE Corner corner_of(const winograd_args *w, i64 index, const int tile) {
-    const uint32_t across = (uint32_t)blocks(w->out_width, tile), down = (uint32_t)blocks(w->out_height, tile), i = (uint32_t)index;
+    const uint32_t across = (uint32_t)blocks(w->out_width, tile), down = (uint32_t)blocks(w->out_height, tile),
+                   i = (uint32_t)index;
     return (Corner){i / across / down, i / across % down * tile, i % across * tile};
 }
 
-INLINE void transform_tile(const winograd_args *w, Corner at, const char *padding, char *to, i64 point_bytes, const int tile, const int codes) {
+INLINE void transform_tile(const winograd_args *w, Corner at, const char *padding, char *to, i64 point_bytes,
+                           const int tile, const int codes) {
     const char *sources[6][6];
     const i64 channels = w->channels, pixel = channels * (codes ? 1 : 4);
     const int is_signed = w->x_type == TYPE_int8;
@@ -53,7 +59,8 @@ INLINE void transform_tile(const winograd_args *w, Corner at, const char *paddin
         UNROLL for (int x = 0; x < tile + 2; x++) {
             const i64 iy = at.y + y - w->top, ix = at.x + x - w->left;
             const int inside = (uint64_t)iy < (uint64_t)w->in_height && (uint64_t)ix < (uint64_t)w->in_width;
-            sources[y][x] = inside ? (const char *)w->x + ((at.image * w->in_height + iy) * w->in_width + ix) * pixel : padding;
+            sources[y][x] =
+                inside ? (const char *)w->x + ((at.image * w->in_height + iy) * w->in_width + ix) * pixel : padding;
         }
     /* The last vector steps back to end with the channels, of which the planner guarantees a vector's worth. */
     const i64 width = codes ? 2 * LANES : LANES;
@@ -84,7 +91,8 @@ static vf convolve_directly(const winograd_args *w, i64 image, i64 oy, i64 ox, i
     return sums;
 }
 
-INLINE void finish_tile(const winograd_args *w, Corner at, i64 column, const char *products, i64 point_bytes, const int tile, const int codes) {
+INLINE void finish_tile(const winograd_args *w, Corner at, i64 column, const char *products, i64 point_bytes,
+                        const int tile, const int codes) {
     const i64 rows = min(tile, w->out_height - at.y), across = min(tile, w->out_width - at.x), n = w->columns - column;
     const i64 first = ((at.image * w->out_height + at.y) * w->out_width + at.x) * w->columns + column;
     const i64 pixel = w->columns, line = w->out_width * pixel;
@@ -96,21 +104,25 @@ INLINE void finish_tile(const winograd_args *w, Corner at, i64 column, const cha
     if (codes) {
         /* The sums are scaled by 4, or by 576 = 9 * 64; 954437177 is the inverse of 9 modulo 2^32. */
         const vf scale = load((const float *)w->scale + column);
-#define TO_REAL(i, value) (results[y][i] = fused(to_float(tile == 2 ? (value) >> 2 : (value) * 954437177 >> 6), scale, bias))
+#define TO_REAL(i, value) \
+    (results[y][i] = fused(to_float(tile == 2 ? (value) >> 2 : (value) * 954437177 >> 6), scale, bias))
         BOTH_WAYS(vi, tile, (vi)PRODUCT, TO_REAL, TRANSFORM_OUTPUT, TIMES_4);
     } else {
 #define TO_RESULT(i, value) (results[y][i] = (value) + bias, poison += results[y][i])
         BOTH_WAYS(vf, tile, PRODUCT, TO_RESULT, TRANSFORM_OUTPUT, TIMES_1);
         if (lane_sum(poison * 0) != 0)
             for (i64 y = 0; y < rows; y++)
-                for (i64 x = 0; x < across; x++) results[y][x] = convolve_directly(w, at.image, at.y + y, at.x + x, column) + bias;
+                for (i64 x = 0; x < across; x++)
+                    results[y][x] = convolve_directly(w, at.image, at.y + y, at.x + x, column) + bias;
     }
     const int to_codes = codes && w->out_type != TYPE_float32;
     const int32_t zero = (int32_t)w->out_zero;
     for (i64 y = 0; y < rows; y++)
         for (i64 x = 0, i = first + y * line; x < across; x++, i += pixel) {
             if (to_codes) narrow_n((uint8_t *)out + i, nearest(clamp(results[y][x], low, high)) + zero, n);
-            else store_n((float *)out + i, clamp(residual ? results[y][x] + load_n(residual + i, n) : results[y][x], low, high), n);
+            else
+                store_n((float *)out + i,
+                        clamp(residual ? results[y][x] + load_n(residual + i, n) : results[y][x], low, high), n);
         }
 }
 
@@ -119,7 +131,8 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
     const int points = (tile + 2) * (tile + 2);
     const i64 across = blocks(w->columns, w->column_block), start = task / across * w->tile_block;
     const i64 count = min(w->tile_block, w->images * blocks(w->out_height, tile) * blocks(w->out_width, tile) - start);
-    const i64 row_bytes = round_up(w->channels * (codes ? 2 : 4), 64), panel_bytes = w->channels * PANEL * (codes ? 2 : 4);
+    const i64 row_bytes = round_up(w->channels * (codes ? 2 : 4), 64),
+              panel_bytes = w->channels * PANEL * (codes ? 2 : 4);
     /* An odd number of cache lines between points, or they would all share one cache set. */
     const i64 point_bytes = count * row_bytes | 64, product_bytes = round_up(count * PANEL * 4, 64) | 64;
     char *inputs = scratch + row_bytes, *products = inputs + points * point_bytes;
@@ -132,7 +145,8 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
             const char *row = inputs + point * point_bytes + t * row_bytes;
             i64 c = 0;
             for (; c + 2 * LANES <= w->channels; c += 2 * LANES) own = own_products(own, (vh)load(row + 2 * c));
-            if (c < w->channels) own = own_products(own, (vh)(load_int(row + 2 * c) & first_lanes((w->channels - c) / 2)));
+            if (c < w->channels)
+                own = own_products(own, (vh)(load_int(row + 2 * c) & first_lanes((w->channels - c) / 2)));
             terms[point * count + t] = -own_sum(own);
         }
     }
@@ -149,7 +163,8 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
         }
         for (i64 t = 0; t < count; t++) {
             const Corner at = corner_of(w, start + t, tile);
-            for (i64 j = 0; j < s.columns; j += LANES) finish_tile(w, at, column + j, products + 4 * (t * PANEL + j), product_bytes, tile, codes);
+            for (i64 j = 0; j < s.columns; j += LANES)
+                finish_tile(w, at, column + j, products + 4 * (t * PANEL + j), product_bytes, tile, codes);
         }
     }
 }

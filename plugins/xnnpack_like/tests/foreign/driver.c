@@ -14,16 +14,21 @@ static void *receive(i64 bytes) {
 int main(void) {
     const Isa *isas[3];
     for (int i = 0, count = available_isas(isas); i < count; i++)
-        printf("%s %d %d %d %d %s;", isas[i]->name, isas[i]->lanes, isas[i]->panel, isas[i]->tile_rows, isas[i]->code_tile_rows, isas[i]->codes);
+        printf("%s %d %d %d %d %s;", isas[i]->name, isas[i]->lanes, isas[i]->panel, isas[i]->tile_rows,
+               isas[i]->code_tile_rows, isas[i]->codes);
     puts("");
     Pool *pool = pool_create(2);
-    struct { i64 isa, words, inputs, edges, buffers, scratch_bytes; } request;
+    struct {
+        i64 isa, words, inputs, edges, buffers, scratch_bytes;
+    } request;
     while (fflush(stdout) == 0 && fread(&request, sizeof request, 1, stdin) == 1) {
         i64 *words = receive(8 * request.words), *sizes = receive(8 * request.buffers);
-        char **bases = calloc((size_t)request.buffers + 2, sizeof *bases), *scratch = aligned_alloc(64, (size_t)(2 * request.scratch_bytes));
+        char **bases = calloc((size_t)request.buffers + 2, sizeof *bases),
+             *scratch = aligned_alloc(64, (size_t)(2 * request.scratch_bytes));
         for (i64 i = 0; i < request.buffers; i++) bases[2 + i] = receive(sizes[i]);
         Fault fault = {0};
-        const Code code = {isas[request.isa], words, request.words, 2 + request.edges, request.scratch_bytes, bases + 2 + request.edges};
+        const Code code = {isas[request.isa],        words, request.words, 2 + request.edges, request.scratch_bytes,
+                           bases + 2 + request.edges};
         engine_run(&code, bases, pool, (Worker){scratch, &fault}, NULL);
         fwrite((i64[]){fault.raised, fault.call, fault.index, fault.size}, 8, 4, stdout);
         for (i64 i = request.inputs; i < request.edges; i++) fwrite(bases[2 + i], 1, (size_t)sizes[i], stdout);
