@@ -67,6 +67,11 @@ def add_reference(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference", action="store_true", help="run every step on the reference runtime")
 
 
+def add_check_weights(parser: argparse.ArgumentParser) -> None:
+    text = "skip the weights' checksum, which reads them all; damage to them then goes unnoticed"
+    parser.add_argument("--no-check-weights", dest="check_weights", action="store_false", help=text)
+
+
 def inputs(arguments: argparse.Namespace, method: Method) -> list[Array]:
     return read_inputs(arguments.inputs, input_slots(method), note)
 

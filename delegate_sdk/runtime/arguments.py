@@ -76,16 +76,17 @@ def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
 
 def view_of(value: Any, name: str, expected: TensorType) -> Array:
     """The caller's tensor as an array that shares its memory, with dtype and rank checked."""
-    if not isinstance(value, np.ndarray):
+    if type(value) is not np.ndarray:
         value = _to_numpy(value, name, expected)
-    if value.dtype != expected.dtype and value.dtype.newbyteorder() != expected.dtype:
+    if value.dtype != expected.dtype and (value.dtype.isnative or value.dtype.newbyteorder() != expected.dtype):
         raise InputError(f"the input {name} must be {expected.dtype}, and got {value.dtype}; convert it first")
     if value.ndim != expected.rank:
         raise InputError(
             f"the input {name} must have rank {expected.rank}, shape {list(expected.shape)}, "
             f"and got {list(value.shape)}"
         )
-    return np.asarray(value)
+    array: Array = value
+    return array
 
 
 def _to_numpy(value: Any, name: str, expected: TensorType) -> Array:
@@ -98,7 +99,9 @@ def _to_numpy(value: Any, name: str, expected: TensorType) -> Array:
             )
         except (TypeError, RuntimeError) as error:
             raise InputError(f"the input {name} must be a dense tensor on the CPU: {error}") from None
-    if isinstance(value, np.generic):
+    if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray) and masked.is_masked(value):
+        raise InputError(f"the input {name} has masked elements, which the model would read; pass {name}.filled(...)")
+    if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if (
         isinstance(value, bool | int | float)
@@ -132,10 +135,15 @@ def check_mutated(signature: Signature, views: Sequence[Array], names: Sequence[
 def contiguous(array: Array, expected: TensorType) -> Array:
     flags = array.flags
     ready = flags.c_contiguous and flags.aligned and array.dtype == expected.dtype
-    return array if ready else np.array(array, expected.dtype, order="C")
+    if ready:
+        return array
+    if array.dtype.isnative:
+        return np.array(array, expected.dtype, order="C")
+    bits = np.dtype(f"u{array.itemsize}")  # as integers, which is sure for bfloat16 too
+    return np.array(array.view(bits.newbyteorder()), bits, order="C").view(expected.dtype)
 
 
-_namedtuple = functools.cache(collections.namedtuple)
+_namedtuple = functools.lru_cache(256)(collections.namedtuple)
 
 
 def unflatten(tree: Tree, leaves: Iterator[Array]) -> Any:

@@ -1,6 +1,5 @@
 """A method's steps, prepared for one set of sizes."""
 
-import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,12 +11,17 @@ from delegate_sdk.format.program import Step, Variant
 from delegate_sdk.hooks import Executable, Run, in_place_updates
 from delegate_sdk.ir import Array, TensorType, Value
 from delegate_sdk.ir.signature import Signature, Tree
+from delegate_sdk.runtime.state import State
+from delegate_sdk.runtime.turns import Turns
 
 
 class LoadedStep:
-    def __init__(self, step: Step, executable: Executable) -> None:
-        self.step, self.executable = step, executable
-        self._turns = threading.Lock()
+    def __init__(self, step: Step, executable: Executable, turns: Turns) -> None:
+        self.step, self.executable, self._turns = step, executable, turns
+        self.owns_state = type(executable).reset is not Executable.reset
+
+    def _turn(self) -> Any:
+        return self._turns.locks[id(self.executable)]
 
     def plan(self, sizes: Mapping[str, int]) -> Run:
         graph = self.step.graph.copy(sizes) if sizes else self.step.graph
@@ -27,7 +31,7 @@ class LoadedStep:
             except GraphError as error:
                 raise InputError(f"the model cannot run with sizes {dict(sizes)}: {error}") from None
         try:
-            with self._turns:
+            with self._turn():
                 run = self.executable.plan(graph)
         except (DelegateError, MemoryError):
             raise
@@ -37,7 +41,7 @@ class LoadedStep:
             return run
 
         def run_in_turn(inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-            with self._turns:
+            with self._turn():
                 run(inputs, outputs)
 
         return run_in_turn
@@ -45,7 +49,7 @@ class LoadedStep:
     def allocate(self, index: int, type_: TensorType) -> Any:
         if self.executable.thread_safe:
             return self.executable.allocate(index, type_)
-        with self._turns:
+        with self._turn():
             return self.executable.allocate(index, type_)
 
     def failure(self, doing: str, error: Exception) -> DelegateError:
@@ -67,6 +71,7 @@ class _Call(NamedTuple):
     inputs: list[int]
     outputs: list[_Output]
     finished: list[int]
+    changes_state: bool  # as it runs, so that a failure from here on leaves the state half changed
 
 
 class Plan:
@@ -108,8 +113,11 @@ class Plan:
                     _Output(slots[value], type_, type_.static_shape, reused, allocates and value in only_returned)
                 )
             finished = [slots[v] for v in (*step.inputs, *step.outputs) if last_reader[v] == index and v not in kept]
-            self.calls.append(_Call(loaded, loaded.plan(sizes), [slots[v] for v in step.inputs], outputs, finished))
-        self.changes_state_early = bool(in_place)
+            operands, changes = [slots[value] for value in step.inputs], not in_place.isdisjoint(step.outputs)
+            self.calls.append(
+                _Call(loaded, loaded.plan(sizes), operands, outputs, finished, changes or loaded.owns_state)
+            )
+        self.stateful = bool(signature.reads or signature.writes or any(loaded.owns_state for loaded in steps))
         # An array goes uncopied to one owner at most: the state that it is, or else its first taker.
         free, self._results = set(made) - in_place, []
         for position, value in enumerate(variant.outputs):
@@ -122,10 +130,10 @@ class Plan:
             self._results.append((slots[value], not (is_state or value in free)))
             free.discard(value)
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], state: State) -> list[Array]:
         slots = self._blank.copy()
         slots[: len(inputs)] = inputs
-        for loaded, run, operands, outputs, finished in self.calls:
+        for loaded, run, operands, outputs, finished, changes_state in self.calls:
             results: list[Any] = []
             try:
                 for slot, type_, shape, reused, offered in outputs:
@@ -134,6 +142,8 @@ class Plan:
                         array = np.empty(shape, type_.dtype) if reused is None else slots[reused]
                     slots[slot] = array
                     results.append(array)
+                if changes_state:
+                    state.torn = True
                 run([slots[slot] for slot in operands], results)
             except (DelegateError, MemoryError):
                 raise

@@ -2,68 +2,81 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any, Self
 
 from delegate_sdk.errors import DelegateError, PluginError
+from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits
 from delegate_sdk.format.program import Program, Step
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Executable
 from delegate_sdk.hooks.options import build_options, check_option_owners
 from delegate_sdk.hooks.plugins import Plugin, find_plugin
-from delegate_sdk.runtime.method import Caller, State
+from delegate_sdk.runtime.cpus import thread_count
+from delegate_sdk.runtime.method import Caller
 from delegate_sdk.runtime.plan import LoadedStep
 from delegate_sdk.runtime.reference import Reference
+from delegate_sdk.runtime.state import CLOSED, State, out_of_memory
 
 
 class Session:
     """A loaded program.
 
     `run(*args, **kwargs)` takes what the model's forward took, as numpy arrays or CPU tensors, and returns new
-    numpy arrays, nested as the model's result was. `methods[name]` is called in the same way.
+    numpy arrays, nested as the model's result was. `methods[name]` is called in the same way. Any number of threads
+    may call at once. Each of these callables keeps working after the Session itself is dropped.
     """
 
     run: Callable[..., Any]
     methods: Mapping[str, Callable[..., Any]]
 
-    def __init__(self, program: Program, load_step: Callable[[Step], Executable]) -> None:
-        self._state = State(program.state)
-        self._executables: list[Executable] = []
+    def __init__(
+        self, program: Program, load_step: Callable[[Step], Executable], limits: LoadLimits = DEFAULT_LIMITS
+    ) -> None:
+        state = self._state = State(program)
         self._callers: dict[str, Caller] = {}
 
         def loaded(step: Step) -> LoadedStep:
-            self._executables.append(load_step(step))
-            return LoadedStep(step, self._executables[-1])
+            state.executables.append(load_step(step))
+            return LoadedStep(step, state.executables[-1], state.turns)
 
         try:
+            state.fill()
             for name, method in program.methods.items():
                 steps = [[*map(loaded, variant.steps)] for variant in method.variants]
-                self._callers[name] = Caller(method, steps, self._state)
-            self.methods = MappingProxyType({name: caller.entry_point() for name, caller in self._callers.items()})
-        except BaseException:
+                self._callers[name] = Caller(method, steps, state, limits)
+            self._offer({name: caller.entry_point() for name, caller in self._callers.items()})
+            program.release_pages()
+        except BaseException as error:
             self.close()
+            if isinstance(error, MemoryError):
+                raise out_of_memory("loading the model", error) from error
             raise
-        only = next(iter(self.methods.values())) if len(self.methods) == 1 else _ambiguous(list(self.methods))
-        self.run = self.methods.get("forward", only)
+
+    def _offer(self, methods: Mapping[str, Callable[..., Any]]) -> None:
+        self.methods = MappingProxyType(methods)
+        only = next(iter(methods.values())) if len(methods) == 1 else _ambiguous(list(methods))
+        self.run = methods.get("forward", only)
 
     def reset(self) -> None:
-        """Restores all state to what was exported."""
-        with self._state.lock:
+        """Waits for the calls in flight, and restores all state to what was exported."""
+        if self._state.turns.in_call:
+            raise DelegateError("this thread is in a call to the session; reset it once that returns")
+        with self._state.turns.alone():
+            if self._state.closed:
+                raise DelegateError(CLOSED)
             self._state.reset()
-            for executable in self._executables:
-                executable.reset()
 
     def close(self) -> None:
-        """Frees threads and memory. Later calls raise DelegateError."""
-        with self._state.lock:
-            self._state.closed = True
+        """Waits for the calls in flight, and frees threads and memory. Later calls raise DelegateError."""
+        self._state.closed = True
+        self._offer(self._callers)  # a backend's shortcut holds on to its weights
+        if self._state.turns.in_call:  # from a signal handler; a later close, or collection, does the freeing
+            return
+        with self._state.turns.alone():
             for caller in self._callers.values():
                 caller.close()
-            with ExitStack() as closing:  # one that fails must not keep the others' threads alive
-                for executable in self._executables:
-                    closing.callback(executable.close)
-                self._executables.clear()
+            self._state.free()
 
     def __enter__(self) -> Self:
         return self
@@ -86,14 +99,22 @@ def load(
     options: Mapping[str, Mapping[str, Any]] | None = None,
     *,
     backends: Sequence[object] = (),
+    check_weights: bool = True,
+    limits: LoadLimits = DEFAULT_LIMITS,
 ) -> Session:
     """Loads a .dlg file, without importing torch.
 
     `threads` defaults to the CPUs that the process may use. `reference` runs every payload on the reference
     runtime, and needs no plugin. `options` holds each backend's load options under its name. `backends` are
     modules or objects with hooks, used in place of installed plugins of the same names.
+    `check_weights=False` skips the weights' checksum, and so leaves damage to them unnoticed. `limits` bounds the
+    file, and the memory that any call's sizes may need.
     """
-    return open_program(read_program(path), threads, reference, options, backends)
+    try:
+        program = read_program(path, check_weights=check_weights, limits=limits)
+    except MemoryError as error:
+        raise out_of_memory(f"reading {os.fsdecode(path)}", error) from error
+    return Session(program, StepLoader(program, threads, reference, options, backends), limits)
 
 
 def open_program(
@@ -117,10 +138,7 @@ class StepLoader:
         options: Mapping[str, Mapping[str, Any]] | None = None,
         backends: Sequence[object] = (),
     ) -> None:
-        if threads is None:
-            threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
-            raise DelegateError(f"threads must be a positive integer, or None for all CPUs, not {threads!r}")
+        threads = thread_count(threads)
         if not isinstance(backends, list | tuple):
             raise DelegateError(f"backends must be a list, as in backends=[{backends!r}]")
         steps = [step for method in program.methods.values() for variant in method.variants for step in variant.steps]

@@ -157,6 +157,18 @@ def test_a_missing_or_foreign_model_is_named(delegate, command):
     delegate(command, "notes").refused("notes is not")
 
 
+@pytest.mark.parametrize("command", ["run", "bench"])
+def test_the_weights_checksum_can_be_skipped(delegate, save, command):
+    graph, weight = Graph(), np.arange(1000, dtype=np.float32)
+    graph.outputs = [graph.add(ops.OPS["add"](), graph.input("x", TensorType(A.dtype, (1,))), graph.constant(weight))]
+    save(graph)
+    np.save("x.npy", weight[:1])
+    model, runs = Path("model.dlg"), ["--runs", 1] if command == "bench" else []
+    model.write_bytes(model.read_bytes().replace(weight.tobytes(), (-weight).tobytes()))
+    delegate(command, model, "x.npy", *runs).refused("damaged")
+    assert delegate(command, model, "x.npy", *runs, "--no-check-weights").status == 0
+
+
 def test_outputs_never_clobber_inputs(delegate, subtract):
     os.symlink("a.npy", "soft.npy")
     os.link("b.npy", "hard.npy")

@@ -24,6 +24,7 @@ _PROFILED_RUNS, _NODES_SHOWN = 20, 10
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_call(parser)
     flags.add_reference(parser)
+    flags.add_check_weights(parser)
     flags.add_sizes(parser)
     add = parser.add_argument
     add("--runs", type=flags.positive, metavar="N", help="timed calls (default: two seconds' worth, at least 10)")
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> Report:
     if arguments.trace:
         check_output(arguments.trace, flags.files_read(arguments))
     with stage(f"reading {arguments.model}"):
-        program = read_program(arguments.model)
+        program = read_program(arguments.model, check_weights=arguments.check_weights)
     name = calls.choose_method(program, arguments.method)
     inputs = _inputs(arguments, program.methods[name])
 

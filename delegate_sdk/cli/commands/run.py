@@ -22,12 +22,13 @@ _SHOWN = 8
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_call(parser)
     flags.add_reference(parser)
+    flags.add_check_weights(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="save the results: .npz, or .npy if there is one")
 
 
 def run(arguments: argparse.Namespace) -> Report:
     with stage(f"reading {arguments.model}"):
-        program = read_program(arguments.model)
+        program = read_program(arguments.model, check_weights=arguments.check_weights)
     name = calls.choose_method(program, arguments.method)
     method = program.methods[name]
     if arguments.output:

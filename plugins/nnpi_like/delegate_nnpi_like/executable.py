@@ -53,6 +53,12 @@ class _Call:
         finally:
             progress[thread] = _LEFT
 
+    def abandon(self) -> None:
+        """Makes every thread leave after its present task, whichever of them ever started."""
+        self.errors.append(InterruptedError())
+        for thread in range(len(self.progress)):
+            self.progress[thread] = _LEFT
+
 
 class Chip(Executable):
     """All memory and weights are prepared here, at load: a payload has one shape."""
@@ -87,20 +93,20 @@ class Chip(Executable):
         with self._pool.lock, single_threaded_blas:
             if not self._entries:
                 raise DelegateError("the session is closed; load the file again")
-            call, started = _Call(len(self._entries), spans), 1
+            call, others = _Call(len(self._entries), spans), range(1, len(self._entries))
+            self._pool.settle()
             for own, given in zip(self._inputs, inputs, strict=True):
                 np.copyto(own, given)
             try:
-                for entries in self._entries[1:]:
-                    self._pool.submit(started - 1, partial(call.work, started, entries))
-                    started += 1
+                self._pool.abandon = call.abandon
+                for thread in others:
+                    self._pool.submit(thread - 1, partial(call.work, thread, self._entries[thread]))
                 call.work(0, self._entries[0])
-            except BaseException as error:  # no thread could be started, or the user interrupted
-                call.errors.append(error)
-                for thread in (0, *range(started, len(self._entries))):
-                    call.progress[thread] = _LEFT
-            for thread in range(1, started):
-                _native.wait_for(call.progress, thread, _LEFT)
+                for thread in others:
+                    _native.wait_for(call.progress, thread, _LEFT)
+                self._pool.abandon = None
+            finally:  # no thread could be started, or the user interrupted
+                self._pool.settle()
             if call.errors:
                 raise call.errors[0]
             for given, own in zip(outputs, self._outputs, strict=True):

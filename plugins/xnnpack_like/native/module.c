@@ -22,20 +22,54 @@ typedef struct Workspace { struct Workspace *next; size_t size; } Workspace; /* 
 /* Its fields change only under the GIL. Concurrent runs each take a workspace; the first also gets the pool. */
 typedef struct {
     PyObject_HEAD
-    int threads, pool_busy, closed;
+    int threads, pool_busy, closed, running;
     long forks;
     Pool *pool;
     Workspace *idle;
+    struct Plan *plans; /* those that still hold their constants; borrowed */
 } Runtime;
 
+typedef struct { PyArray_Descr *dtype; int rank; npy_intp shape[MAX_RANK]; } Edge;
+
+typedef struct Plan {
+    PyObject_HEAD
+    Runtime *runtime;
+    struct Plan *next, **link; /* `link` is the pointer to this plan in the runtime's list */
+    PyObject *held;            /* the code, constants and dtypes that the fields below point into */
+    Code code;
+    i64 arena_bytes, calls;
+    int parallel;
+    Py_ssize_t inputs, edge_count;
+    Edge *edges;
+} Plan;
+
+static void release_plan(Plan *self) {
+    if (self->link && (*self->link = self->next)) self->next->link = self->link;
+    self->link = NULL;
+    Py_CLEAR(self->held);
+}
+
 static void forget_parent_threads(Runtime *self) {
-    if (self->forks != forks) self->forks = forks, self->pool = NULL, self->pool_busy = 0;
+    if (self->forks != forks) self->forks = forks, self->pool = NULL, self->pool_busy = self->running = 0;
 }
 
 static void release_idle(Runtime *self) {
     forget_parent_threads(self);
     if (self->pool && !self->pool_busy) pool_destroy(self->pool), self->pool = NULL;
     for (Workspace *next; self->idle; self->idle = next) next = self->idle->next, free(self->idle);
+    /* A caller may keep `session.run` after closing, and must not keep the weights with it. */
+    while (!self->running && self->plans) release_plan(self->plans);
+}
+
+/* A run lies between these two, and closing frees nothing that it uses. Returns 0 if the runtime is closed. */
+static int enter(Runtime *self) {
+    forget_parent_threads(self);
+    return self->closed ? 0 : ++self->running;
+}
+
+static void leave(Runtime *self) {
+    self->running--;
+    if (self->closed) release_idle(self);
 }
 
 static int runtime_init(Runtime *self, PyObject *args, PyObject *kwargs) {
@@ -61,22 +95,9 @@ static PyTypeObject RuntimeType = {
     .tp_init = (initproc)runtime_init, .tp_dealloc = (destructor)runtime_dealloc, .tp_methods = runtime_methods,
 };
 
-typedef struct { PyArray_Descr *dtype; int rank; npy_intp shape[MAX_RANK]; } Edge;
-
-typedef struct {
-    PyObject_HEAD
-    Runtime *runtime;
-    PyObject *held; /* the code, constants and dtypes that the fields below point into */
-    Code code;
-    i64 arena_bytes, calls;
-    int parallel;
-    Py_ssize_t inputs, edge_count;
-    Edge *edges;
-} Plan;
-
 static void plan_dealloc(Plan *self) {
+    release_plan(self);
     Py_XDECREF(self->runtime);
-    Py_XDECREF(self->held);
     PyMem_Free((void *)self->code.constants);
     PyMem_Free(self->edges);
     Py_TYPE(self)->tp_free(self);
@@ -92,9 +113,13 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
                           &PyTuple_Type, &edges, &inputs, &arena_bytes, &scratch_bytes))
         return NULL;
     if (isa < 0 || isa >= isa_count) return PyErr_Format(PyExc_ValueError, "no ISA %d", isa);
+    if (((Runtime *)runtime)->closed) return PyErr_Format(PyExc_ValueError, "the session is closed");
     Plan *self = (Plan *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->runtime = (Runtime *)Py_NewRef(runtime), self->held = Py_NewRef(args);
+    self->link = &self->runtime->plans;
+    if ((self->next = *self->link)) self->next->link = &self->next;
+    *self->link = self;
     self->inputs = inputs, self->edge_count = PyTuple_GET_SIZE(edges), self->arena_bytes = arena_bytes;
     char **addresses = PyMem_Calloc((size_t)PyTuple_GET_SIZE(constants) + 1, sizeof(char *));
     self->edges = PyMem_Calloc((size_t)self->edge_count + 1, sizeof(Edge));
@@ -131,7 +156,6 @@ static int fits(PyObject *object, const Edge *edge) {
 /* Returns 0, or -1 with an exception set. `bases` has room for null and the arena, then holds the edges. */
 static int execute(Plan *self, char **bases, i64 *stamps) {
     Runtime *runtime = self->runtime;
-    forget_parent_threads(runtime);
     if (self->parallel && runtime->threads > 1 && !runtime->pool) runtime->pool = pool_create(runtime->threads);
     Pool *pool = self->parallel && !runtime->pool_busy ? runtime->pool : NULL;
     const size_t size = (size_t)(self->arena_bytes + self->code.scratch_bytes * (pool ? runtime->threads : 1));
@@ -139,7 +163,8 @@ static int execute(Plan *self, char **bases, i64 *stamps) {
     if (workspace) runtime->idle = workspace->next;
     if (!workspace || workspace->size < size) {
         free(workspace);
-        if (!(workspace = aligned_alloc(64, 64 + size))) return PyErr_NoMemory(), -1;
+        if (!(workspace = aligned_alloc(64, 64 + size)))
+            return PyErr_Format(PyExc_MemoryError, "xnnpack_like needs %zu bytes to work in", size), -1;
         workspace->size = size, workspaces_made++;
     }
     if (pool) runtime->pool_busy = 1;
@@ -150,7 +175,6 @@ static int execute(Plan *self, char **bases, i64 *stamps) {
     Py_END_ALLOW_THREADS
     if (pool) runtime->pool_busy = 0;
     workspace->next = runtime->idle, runtime->idle = workspace;
-    if (runtime->closed) release_idle(runtime);
     if (!fault.raised) return 0;
     PyObject *details = Py_BuildValue("(LLL)", (long long)fault.call, (long long)fault.index, (long long)fault.size);
     if (details) PyErr_SetObject(IndexFault, details), Py_DECREF(details);
@@ -166,6 +190,7 @@ static PyObject *plan_run(Plan *self, PyObject *args) {
     valid &= !stamps || (PyArray_ISCARRAY(stamps) && PyArray_NBYTES(stamps) >= 8 * self->calls);
     char **bases = PyMem_Malloc(sizeof(char *) * (size_t)self->code.moving);
     if (!bases) return PyErr_NoMemory();
+    if (!enter(self->runtime)) return PyMem_Free(bases), PyErr_Format(PyExc_ValueError, "the session is closed");
     for (Py_ssize_t i = 0; valid && i < self->edge_count; i++) {
         PyObject *array = PyTuple_GET_ITEM(arrays, i);
         valid = fits(array, self->edges + i) && (i < self->inputs || PyArray_ISWRITEABLE((PyArrayObject *)array));
@@ -173,34 +198,42 @@ static PyObject *plan_run(Plan *self, PyObject *args) {
     }
     if (!valid) PyErr_SetString(PyExc_ValueError, "the arrays are not contiguous ones of the planned types");
     const int status = valid ? execute(self, bases, stamps ? PyArray_DATA(stamps) : NULL) : -1;
+    leave(self->runtime);
     PyMem_Free(bases);
     return status ? NULL : Py_NewRef(Py_None);
 }
 
 enum { MAX_DIRECT_EDGES = 32 };
 
+/* The results; or NULL, perhaps with an exception set, if this is not the usual call. */
+static PyObject *run_usual(Plan *plan, PyObject *const *args, int single) {
+    char *bases[2 + MAX_DIRECT_EDGES];
+    for (Py_ssize_t i = 0; i < plan->inputs; i++) {
+        if (!fits(args[i], plan->edges + i)) return NULL;
+        bases[2 + i] = PyArray_DATA((PyArrayObject *)args[i]);
+    }
+    PyObject *result = single ? NULL : PyTuple_New(plan->edge_count - plan->inputs);
+    if (!single && !result) return NULL;
+    for (Py_ssize_t i = plan->inputs; i < plan->edge_count; i++) {
+        const Edge *edge = plan->edges + i;
+        Py_INCREF(edge->dtype);
+        PyObject *array = PyArray_NewFromDescr(&PyArray_Type, edge->dtype, edge->rank, edge->shape, NULL, NULL, 0, NULL);
+        if (!array) return Py_XDECREF(result), NULL;
+        bases[2 + i] = PyArray_DATA((PyArrayObject *)array);
+        if (single) result = array;
+        else PyTuple_SET_ITEM(result, i - plan->inputs, array);
+    }
+    if (execute(plan, bases, NULL)) Py_CLEAR(result);
+    return result;
+}
+
 /* session.run itself, for a model that is one plan. `bound` is (plan, fallback, single). */
 static PyObject *call_directly(PyObject *bound, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     Plan *plan = (Plan *)PyTuple_GET_ITEM(bound, 0);
-    char *bases[2 + MAX_DIRECT_EDGES];
-    int usual = !keywords && count == plan->inputs && plan->edge_count <= MAX_DIRECT_EDGES && !plan->runtime->closed;
-    for (Py_ssize_t i = 0; usual && i < count; i++)
-        if ((usual = fits(args[i], plan->edges + i))) bases[2 + i] = PyArray_DATA((PyArrayObject *)args[i]);
-    if (usual) {
-        const int single = PyTuple_GET_ITEM(bound, 2) == Py_True;
-        PyObject *result = single ? NULL : PyTuple_New(plan->edge_count - count);
-        if (!single && !result) return NULL;
-        for (Py_ssize_t i = count; i < plan->edge_count; i++) {
-            const Edge *edge = plan->edges + i;
-            Py_INCREF(edge->dtype);
-            PyObject *array = PyArray_NewFromDescr(&PyArray_Type, edge->dtype, edge->rank, edge->shape, NULL, NULL, 0, NULL);
-            if (!array) return Py_XDECREF(result), NULL;
-            bases[2 + i] = PyArray_DATA((PyArrayObject *)array);
-            if (single) result = array;
-            else PyTuple_SET_ITEM(result, i - count, array);
-        }
-        if (execute(plan, bases, NULL) == 0) return result;
-        Py_XDECREF(result);
+    if (!keywords && count == plan->inputs && plan->edge_count <= MAX_DIRECT_EDGES && enter(plan->runtime)) {
+        PyObject *result = run_usual(plan, args, PyTuple_GET_ITEM(bound, 2) == Py_True);
+        leave(plan->runtime);
+        if (result) return result;
         PyErr_Clear(); /* the general path meets the same fault, and words the error */
     }
     return PyObject_Vectorcall(PyTuple_GET_ITEM(bound, 1), args, (size_t)count, keywords);
