@@ -134,7 +134,8 @@ class Executable:
         """Optionally, a replacement for `session.run` when this plan is the whole model, to save Python's overhead.
 
         It takes arrays by position, and returns one new array if `single`, else a tuple of them.
-        It hands any other call, unchanged, to `fallback`.
+        It hands any other call, unchanged, to `fallback`. Sessions neither wait for it nor lock around it,
+        so after `close` it must hand every call to `fallback`.
         """
         return None
 
@@ -150,10 +151,13 @@ class Executable:
         return None
 
     def reset(self) -> None:
-        """Restores any state that the payload owns."""
+        """Restores any state that the payload owns.
+
+        Overriding it makes calls take turns, and makes a failed call ask for `session.reset()`.
+        """
 
     def close(self) -> None:
-        """Frees threads and memory. No plan runs afterwards."""
+        """Frees threads and memory. Called once, when the session is closed or collected, with no plan running."""
 
 
 def in_place_updates(graph: Graph) -> dict[int, int]:
