@@ -6,6 +6,8 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from delegate_sdk import DelegateError
 from delegate_xnnpack_like import _native
 
@@ -61,5 +63,5 @@ KERNELS = {
     name: Kernel(number, _layout[fields])
     for number, (name, fields) in enumerate(entry.split(":") for entry in _layout["kernels"].split())
 }
-TYPES = {name: number for number, name in enumerate(_layout["types"].split())}
+TYPES = {np.dtype(name): number for number, name in enumerate(_layout["types"].split())}
 OPS = {name: number for number, name in enumerate(_layout["ops"].split())}

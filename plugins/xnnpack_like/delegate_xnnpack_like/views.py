@@ -3,7 +3,7 @@ which is how images stay channels-last between convolutions with no layout nodes
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from delegate_sdk.ir import Array, DType
 
@@ -72,8 +72,10 @@ class View:
 
     def reshape(self, shape: Sequence[int]) -> "View | None":
         """None if the elements would have to move."""
-        if self.size == 0:
-            return replace(self, shape=tuple(shape), strides=dense_strides(shape))
+        if self.shape == tuple(shape):
+            return self
+        if self.size == 0 or self.strides == dense_strides(self.shape):
+            return View(self.buffer, self.dtype, tuple(shape), dense_strides(shape), self.offset)
         sizes, (steps,) = coalesce(self.shape, self.strides)
         strides, used = [], 1
         for size in reversed(shape):

@@ -29,7 +29,7 @@ def lower_attention(node: Node) -> Lowering | Decline:
             view = floats(b, value)
             if name == "mask":
                 view = view.broadcast((*view.shape[:-1], keys))
-                arguments["mask_type"] = TYPES[view.dtype.name]
+                arguments["mask_type"] = TYPES[view.dtype]
             view, matrix = b.rows(view, view.shape), (queries, keys) if name == "mask" else view.shape[-2:]
             view = b.rows(view.broadcast((*stack, *matrix)), (batch, heads, *matrix))
             arguments |= {name: view, f"{name}_strides": view.strides[:3]}

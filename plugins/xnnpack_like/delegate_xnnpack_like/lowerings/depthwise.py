@@ -50,7 +50,7 @@ def emit(b: Builder, node: Node, x: View, out: View, **arguments: Any) -> None:
         return table(packing.panels(values.reshape(1, channels, -1), b.isa.lanes))
 
     arguments["weight"] = b.packed(weight, ("depthwise", quant is None), pack)
-    arguments |= gemm.requantization(b, node) if quant else {"bias": packing.column_vector(gemm.real_data(bias), b.isa)}
+    arguments |= gemm.requantization(b, node) if quant else {"bias": gemm.float_bias(b, bias)}
     stride, reach = arguments["stride_y"], (arguments["window_height"] - 1) * arguments["dilation_y"] + 1
     width = (round_up(out.shape[3], _RUN) - 1) * arguments["stride_x"]
     width += (arguments["window_width"] - 1) * arguments["dilation_x"] + 1

@@ -49,7 +49,7 @@ def emit_map(
     sizes, strides = coalesce(walks[0].shape, *(walk.strides for walk in walks))
     arguments: dict[str, Any] = {"low": -math.inf, "high": math.inf, "out_inverse": 1.0}
     for name, (view, scaling), steps in zip("abc", pairs, strides, strict=False):
-        arguments |= {name: view, f"{name}_strides": steps, f"{name}_type": TYPES[view.dtype.name]}
+        arguments |= {name: view, f"{name}_strides": steps, f"{name}_type": TYPES[view.dtype]}
         arguments[f"{name}_scale"] = float(scaling.scale) if scaling else 1.0
         arguments[f"{name}_zero"] = int(scaling.zero_point) if scaling else 0
     arguments |= extra
@@ -59,7 +59,7 @@ def emit_map(
         arguments |= {"out_inverse": float(quant.inverse_scale), "out_zero": zero, "low": low, "high": high}
     b.split(
         "i64_map" if integers else "f32_map", out.size, 1 if op in _CHEAP else 4, 64,
-        op=OPS[op], out=out, out_type=TYPES[dtype.name], rank=len(sizes), shape=sizes, count=out.size, **arguments,
+        op=OPS[op], out=out, out_type=TYPES[dtype], rank=len(sizes), shape=sizes, count=out.size, **arguments,
     )  # fmt: skip
     return out
 

@@ -58,6 +58,10 @@ def real_data(value: Value) -> Array:
     return value.quant.dequantize(value.data) if value.quant else value.data
 
 
+def float_bias(b: Builder, bias: Value, batches: int = 1) -> View:
+    return b.packed(bias, ("bias", batches), lambda: packing.column_vector(real_data(bias), b.isa, batches))
+
+
 def float_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[Array], Array]) -> dict[str, Any]:
     """f32_gemm's constants. `arrange` makes the weight [batches, columns, channels, taps]."""
     weight, bias = node.inputs[1:]
@@ -67,7 +71,7 @@ def float_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[Ar
         return table(packing.panels(by_tap.reshape(*by_tap.shape[:2], -1), b.isa.panel))
 
     packed = b.packed(weight, ("floats", form), pack)
-    return {"weight": packed, "bias": packing.column_vector(real_data(bias), b.isa, packed.shape[0])}
+    return {"weight": packed, "bias": float_bias(b, bias, packed.shape[0])}
 
 
 def packed_codes(b: Builder, weight: Value, form: Hashable, arrange: Callable[[Array], Array]) -> packing.PackedCodes:
@@ -79,7 +83,7 @@ def requantization(b: Builder, node: Node, batches: int = 1) -> dict[str, Any]:
     x = node.inputs[0]
     assert isinstance(node.op, ops.Weighted) and x.quant and is_bytes(x)
     scale, bias = (packing.column_vector(p, b.isa, batches) for p in node.op.multipliers(node, node.inputs[2].data))
-    return {"scale": scale, "bias": bias, "x_type": TYPES[x.dtype.name], "x_zero": int(x.quant.zero_point)}
+    return {"scale": scale, "bias": bias, "x_type": TYPES[x.dtype], "x_zero": int(x.quant.zero_point)}
 
 
 def integer_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[Array], Array]) -> dict[str, Any]:
@@ -142,7 +146,7 @@ def call_gemm(b: Builder, kernel: str, rows: int, columns: int, depth: int, batc
 
 def float_epilogue(arguments: dict[str, Any], node: Node) -> dict[str, Any]:
     """For a float kernel whose result is quantized by a later call."""
-    return {"out_type": TYPES[FLOAT32.name], "low": -np.inf, "high": np.inf} if node.output.quant else arguments
+    return {"out_type": TYPES[FLOAT32], "low": -np.inf, "high": np.inf} if node.output.quant else arguments
 
 
 def quantized_later(b: Builder, out: View, chain: Chain) -> View:

@@ -51,7 +51,7 @@ def pack(b: Builder, node: Node) -> tuple[str, dict[str, Any]]:
         return "qs8_gemm", gemm.integer_operands(b, node, "linear", _one_batch)
     if quant is None or not _has_whole_groups(weight):
         return "f32_gemm", gemm.float_operands(b, node, "linear", _one_batch)
-    offsets = {"bias": packing.column_vector(gemm.real_data(bias), b.isa)}
+    offsets = {"bias": gemm.float_bias(b, bias)}
     if (
         dynamic
         and x.dtype == np.int8
@@ -73,7 +73,7 @@ def pack(b: Builder, node: Node) -> tuple[str, dict[str, Any]]:
         "scale": packing.column_vector(np.resize(quant.scale, weight.type.static_shape[0]), b.isa),
         "initial": packing.column_vector(packed.own, b.isa, dtype=np.int32),
         "column_factor": None if b.isa.codes == "paired" else packing.column_vector(packed.sums, b.isa, dtype=np.int32),
-        "x_type": TYPES[x.dtype.name],
+        "x_type": TYPES[x.dtype],
     }
 
 

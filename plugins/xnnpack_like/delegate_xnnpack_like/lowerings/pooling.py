@@ -33,7 +33,7 @@ def lower_pool(node: Node) -> Lowering | Decline:
         tasks, band = images.bands(b, out, max(taps / 4, 1), out.shape[2])
         geometry = images.geometry(x, out, op.window, op.stride, op.dilation, op.padding)
         b.call(
-            op.name, tasks, 8 * taps, x=x, x_type=TYPES[x.dtype.name], out=out, divisors=divisors, band=band,
+            op.name, tasks, 8 * taps, x=x, x_type=TYPES[x.dtype], out=out, divisors=divisors, band=band,
             channels=x.shape[1], **geometry,
         )  # fmt: skip
         return out if on_codes else stored(b, out, result.type)

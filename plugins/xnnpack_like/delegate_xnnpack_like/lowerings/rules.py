@@ -33,7 +33,7 @@ def lowering_for(node: Node) -> Lowering | Decline:
     if rule is None:
         return Decline(f"no kernel for {node.op.labels[0] if len(node.op.labels) == 1 else node.op.name}")
     for value in (*node.inputs, *node.outputs):
-        if value.dtype.name not in TYPES:
+        if value.dtype not in TYPES:
             return Decline(f"no kernels for {value.dtype}, the dtype of {value.name}")
         if value.type.rank > _MAX_RANK:
             return Decline(f"{value.name} has rank {value.type.rank}; kernels take up to {_MAX_RANK}")
@@ -57,7 +57,7 @@ def epilogue(chain: Chain) -> dict[str, Any]:
     quant = chain.head.output.quant
     zero = int(quant.zero_point) if quant else 0
     return {
-        "out_type": TYPES[chain.head.output.dtype.name],
+        "out_type": TYPES[chain.head.output.dtype],
         "out_zero": zero,
         "low": chain.low - zero,
         "high": chain.high - zero,

@@ -93,7 +93,7 @@ def emit(b: Builder, chain: Chain, x: View, out: View, tile: int, arguments: dic
         arguments = arguments | gemm.requantization(b, node)
     else:
         original = b.packed(weight, "dense", lambda: table(weight.data))
-        arguments = arguments | {"bias": packing.column_vector(gemm.real_data(bias), isa), "original": original}
+        arguments = arguments | {"bias": gemm.float_bias(b, bias), "original": original}
     points, tiles = (tile + 2) ** 2, images * blocks(height, tile) * blocks(width, tile)
     row_bytes, rows = round_up(channels * (2 if codes else 4), 64), isa.code_tile_rows if codes else isa.tile_rows
     most = max(_BLOCK_BYTES // (points * row_bytes), 4 * rows)
