@@ -15,6 +15,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import atheris
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -29,6 +30,7 @@ def build(name):
     if not (library := BUILD / f"{name}-{digest}.so").exists():
         flags = runpy.run_path(str(ROOT / "plugins/xnnpack_like/native/flags.py"))["FLAGS"]
         flags += ["-O0", "-g1", "-DCOMPACT", "-fsanitize=address", "-shared", "-fPIC", "-pthread"]
+        flags += ["-static-libasan"]  # a shared library then links no runtime, and uses the one that is preloaded
         flags += [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
         subprocess.run(["gcc", *flags, *(f for f in files if f.suffix == ".c"), "-lm", "-o", library], check=True)
     return library
@@ -36,13 +38,11 @@ def build(name):
 
 def restart_under_sanitizer():
     BUILD.mkdir(parents=True, exist_ok=True)
-    runtimes = [
-        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so.6")
-    ]
+    # gcc's own runtime would take the coverage callbacks away from libFuzzer.
+    runtime = Path(atheris.path()) / "asan_with_fuzzer.so"
     environment = {
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:abort_on_error=1:malloc_context_size=0",
+        "LD_PRELOAD": str(runtime),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=16:malloc_context_size=0",
         "SANITIZED_LIBRARIES": os.pathsep.join(str(build(name)) for name in PLUGINS),
         "PYTHONPATH": str(ROOT / "tests"),
         "OMP_NUM_THREADS": "1",
@@ -58,8 +58,6 @@ def allocate_separately(buffers):
 
 
 def main():
-    import atheris
-
     for name, library in zip(PLUGINS, os.environ["SANITIZED_LIBRARIES"].split(os.pathsep), strict=True):
         spec = importlib.util.spec_from_file_location(f"delegate_{name}._native", library)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -70,21 +68,23 @@ def main():
     corpus, stages = Path(tempfile.mkdtemp(prefix="corpus-", dir=BUILD)), collections.Counter()
     seeds = format_fuzzing.seeds(corpus)
 
+    for index in range(len(seeds)):
+        (corpus / f"recipe-{index}").write_bytes(bytes([index, index]))
+
     def try_one(file):
+        # libFuzzer's own changes mostly break offsets, and a preloaded one takes no custom mutator. So a short
+        # input is a recipe: it picks a sound file, and seeds one or two rounds of changes that keep its layout.
+        if 0 < len(file) < 1000:
+            recipe, file = file, seeds[file[0] % len(seeds)]
+            for part in filter(None, (recipe[:8], recipe[8:])):
+                file = format_fuzzing.mutate(file, random.Random(part))
         stages[format_fuzzing.attempt(file, corpus.with_suffix(".dlg"))] += 1
-        if stages.total() % 5000 == 0:
+        if stages.total() % 1000 == 0:
             print(f"{stages.total()} inputs: {dict(stages)}", flush=True)
 
-    def mutate(file, max_size, seed):
-        chance = random.Random(seed)
-        if chance.random() < 0.15:
-            return atheris.Mutate(file, max_size)
-        # Most of what the corpus gains is refused early; starting again from a sound file reaches the plugins.
-        return format_fuzzing.mutate(chance.choice(seeds) if chance.random() < 0.5 else file, chance)[:max_size]
-
     inputs = [] if any(not argument.startswith("-") for argument in sys.argv[1:]) else [str(corpus)]
-    flags = ["-timeout=20", "-max_len=16384", "-len_control=0", f"-artifact_prefix={BUILD}/"]
-    atheris.Setup([sys.argv[0], *flags, *sys.argv[1:], *inputs], try_one, custom_mutator=mutate)
+    flags = ["-timeout=20", "-max_len=16384", f"-artifact_prefix={BUILD}/"]
+    atheris.Setup([sys.argv[0], *flags, *sys.argv[1:], *inputs], try_one)
     atheris.Fuzz()
 
 

@@ -41,10 +41,12 @@ def _parse(data: bytes, node_count: int) -> list[tuple[int, list[int], int, int]
     _require(root.NodeCount() == node_count, f"it is for {root.NodeCount()} nodes, and the graph has {node_count}")
     _require(0 < root.CoresLength() <= MAX_CORES, f"it has {root.CoresLength()} cores")
     found: list[tuple[int, list[int], int, int]] = []
+    unlisted = node_count  # bounds the work, even if tasks share one long vector
     for number in range(root.CoresLength()):
         core = root.Cores(number)
         for task in map(core.Tasks, range(core.TasksLength())):
-            _require(len(found) < node_count and 0 < task.NodesLength() <= node_count, "its counts are wrong")
+            _require(0 < task.NodesLength() <= unlisted, "its counts are wrong")
+            unlisted -= task.NodesLength()
             found.append((number, task.NodesAsNumpy().tolist(), task.StartNs(), task.EndNs()))
     return found
 

@@ -1,0 +1,33 @@
+"""Files that earlier releases saved still load, and still give their outputs."""
+
+from pathlib import Path
+
+import format_samples
+import numpy as np
+import pytest
+
+import delegate_sdk
+from delegate_sdk.format.container import FORMAT_VERSION
+from delegate_sdk.format.reader import read_program
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+@pytest.mark.filterwarnings("ignore:the sizes .* are in none of the buckets")
+@pytest.mark.parametrize("reference", [False, True], ids=["plugin", "reference"])
+@pytest.mark.parametrize("backend", format_samples.BACKENDS)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_golden_file_gives_its_outputs(version, backend, reference):
+    path = GOLDEN / f"format{version}-{backend}.dlg"
+    assert backend in {step["backend"] or "host" for step in read_program(path).describe()["steps"]}
+    with np.load(path.with_suffix(".npz")) as stored, delegate_sdk.load(path, reference=reference) as session:
+        assert set(session.methods) == {key.partition(".")[0] for key in stored}
+        for name, method in session.methods.items():
+            for call in range(2):
+                inputs, outputs = (
+                    [stored[key] for key in stored if key.startswith(f"{name}.{call}.{side}.")]
+                    for side in ("in", "out")
+                )
+                for got, want in zip(method(*inputs), outputs, strict=True):
+                    # Sums may be ordered differently, on another CPU or backend. Codes must be the same.
+                    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
