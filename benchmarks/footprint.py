@@ -44,7 +44,7 @@ def environment(folder: Path, requirements: list[str], key: str) -> Path:
 
 def write_models(folder: Path, onnx: Path) -> None:
     if not onnx.exists():  # only the export needs it, so it counts toward neither size
-        pip_install(sys.executable, "--target", onnx, "onnx")
+        pip_install(sys.executable, "--no-warn-conflicts", "--target", onnx, "onnx")
     sys.path.append(str(onnx))
     import torch
     from torch import nn

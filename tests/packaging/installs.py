@@ -103,7 +103,9 @@ def test_the_wheels_do_the_main_job(full):
 def test_a_git_url_does_the_main_job(tmp_path):
     url = "git+" + ROOT.as_uri().replace("///", "//localhost/")  # after `name @`, pip wants a host
     plugins = [f"{url}#subdirectory={path.relative_to(ROOT)}" for path in PLUGINS.values()]
-    environment = Environment(tmp_path, [f"delegate-sdk{EXTRAS} @ {url}", *plugins], with_torch=True)
+    # `make setup` has already built each one in isolation, which is slow.
+    requirements = ["--no-build-isolation", f"delegate-sdk{EXTRAS} @ {url}", *plugins]
+    environment = Environment(tmp_path, requirements, with_torch=True)
     environment.do_the_main_job()
     environment.check_backends()
 
