@@ -156,7 +156,8 @@ class TensorType:
 
     @property
     def static_shape(self) -> tuple[int, ...]:
-        require(self.is_static, f"{self} has no fixed shape")
+        if not self.is_static:
+            raise GraphError(f"{self} has no fixed shape")
         return cast(tuple[int, ...], self.shape)
 
     @property
@@ -186,7 +187,8 @@ class TensorType:
             raise GraphError(f"{self} has a negative size")
         if self.quant is None:
             return
-        require(self.dtype.kind in "iu", f"only integers can be quantized, not {self.dtype}")
+        if self.dtype.kind not in "iu":
+            raise GraphError(f"only integers can be quantized, not {self.dtype}")
         limits, blocks = np.iinfo(self.dtype), self.quant.scale.shape
         if not limits.min <= self.quant.qmin <= self.quant.qmax <= limits.max:
             raise GraphError(f"the range of {self} does not fit its dtype")
