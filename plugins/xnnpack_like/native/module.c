@@ -17,7 +17,10 @@ static PyObject *IndexFault;
 
 static void count_fork(void) { forks++; }
 
-typedef struct Workspace { struct Workspace *next; size_t size; } Workspace; /* the bytes start 64 further on */
+typedef struct Workspace {
+    struct Workspace *next;
+    size_t size;
+} Workspace; /* the bytes start 64 further on */
 
 /* Its fields change only under the GIL. Concurrent runs each take a workspace; the first also gets the pool. */
 typedef struct {
@@ -29,13 +32,17 @@ typedef struct {
     struct Plan *plans; /* those that still hold their constants; borrowed */
 } Runtime;
 
-typedef struct { PyArray_Descr *dtype; int rank; npy_intp shape[MAX_RANK]; } Edge;
+typedef struct {
+    PyArray_Descr *dtype;
+    int rank;
+    npy_intp shape[MAX_RANK];
+} Edge;
 
 typedef struct Plan {
     PyObject_HEAD
     Runtime *runtime;
     struct Plan *next, **link; /* `link` is the pointer to this plan in the runtime's list */
-    PyObject *held;            /* the code, constants and dtypes that the fields below point into */
+    PyObject *held; /* the code, constants and dtypes that the fields below point into */
     Code code;
     i64 arena_bytes, calls;
     int parallel;
@@ -91,8 +98,12 @@ static void runtime_dealloc(Runtime *self) {
 static PyMethodDef runtime_methods[] = {{"close", (PyCFunction)runtime_close, METH_NOARGS, NULL}, {NULL}};
 static PyTypeObject RuntimeType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "delegate_xnnpack_like._native.Runtime",
-    .tp_basicsize = sizeof(Runtime), .tp_flags = Py_TPFLAGS_DEFAULT, .tp_new = PyType_GenericNew,
-    .tp_init = (initproc)runtime_init, .tp_dealloc = (destructor)runtime_dealloc, .tp_methods = runtime_methods,
+    .tp_basicsize = sizeof(Runtime),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = PyType_GenericNew,
+    .tp_init = (initproc)runtime_init,
+    .tp_dealloc = (destructor)runtime_dealloc,
+    .tp_methods = runtime_methods,
 };
 
 static void plan_dealloc(Plan *self) {
@@ -123,19 +134,26 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     self->inputs = inputs, self->edge_count = PyTuple_GET_SIZE(edges), self->arena_bytes = arena_bytes;
     char **addresses = PyMem_Calloc((size_t)PyTuple_GET_SIZE(constants) + 1, sizeof(char *));
     self->edges = PyMem_Calloc((size_t)self->edge_count + 1, sizeof(Edge));
-    self->code = (Code){isas[isa], (const i64 *)PyBytes_AS_STRING(code), PyBytes_GET_SIZE(code) / 8,
-                        2 + self->edge_count, scratch_bytes, addresses};
+    self->code = (Code){isas[isa],
+                        (const i64 *)PyBytes_AS_STRING(code),
+                        PyBytes_GET_SIZE(code) / 8,
+                        2 + self->edge_count,
+                        scratch_bytes,
+                        addresses};
     if (!addresses || !self->edges) return Py_DECREF(self), PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(constants); i++) {
-        if (!PyArray_Check(PyTuple_GET_ITEM(constants, i))) return Py_DECREF(self), PyErr_Format(PyExc_TypeError, "constants are arrays");
+        if (!PyArray_Check(PyTuple_GET_ITEM(constants, i)))
+            return Py_DECREF(self), PyErr_Format(PyExc_TypeError, "constants are arrays");
         addresses[i] = PyArray_DATA((PyArrayObject *)PyTuple_GET_ITEM(constants, i));
     }
     for (Py_ssize_t i = 0; i < self->edge_count; i++) {
         PyObject *shape;
         Edge *edge = self->edges + i;
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(edges, i), "O!O!", &PyArrayDescr_Type, &edge->dtype, &PyTuple_Type, &shape))
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(edges, i), "O!O!", &PyArrayDescr_Type, &edge->dtype, &PyTuple_Type,
+                              &shape))
             return Py_DECREF(self), NULL;
-        if (PyTuple_GET_SIZE(shape) > MAX_RANK) return Py_DECREF(self), PyErr_Format(PyExc_ValueError, "the rank is too high");
+        if (PyTuple_GET_SIZE(shape) > MAX_RANK)
+            return Py_DECREF(self), PyErr_Format(PyExc_ValueError, "the rank is too high");
         for (edge->rank = 0; edge->rank < PyTuple_GET_SIZE(shape); edge->rank++)
             edge->shape[edge->rank] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, edge->rank));
     }
@@ -217,7 +235,8 @@ static PyObject *run_usual(Plan *plan, PyObject *const *args, int single) {
     for (Py_ssize_t i = plan->inputs; i < plan->edge_count; i++) {
         const Edge *edge = plan->edges + i;
         Py_INCREF(edge->dtype);
-        PyObject *array = PyArray_NewFromDescr(&PyArray_Type, edge->dtype, edge->rank, edge->shape, NULL, NULL, 0, NULL);
+        PyObject *array =
+            PyArray_NewFromDescr(&PyArray_Type, edge->dtype, edge->rank, edge->shape, NULL, NULL, 0, NULL);
         if (!array) return Py_XDECREF(result), NULL;
         bases[2 + i] = PyArray_DATA((PyArrayObject *)array);
         if (single) result = array;
@@ -253,19 +272,24 @@ static PyObject *plan_shortcut(Plan *self, PyObject *args) {
     return function;
 }
 
-static PyMethodDef plan_methods[] = {
-    {"run", (PyCFunction)plan_run, METH_VARARGS, NULL}, {"shortcut", (PyCFunction)plan_shortcut, METH_VARARGS, NULL}, {NULL}};
+static PyMethodDef plan_methods[] = {{"run", (PyCFunction)plan_run, METH_VARARGS, NULL},
+                                     {"shortcut", (PyCFunction)plan_shortcut, METH_VARARGS, NULL},
+                                     {NULL}};
 static PyTypeObject PlanType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "delegate_xnnpack_like._native.Plan",
-    .tp_basicsize = sizeof(Plan), .tp_flags = Py_TPFLAGS_DEFAULT, .tp_new = plan_new,
-    .tp_dealloc = (destructor)plan_dealloc, .tp_methods = plan_methods,
+    .tp_basicsize = sizeof(Plan),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = plan_new,
+    .tp_dealloc = (destructor)plan_dealloc,
+    .tp_methods = plan_methods,
 };
 
 static PyObject *list_isas(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(isa_count);
     for (int i = 0; list && i < isa_count; i++) {
         const Isa *isa = isas[i];
-        PyObject *row = Py_BuildValue("(siiiis)", isa->name, isa->lanes, isa->panel, isa->tile_rows, isa->code_tile_rows, isa->codes);
+        PyObject *row = Py_BuildValue("(siiiis)", isa->name, isa->lanes, isa->panel, isa->tile_rows,
+                                      isa->code_tile_rows, isa->codes);
         if (row) PyList_SET_ITEM(list, i, row);
         else Py_CLEAR(list);
     }
@@ -283,9 +307,11 @@ static PyObject *peak(PyObject *module, PyObject *args) {
     return PyFloat_FromDouble(isas[isa]->peak(codes, rounds));
 }
 
-static PyMethodDef functions[] = {
-    {"isas", list_isas, METH_NOARGS, NULL}, {"layout", layout, METH_NOARGS, NULL},
-    {"allocations", allocations, METH_NOARGS, NULL}, {"peak", peak, METH_VARARGS, NULL}, {NULL}};
+static PyMethodDef functions[] = {{"isas", list_isas, METH_NOARGS, NULL},
+                                  {"layout", layout, METH_NOARGS, NULL},
+                                  {"allocations", allocations, METH_NOARGS, NULL},
+                                  {"peak", peak, METH_VARARGS, NULL},
+                                  {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -54,7 +54,8 @@ static void *serve(void *argument) {
         if (spins < SPINS_BEFORE_SLEEP) continue;
         pthread_mutex_lock(&pool->mutex);
         atomic_fetch_add(&pool->sleepers, 1);
-        if (atomic_load(&pool->unclaimed) <= 0 && !atomic_load(&pool->stopping)) pthread_cond_wait(&pool->wake, &pool->mutex);
+        if (atomic_load(&pool->unclaimed) <= 0 && !atomic_load(&pool->stopping))
+            pthread_cond_wait(&pool->wake, &pool->mutex);
         atomic_fetch_sub(&pool->sleepers, 1);
         pthread_mutex_unlock(&pool->mutex);
         spins = 0;
