@@ -8,7 +8,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define VECTOR TARGET INLINE
 #define BLOCK 4             /* rows whose reductions and divisions are done together */
-#define PREFETCH_BYTES 4096 /* keeps memory busy while a block, already in cache, is encoded */
+#define PREFETCH_BYTES 2048 /* past what is being read or written */
 
 VECTOR __m128i load_128(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
 VECTOR void store_128(uint8_t *p, __m128i v) { _mm_storeu_si128((__m128i *)p, v); }
@@ -110,15 +110,18 @@ VECTOR __m256i pack(unsigned bits, __m256i a, __m256i b, __m256i c, __m256i d) {
 VECTOR void encode(enum layout layout, enum element element, const uint8_t *in, uint8_t *out, size_t columns,
                    __m256 bias, __m256 inverse) {
     const unsigned bits = code_bits(layout);
+    /* This block and the next are in cache already; fetching the one after keeps memory busy meanwhile. */
+    const uintptr_t ahead = (uintptr_t)in + 2 * BLOCK * columns * element_bytes(element) + PREFETCH_BYTES;
     size_t column = 0;
     for (; column + 32 <= columns; column += 32) {
         for (size_t line = 0; line < 32 * element_bytes(element); line += 64)
-            __builtin_prefetch((const void *)((uintptr_t)in + column * element_bytes(element) + line + PREFETCH_BYTES));
+            __builtin_prefetch((const void *)(ahead + column * element_bytes(element) + line));
         __m256i packed = pack(bits, unclamped(element, in, column, bias, inverse),
                               unclamped(element, in, column + 8, bias, inverse),
                               unclamped(element, in, column + 16, bias, inverse),
                               unclamped(element, in, column + 24, bias, inverse));
         uint8_t *target = out + code_bytes(layout, column);
+        if (bits == 8) __builtin_prefetch((const void *)((uintptr_t)target + PREFETCH_BYTES), 1);
         if (bits == 8) store_256(target, packed);
         else if (bits == 4) store_128(target, lower(packed));
         else _mm_storel_epi64((__m128i *)target, lower(packed));
@@ -226,6 +229,31 @@ VECTOR size_t look_up(unsigned bits, enum element element, const uint8_t *in, ui
     return column;
 }
 
+/* 8-bit codes to bfloat16, sixteen at a time. Even and odd columns are decoded apart, so that blends interleave
+ * their halves, and one 16-bit rounding serves both. Returns how many columns it did. */
+VECTOR size_t bytes_to_bf16(const uint8_t *in, uint8_t *out, size_t columns, __m256 scale, __m256 bias) {
+    const int z = (int)0x80808000;
+    const __m256i evens = _mm256_setr_epi32(z, z + 2, z + 4, z + 6, z + 8, z + 10, z + 12, z + 14);
+    const __m256i odds = _mm256_add_epi32(evens, _mm256_set1_epi32(1));
+    size_t column = 0;
+#pragma GCC unroll 2
+    for (; column + 16 <= columns; column += 16) {
+        const __m256i codes = _mm256_broadcastsi128_si256(load_128(in + column));
+        __m256i x[2];
+        for (int i = 0; i < 2; i++) {
+            const __m256 code = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(codes, i ? odds : evens));
+            x[i] = _mm256_castps_si256(_mm256_fmadd_ps(code, scale, bias));
+        }
+        const __m256i kept = _mm256_blend_epi16(_mm256_srli_epi32(x[0], 16), x[1], 0xaa);
+        const __m256i dropped = _mm256_blend_epi16(x[0], _mm256_slli_epi32(x[1], 16), 0xaa);
+        const __m256i odd = _mm256_and_si256(kept, _mm256_set1_epi16(1));
+        const __m256i almost_half = _mm256_or_si256(odd, _mm256_set1_epi16(0x7ffe));
+        const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(dropped, almost_half), 15);
+        store_256(out + 2 * column, _mm256_add_epi16(kept, carry));
+    }
+    return column;
+}
+
 VECTOR void dequantize(enum layout layout, enum element element, const uint8_t *in, uint8_t *out, size_t rows,
                        size_t columns) {
     if (columns < 8) {
@@ -242,8 +270,11 @@ VECTOR void dequantize(enum layout layout, enum element element, const uint8_t *
             portable_codec.dequantize[layout][element](in, out, 1, columns);
             continue;
         }
+        for (size_t line = 0; element == F32 && line < 4 * columns && line < PREFETCH_BYTES; line += 64)
+            __builtin_prefetch((const void *)((uintptr_t)out + line + PREFETCH_BYTES), 1);
         __m256 scale = _mm256_broadcastss_ps(trailer), bias = _mm256_broadcastss_ps(_mm_movehdup_ps(trailer));
         size_t column = bits < 8 && element != F32 ? look_up(bits, element, in, out, columns, scale, bias) : 0;
+        if (bits == 8 && element == BF16) column = bytes_to_bf16(in, out, columns, scale, bias);
         if (bits < 8) scale = _mm256_mul_ps(scale, place_values(bits));
         for (const uint8_t *codes = in + code_bytes(layout, column); column + 32 <= columns; column += 32)
             for (size_t i = 0; i < 32; i += 8, codes += bits)
