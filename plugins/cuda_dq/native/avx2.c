@@ -29,20 +29,16 @@ struct extremes {
     __m128i signed_max, unsigned_max, unsigned_min;
 };
 
-VECTOR struct extremes row_extremes(enum element element, const uint8_t *row, size_t columns) {
-    __m256i signed_max = _mm256_castps_si256(load(element, row, columns - 8));
-    __m256i unsigned_max = signed_max, unsigned_min = signed_max;
-#pragma GCC unroll 4
-    for (size_t column = 0; column < columns - 8; column += 8) {
-        __m256i x = _mm256_castps_si256(load(element, row, column));
-        __asm__("" : "+x"(x)); /* or GCC loads it once for each use */
-        signed_max = _mm256_max_epi32(signed_max, x);
-        unsigned_max = _mm256_max_epu32(unsigned_max, x);
-        unsigned_min = _mm256_min_epu32(unsigned_min, x);
-    }
-    return (struct extremes){_mm_max_epi32(lower(signed_max), upper(signed_max)),
-                             _mm_max_epu32(lower(unsigned_max), upper(unsigned_max)),
-                             _mm_min_epu32(lower(unsigned_min), upper(unsigned_min))};
+struct running {
+    __m256i signed_max, unsigned_max, unsigned_min;
+};
+
+VECTOR void measure(struct running *so_far, enum element element, const uint8_t *row, size_t column) {
+    __m256i x = _mm256_castps_si256(load(element, row, column));
+    __asm__("" : "+x"(x)); /* or GCC loads it once for each use */
+    so_far->signed_max = _mm256_max_epi32(so_far->signed_max, x);
+    so_far->unsigned_max = _mm256_max_epu32(so_far->unsigned_max, x);
+    so_far->unsigned_min = _mm256_min_epu32(so_far->unsigned_min, x);
 }
 
 /* Lane r of the result reduces rows[r].field. */
@@ -107,15 +103,17 @@ VECTOR __m256i pack(unsigned bits, __m256i a, __m256i b, __m256i c, __m256i d) {
     return _mm256_castsi128_si256(_mm_shuffle_epi8(bytes, _mm_setr_epi8(0, 8, 2, 10, 4, 12, 6, 14, 0, 0, 0, 0, 0, 0, 0, 0)));
 }
 
-VECTOR void encode(enum layout layout, enum element element, const uint8_t *in, uint8_t *out, size_t columns,
-                   __m256 bias, __m256 inverse) {
+/* Encodes the row `in` and measures the row `next` in one loop, so that memory is read at an even pace. */
+VECTOR struct extremes encode(enum layout layout, enum element element, const uint8_t *in, const uint8_t *next,
+                              uint8_t *out, size_t columns, __m256 bias, __m256 inverse) {
     const unsigned bits = code_bits(layout);
-    /* This block and the next are in cache already; fetching the one after keeps memory busy meanwhile. */
-    const uintptr_t ahead = (uintptr_t)in + 2 * BLOCK * columns * element_bytes(element) + PREFETCH_BYTES;
+    const uintptr_t ahead = (uintptr_t)next + PREFETCH_BYTES;
+    struct running seen = {_mm256_set1_epi32(INT32_MIN), _mm256_setzero_si256(), _mm256_set1_epi32(-1)};
     size_t column = 0;
     for (; column + 32 <= columns; column += 32) {
         for (size_t line = 0; line < 32 * element_bytes(element); line += 64)
             __builtin_prefetch((const void *)(ahead + column * element_bytes(element) + line));
+        for (size_t i = 0; i < 32; i += 8) measure(&seen, element, next, column + i);
         __m256i packed = pack(bits, unclamped(element, in, column, bias, inverse),
                               unclamped(element, in, column + 8, bias, inverse),
                               unclamped(element, in, column + 16, bias, inverse),
@@ -128,10 +126,14 @@ VECTOR void encode(enum layout layout, enum element element, const uint8_t *in, 
     }
     for (; column < columns; column += 8) {
         size_t start = column + 8 <= columns ? column : columns - 8;
+        measure(&seen, element, next, start);
         __m256i codes = unclamped(element, in, start, bias, inverse);
         int64_t packed = _mm_cvtsi128_si64(lower(pack(bits, codes, codes, codes, codes)));
         memcpy(out + code_bytes(layout, start), &packed, bits);
     }
+    return (struct extremes){_mm_max_epi32(lower(seen.signed_max), upper(seen.signed_max)),
+                             _mm_max_epu32(lower(seen.unsigned_max), upper(seen.unsigned_max)),
+                             _mm_min_epu32(lower(seen.unsigned_min), upper(seen.unsigned_min))};
 }
 
 VECTOR void quantize(enum layout layout, enum element element, const uint8_t *in, uint8_t *out, size_t rows,
@@ -142,22 +144,23 @@ VECTOR void quantize(enum layout layout, enum element element, const uint8_t *in
     }
     const size_t in_bytes = columns * element_bytes(element), out_bytes = row_bytes(layout, columns);
     const size_t trailer_bytes = row_bytes(layout, 0);
-    /* Each turn measures one block and encodes the one before, which hides the latency of the divisions. */
-    struct parameters chosen[2];
-    for (size_t first = 0; first < rows + BLOCK; first += BLOCK) {
-        if (first < rows) {
-            struct extremes found[BLOCK];
-            for (size_t r = 0; r < BLOCK; r++)
-                found[r] = row_extremes(element, in + (first + r < rows ? first + r : first) * in_bytes, columns);
-            choose_parameters(layout, found, &chosen[first / BLOCK % 2]);
+    /* Each turn encodes one block and measures the next. The first only measures: what it writes, to the first
+     * block's own rows, the second overwrites. Past the end, the last row stands in. */
+    struct parameters chosen = {0};
+    for (size_t next = 0; rows && next < rows + BLOCK; next += BLOCK) {
+        struct extremes found[BLOCK];
+        for (size_t r = 0; r < BLOCK; r++) {
+            const size_t row = (next ? next - BLOCK : 0) + r, measured = next + r < rows ? next + r : rows - 1;
+            if (row >= rows) {
+                found[r] = found[0];
+                continue;
+            }
+            uint8_t *packed = out + row * out_bytes;
+            found[r] = encode(layout, element, in + row * in_bytes, in + measured * in_bytes, packed, columns,
+                              _mm256_set1_ps(chosen.bias[r]), _mm256_set1_ps(chosen.inverse[r]));
+            memcpy(packed + out_bytes - trailer_bytes, chosen.trailers + r * trailer_bytes, trailer_bytes);
         }
-        const struct parameters *ready = &chosen[1 - first / BLOCK % 2];
-        for (size_t r = 0; first && r < BLOCK && first - BLOCK + r < rows; r++) {
-            uint8_t *packed = out + (first - BLOCK + r) * out_bytes;
-            encode(layout, element, in + (first - BLOCK + r) * in_bytes, packed, columns,
-                   _mm256_set1_ps(ready->bias[r]), _mm256_set1_ps(ready->inverse[r]));
-            memcpy(packed + out_bytes - trailer_bytes, ready->trailers + r * trailer_bytes, trailer_bytes);
-        }
+        choose_parameters(layout, found, &chosen);
     }
 }
 
