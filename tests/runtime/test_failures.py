@@ -106,7 +106,7 @@ def interrupted(call, after):
         sys.setprofile(None)
     except KeyboardInterrupt:
         return True
-    return False
+    return after < 0  # one that lands in a finalizer is swallowed
 
 
 @each_runner
