@@ -151,7 +151,7 @@ def in_child(job):
     watchdog.start()
     status = os.waitpid(pid, 0)[1]
     watchdog.cancel()
-    assert os.waitstatus_to_exitcode(status) == 0
+    assert (code := os.waitstatus_to_exitcode(status)) == 0, f"the child ended with {code}; -9 means that it hung"
 
 
 def tasks():
