@@ -4,7 +4,8 @@ import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Quantization, TensorType
-from delegate_sdk.ir.types import DTYPES, is_float
+from delegate_sdk.ir.dtypes import DTYPES
+from delegate_sdk.ir.types import is_float
 from delegate_sdk.lowering.pipeline import find_buckets, find_targets, lower_graphs, positional_signature
 
 F16, BF16, F32, F64, I8, U8 = (DTYPES[n] for n in ("float16", "bfloat16", "float32", "float64", "int8", "uint8"))

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from delegate_sdk.api import require_torch
 from delegate_sdk.format.program import Program
-from delegate_sdk.progress import stage
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -39,6 +38,7 @@ def lower(
     require_torch("lowering")
     from delegate_sdk.frontend.methods import import_methods
     from delegate_sdk.lowering.pipeline import find_buckets, find_targets, lower_graphs
+    from delegate_sdk.progress import stage
 
     targets = find_targets(backends, options, extensions)
     torch_ops = {name: build for target in reversed(targets) for name, build in target.plugin.backend.torch_ops.items()}

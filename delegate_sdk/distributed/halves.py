@@ -12,10 +12,11 @@ import numpy as np
 from delegate_sdk import ops
 from delegate_sdk.errors import DelegateError, GraphError, UnsupportedError
 from delegate_sdk.ir import Dim, Graph, Node, Value, dims
+from delegate_sdk.ir.dtypes import DTYPES
 from delegate_sdk.ir.graph import subgraph
 from delegate_sdk.ir.signature import Signature, Tree
-from delegate_sdk.ir.types import DTYPES, is_float
-from delegate_sdk.ops.rowwise import FLOATS, DequantizeRowwise, Layout, QuantizeRowwise
+from delegate_sdk.ir.types import is_float
+from delegate_sdk.ops.rowwise import DequantizeRowwise, Layout, QuantizeRowwise
 
 CUT, SENT = "cut", "sent"
 Half = tuple[Graph, Signature]
@@ -31,7 +32,7 @@ def split(
 ) -> tuple[Half, Half]:
     """Cuts after the nodes that came from each place's sources. Uses `graph` up."""
     layout = Layout.of(bits, trailer)
-    if hand_over not in (None, *map(str, FLOATS)):
+    if hand_over not in (None, "bfloat16", "float16", "float32"):
         raise DelegateError(f"hand_over must be 'bfloat16', 'float16', 'float32' or None, not {hand_over!r}")
     if signature.reads or signature.mutates:
         raise UnsupportedError(

@@ -14,8 +14,8 @@ from delegate_sdk.errors import DelegateError, FormatError
 from delegate_sdk.format.program import Program
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.ir import TensorType
+from delegate_sdk.ir.dtypes import BFLOAT16
 from delegate_sdk.ir.signature import Tree
-from delegate_sdk.ir.types import BFLOAT16
 from delegate_sdk.runtime.session import open_program
 
 _PROTOCOL = 1

@@ -1,9 +1,7 @@
 """Decoded tables to graphs, types, ops and attributes."""
 
-import functools
 import math
-import typing
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from delegate_sdk.errors import FormatError, GraphError
@@ -12,10 +10,17 @@ from delegate_sdk.format.layout import Kind
 from delegate_sdk.format.limits import LoadLimits, check_limit
 from delegate_sdk.hooks.options import conforms
 from delegate_sdk.ir import Dim, Expr, Graph, Node, Op, Quantization, Source, TensorType, Value, dims
-from delegate_sdk.ir.types import DTYPES, FLOAT32, INT32, DType, require
-from delegate_sdk.ops import OPS
+from delegate_sdk.ir.types import FLOAT32, INT32, NUMPY_DTYPES, DType, require
+from delegate_sdk.ops import Fused
+from delegate_sdk.ops.registry import find_op
 
-_attribute_types: Any = functools.cache(typing.get_type_hints)
+_SIZES = frozenset((int, Expr))
+
+
+def _attribute_type(definition: type[Op], field: str) -> Any:
+    """typing.get_type_hints would compile every annotation of every base class."""
+    owner = next(kind for kind in definition.__mro__ if field in kind.__annotations__)
+    return owner.__annotations__[field]
 
 
 def named(names: Sequence[str], items: Sequence[Any]) -> dict[str, Any]:
@@ -24,9 +29,14 @@ def named(names: Sequence[str], items: Sequence[Any]) -> dict[str, Any]:
 
 
 class GraphReader:
+    """For the graphs of one method."""
+
     def __init__(self, constants: ConstantReader, limits: LoadLimits) -> None:
         self._constants, self._limits = constants, limits
         self.symbols: set[dims.Symbol] = set()  # those met so far
+        # A fused node's body repeats the types and ops around it. Equal ones are made and checked once.
+        self._types: dict[Hashable, TensorType] = {}
+        self._ops: dict[Hashable, Op] = {}
 
     def graph(self, table: Any) -> tuple[Graph, list[Value]]:
         types, ops = [*map(self._type, table.types)], [*map(self._op, table.ops)]
@@ -55,18 +65,20 @@ class GraphReader:
         return Value(table.name, type_, self._constants.storage(table.constant, type_.dtype, type_.static_shape))
 
     def _type(self, table: Any) -> TensorType:
-        dtype = _dtype(table.dtype)
-        shape = self._shape(self.literal(table.shape), dtype)
-        type_ = TensorType(dtype, shape, self._quantization(table.quantization, shape) if table.quantization else None)
-        type_.check()
+        sizes, stored = self.literal(table.shape), table.quantization
+        require(isinstance(sizes, tuple) and _SIZES.issuperset(map(type, sizes)), "a shape is not made of sizes")
+        key = table.dtype, sizes, stored and (*vars(stored).values(), math.copysign(1, stored.only_scale))
+        if (type_ := self._types.get(key)) is None:
+            dtype = _dtype(table.dtype)
+            self._check_shape(sizes, dtype)
+            type_ = self._types[key] = TensorType(dtype, sizes, stored and self._quantization(stored, sizes))
+            type_.check()
         return type_
 
-    def _shape(self, shape: Any, dtype: DType) -> tuple[Dim, ...]:
-        require(isinstance(shape, tuple) and all(map(_is_size, shape)), "a shape is not made of sizes")
+    def _check_shape(self, shape: tuple[Dim, ...], dtype: DType) -> None:
         check_limit(self._limits, "rank", len(shape), "a tensor's rank")
-        extent = math.prod(dim for dim in shape if isinstance(dim, int) and dim)
+        extent = math.prod([dim for dim in shape if isinstance(dim, int) and dim])
         require(abs(extent) * dtype.itemsize < 2**63, "a tensor's size overflows 64 bits")
-        return tuple(shape)
 
     def _quantization(self, table: Any, tensor: tuple[Dim, ...]) -> Quantization:
         shape = table.shape
@@ -79,15 +91,23 @@ class GraphReader:
         return quant
 
     def _op(self, table: Any) -> Op:
-        definition = OPS.get(table.name)
-        attributes = named(table.attribute_names, [*map(self.literal, table.attribute_values)])
+        values = [*map(self.literal, table.attribute_values)]
+        if table.name == Fused.name:
+            return self._new_op(table, values)
+        key = table.name, table.version, table.attribute_names, repr(values)  # repr tells 1 from 1.0 and True
+        if key not in self._ops:
+            self._ops[key] = self._new_op(table, values)
+        return self._ops[key]
+
+    def _new_op(self, table: Any, values: Sequence[Any]) -> Op:
+        definition, attributes = find_op(table.name), named(table.attribute_names, values)
         if definition is None or table.version != definition.version or attributes.keys() - definition.fields:
             raise FormatError(
                 f"the file uses {table.name!r:.80} version {table.version} with attributes {list(attributes)!r:.200}, "
                 "which this delegate_sdk does not know; upgrade it"
             )
         for field, value in attributes.items():
-            if not conforms(value, _attribute_types(definition)[field]):
+            if not conforms(value, _attribute_type(definition, field)):
                 raise GraphError(f"{table.name} cannot have {field}={value!r}")
         return definition(**attributes)
 
@@ -129,10 +149,14 @@ class GraphReader:
 
 
 def _is_size(item: object) -> bool:
-    return type(item) in (int, Expr)
+    return type(item) in _SIZES
 
 
 def _dtype(name: str) -> DType:
+    if name in NUMPY_DTYPES:
+        return NUMPY_DTYPES[name]
+    from delegate_sdk.ir.dtypes import DTYPES
+
     if name not in DTYPES:
         raise FormatError(f"the file uses the dtype {name!r:.40}, which this delegate_sdk does not know; upgrade it")
     return DTYPES[name]

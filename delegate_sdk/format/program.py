@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from delegate_sdk.errors import FormatError
 from delegate_sdk.hooks.answers import Payload
 from delegate_sdk.ir import Array, Graph, Value
 from delegate_sdk.ir.signature import Signature
+from delegate_sdk.records import Record
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(Record):
     """One call: to a backend's payload, or to the reference runtime if `backend` is None.
 
     `inputs` and `outputs` are the variant's values. Their positions, inputs first, are the external ids,
@@ -31,8 +31,7 @@ class Step:
     package: str = ""
 
 
-@dataclass(frozen=True)
-class Declined:
+class Declined(Record):
     node: str
     op: str
     backend: str
@@ -40,8 +39,7 @@ class Declined:
     line: str = ""
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(Record):
     """A method's steps, for calls whose named dimensions have `sizes`; for any call if that is empty."""
 
     inputs: tuple[Value, ...]
@@ -51,15 +49,13 @@ class Variant:
     sizes: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Method:
+class Method(Record):
     signature: Signature
     inputs: tuple[Value, ...]  # with their named dimensions, whichever variant runs
     variants: tuple[Variant, ...]  # the first that fits a call runs
 
 
-@dataclass(frozen=True, repr=False)
-class Program:
+class Program(Record):
     """What `lower` returns."""
 
     methods: Mapping[str, Method]

@@ -56,7 +56,7 @@ class _Reader:
         return self._graphs.graph(table)
 
     def _method(self, table: Any, state: dict[str, Array]) -> Method:
-        self._graphs.symbols.clear()
+        self._graphs = GraphReader(self._constants, self._limits)  # a name has other bounds in another method
         signature = Signature(
             arguments=self._tree(table.arguments),
             positional=table.positional,

@@ -8,8 +8,9 @@ import numpy as np
 from delegate_sdk import ops
 from delegate_sdk.frontend.tensors import Refusal
 from delegate_sdk.ir import Array, Dim, DType, Expr, Graph, Op, TensorType, Value
+from delegate_sdk.ir.dtypes import BFLOAT16
 from delegate_sdk.ir.op import holds
-from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT32
+from delegate_sdk.ir.types import FLOAT16, FLOAT32
 from delegate_sdk.ops.routine import OPERAND
 
 # A tensor, or a number. A number that is known only at run time is an Expr, or a 0-d Value.

@@ -8,7 +8,7 @@ import torch
 from delegate_sdk.frontend import size_arithmetic
 from delegate_sdk.frontend.size_arithmetic import Inexpressible, Ratio
 from delegate_sdk.ir import Array, Dim, DType, TensorType, dims
-from delegate_sdk.ir.types import BFLOAT16, DTYPES
+from delegate_sdk.ir.dtypes import BFLOAT16, DTYPES
 
 
 class Refusal(Exception):

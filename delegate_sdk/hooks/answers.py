@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from delegate_sdk.ir import Array, Graph, Node, TensorType, Value
+from delegate_sdk.records import Record
 
 if TYPE_CHECKING:
     from delegate_sdk.passes import Rule
@@ -14,15 +15,14 @@ if TYPE_CHECKING:
 HOOK_VERSION = 1
 
 
-@dataclass(frozen=True)
-class NoOptions:
+class NoOptions(Record):
     pass
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
+class Limits(Record):
     """Bounds on one region; None is no bound. The core cuts regions to fit, and drops those not worth a call."""
 
+    _: KW_ONLY
     max_nodes: int | None = None
     max_inputs: int | None = None
     max_constant_bytes: int | None = None
@@ -30,28 +30,27 @@ class Limits:
     static_shapes: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Tolerance:
+class Tolerance(Record):
     """How far results may be from the reference runtime's: floats by rtol and atol, quantized values in steps."""
 
+    _: KW_ONLY
     rtol: float = 1e-4
     atol: float = 1e-5
     steps: int = 1
     finite_only: bool = False  # True promises nothing where an operand or a result is NaN or infinite
 
 
-@dataclass(frozen=True, kw_only=True)
-class QuantizationNeeds:
+class QuantizationNeeds(Record):
     """What `delegate_sdk.quantize` must produce for the backend's integer kernels to take it."""
 
+    _: KW_ONLY
     activation_dtypes: tuple[Literal["int8", "uint8"], ...] = ("int8", "uint8")  # the first is preferred
     symmetric_activations: bool = False
     per_channel_weights: bool = True
     ops: frozenset[str] | None = None  # the core ops worth quantizing statically; None for the quantizer's choice
 
 
-@dataclass(frozen=True)
-class Backend:
+class Backend(Record):
     """The answer to `delegate_backend`."""
 
     name: str
@@ -70,10 +69,10 @@ class Backend:
     hook_version: int = field(default=1, kw_only=True)  # stays 1 when HOOK_VERSION rises, for plugins that never said
 
 
-@dataclass(frozen=True, kw_only=True)
-class Qdq:
+class Qdq(Record):
     """The answer to `delegate_qdq`, for one node that has a quantized operand or result."""
 
+    _: KW_ONLY
     folded: bool = True  # offer it on quantized types, its q and dq implicit
     explicit: bool = True  # then offer it as a float op between quantize and dequantize nodes
     # For a quantize of a region's input, or a dequantize to its output: "outside" leaves it to
@@ -81,16 +80,14 @@ class Qdq:
     edge: Literal["inside", "outside"] = "inside"
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(Record):
     """An answer to `delegate_partition`: take `nodes`, among them the offered one, as one Fused node of `kind`."""
 
     nodes: Sequence[Node]
     kind: str
 
 
-@dataclass(frozen=True)
-class Payload:
+class Payload(Record):
     """The answer to `delegate_serialize`."""
 
     data: bytes = b""  # a FlatBuffer in the plugin's own schema

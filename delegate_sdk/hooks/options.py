@@ -11,9 +11,11 @@ from delegate_sdk.errors import DelegateError
 
 def conforms(value: Any, kind: Any) -> bool:
     """Whether `value` is of the annotated type `kind`. An int passes for a float, but a bool for neither."""
+    if type(value) is kind:
+        return True
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
-        return any(conforms(value, member) for member in arguments)
+        return type(value) in arguments or any(conforms(value, member) for member in arguments)
     if origin is Literal:
         return any(value == choice and type(value) is type(choice) for choice in arguments)
     if origin is tuple and arguments[-1:] == (...,):

@@ -9,7 +9,7 @@ import numpy as np
 
 from delegate_sdk.ir import dims
 from delegate_sdk.ir.dims import Dim, Expr
-from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, TensorType
+from delegate_sdk.ir.types import FLOAT32, Array, TensorType, is_half
 
 if TYPE_CHECKING:
     from delegate_sdk.ir.graph import Graph, Node, Value
@@ -136,7 +136,7 @@ def _upper(dim: Dim) -> float:
 def to_real(array: Array, type_: TensorType) -> Array:
     if type_.quant:
         return type_.quant.dequantize(array)
-    return array.astype(FLOAT32) if type_.dtype in (FLOAT16, BFLOAT16) else array
+    return array.astype(FLOAT32) if is_half(type_.dtype) else array
 
 
 def to_stored(result: Any, type_: TensorType) -> Array:

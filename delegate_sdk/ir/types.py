@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
-import ml_dtypes
 import numpy as np
 
 from delegate_sdk.errors import GraphError
@@ -18,14 +17,18 @@ Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
 
 _NUMPY_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
-DTYPES: dict[str, DType] = {name: np.dtype(name) for name in _NUMPY_NAMES.split()}
-DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
-BOOL, INT8, UINT8, INT32, INT64 = (DTYPES[name] for name in ("bool", "int8", "uint8", "int32", "int64"))
-FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = (DTYPES[name] for name in ("float16", "bfloat16", "float32", "float64"))
+NUMPY_DTYPES: dict[str, DType] = {name: np.dtype(name) for name in _NUMPY_NAMES.split()}  # ir.dtypes adds bfloat16
+BOOL, INT8, UINT8, INT32, INT64 = (NUMPY_DTYPES[name] for name in ("bool", "int8", "uint8", "int32", "int64"))
+FLOAT16, FLOAT32, FLOAT64 = (NUMPY_DTYPES[name] for name in ("float16", "float32", "float64"))
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether it is float16 or bfloat16."""
+    return dtype.itemsize == 2 and is_float(dtype)
 
 
 def require(condition: object, message: str) -> None:
@@ -44,19 +47,23 @@ class Quantization:
     __slots__ = ("qmax", "qmin", "reciprocal", "scale", "zero_point")
 
     def __init__(self, scale: Any, zero_point: Any = 0, qmin: int = -128, qmax: int = 127) -> None:
-        given = np.asarray(scale)
-        zeros = np.asarray(zero_point, INT32)
-        shape = np.broadcast_shapes(given.shape, zeros.shape)
-        if math.prod(shape) == 1:
+        given, zeros = np.asarray(scale), np.asarray(zero_point, INT32)
+        shape = given.shape if zeros.shape in ((), given.shape) else np.broadcast_shapes(given.shape, zeros.shape)
+        if shape and math.prod(shape) == 1:
             given, zeros, shape = given.reshape(()), zeros.reshape(()), ()
-        with np.errstate(all="ignore"):
-            self.scale: Array = np.broadcast_to(given.astype(FLOAT32, copy=False), shape)
-            # PyTorch inverts a Python-float scale before rounding it to float32, which decides codes near ties.
-            self.reciprocal: float | None = None if shape else float(np.float32(1 / given.astype(FLOAT64)))
-        self.zero_point: Array = np.broadcast_to(zeros, shape)
+        # PyTorch inverts a Python-float scale before rounding it to float32, which decides codes near ties.
+        self.reciprocal: float | None = None
+        if not shape and 1e-38 < (only := float(given)) < 1e38:  # nothing can overflow, and errstate is slow
+            scales, self.reciprocal = given.astype(FLOAT32), float(np.float32(1 / only))
+        else:
+            with np.errstate(all="ignore"):
+                scales = given.astype(FLOAT32, copy=False)
+                self.reciprocal = None if shape else float(np.float32(1 / given.astype(FLOAT64)))
+            require(np.isfinite(scales).all(), "a quantization scale is not finite; calibrate on finite data")
+        self.scale, self.zero_point = _read_only(scales, shape), _read_only(zeros, shape)
         self.qmin, self.qmax = int(qmin), int(qmax)
-        require(self.qmin <= self.qmax, f"the quantized range [{qmin}, {qmax}] is empty")
-        require(np.isfinite(self.scale).all(), "a quantization scale is not finite; calibrate on finite data")
+        if self.qmin > self.qmax:
+            raise GraphError(f"the quantized range [{qmin}, {qmax}] is empty")
 
     @property
     def per_tensor(self) -> bool:
@@ -115,7 +122,7 @@ class Quantization:
         )
 
     def __eq__(self, other: object) -> bool:
-        return (
+        return self is other or (
             isinstance(other, Quantization)
             and (self.qmin, self.qmax, self.reciprocal) == (other.qmin, other.qmax, other.reciprocal)
             and self.same_values(other)
@@ -132,6 +139,15 @@ class Quantization:
         return f"{text}, {self.qmin}..{self.qmax}"
 
 
+def _read_only(array: Array, shape: tuple[int, ...]) -> Array:
+    """np.broadcast_to, which takes several times as long in the two usual cases."""
+    if array.shape != shape and array.ndim:
+        return np.broadcast_to(array, shape)
+    view = array.view() if array.shape == shape else np.ndarray(shape, array.dtype, array, 0, (0,) * len(shape))
+    view.setflags(write=False)
+    return view
+
+
 def to_codes(scaled: Array, zero_point: Array, qmin: int, qmax: int, dtype: DType) -> Array:
     """Rounds values that are already divided by their scale. NaN gets code 0, as in PyTorch on x86."""
     wide = FLOAT32 if dtype.itemsize < 4 else FLOAT64
@@ -140,8 +156,10 @@ def to_codes(scaled: Array, zero_point: Array, qmin: int, qmax: int, dtype: DTyp
     return codes.astype(dtype)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False)
 class TensorType:
+    """What a value holds. With `quant`, its elements are codes that stand for float32 numbers."""
+
     dtype: DType
     shape: Shape
     quant: Quantization | None = None
@@ -183,14 +201,16 @@ class TensorType:
         return self if self.is_static else self.with_shape([dims.substitute(dim, sizes) for dim in self.shape])
 
     def check(self) -> None:
-        if any(isinstance(dim, int) and dim < 0 for dim in self.shape):
-            raise GraphError(f"{self} has a negative size")
+        for dim in self.shape:
+            if isinstance(dim, int) and dim < 0:
+                raise GraphError(f"{self} has a negative size")
         if self.quant is None:
             return
         if self.dtype.kind not in "iu":
             raise GraphError(f"only integers can be quantized, not {self.dtype}")
-        limits, blocks = np.iinfo(self.dtype), self.quant.scale.shape
-        if not limits.min <= self.quant.qmin <= self.quant.qmax <= limits.max:
+        codes, blocks = 256**self.dtype.itemsize, self.quant.scale.shape
+        least = 0 if self.dtype.kind == "u" else -codes // 2
+        if not least <= self.quant.qmin <= self.quant.qmax < least + codes:
             raise GraphError(f"the range of {self} does not fit its dtype")
         if blocks and not (
             len(blocks) == self.rank
@@ -204,7 +224,7 @@ class TensorType:
 
 def shapes_may_match(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
     """False only if the shapes differ at every size; a symbolic doubt is settled when sizes are known."""
-    return len(a) == len(b) and not any(map(dims.provably_differ, a, b))
+    return a == b or (len(a) == len(b) and not any(map(dims.provably_differ, a, b)))
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Node, Op, Value
-from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT32
+from delegate_sdk.ir.dtypes import BFLOAT16
+from delegate_sdk.ir.types import FLOAT16, FLOAT32
 from delegate_sdk.passes.qdq import CLAMPS
 
 

@@ -3,31 +3,54 @@
 `OPS` maps every op's name to its class, including those that are rows of a table, such as "relu" and "sum".
 """
 
-from delegate_sdk.ops import rowwise
-from delegate_sdk.ops.attention import Attention
-from delegate_sdk.ops.bags import EmbeddingBag
-from delegate_sdk.ops.conv import Conv, ConvTranspose
-from delegate_sdk.ops.creation import Arange, Size
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from delegate_sdk.ops import registry as _registry
 from delegate_sdk.ops.elementwise import Clamp, Convert, Elu, LeakyRelu, Where, elementwise
 from delegate_sdk.ops.fused import Fused, fuse, interpreter
-from delegate_sdk.ops.indexing import Gather, Index, IndexPut, Put, Scatter, Take
-from delegate_sdk.ops.linear import DynamicLinear, Linear, MatMul, Weighted
-from delegate_sdk.ops.movement import Concat, Expand, Pad, Permute, Reshape, Slice, SliceUpdate
-from delegate_sdk.ops.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
-from delegate_sdk.ops.ordering import Sort
-from delegate_sdk.ops.pooling import AdaptiveAvgPool, AvgPool, MaxPool, Resize
-from delegate_sdk.ops.quantization import (
-    ChooseQParams,
-    Dequantize,
-    DequantizeDynamic,
-    Quantize,
-    QuantizeDynamic,
-    Reinterpret,
-    Rescale,
-)
-from delegate_sdk.ops.reduction import CumSum, LogSoftmax, Softmax, reduce
-from delegate_sdk.ops.registry import OPS
-from delegate_sdk.ops.routine import Routine
+
+if TYPE_CHECKING:
+    from delegate_sdk.ops import rowwise
+    from delegate_sdk.ops.attention import Attention
+    from delegate_sdk.ops.bags import EmbeddingBag
+    from delegate_sdk.ops.conv import Conv, ConvTranspose
+    from delegate_sdk.ops.creation import Arange, Size
+    from delegate_sdk.ops.indexing import Gather, Index, IndexPut, Put, Scatter, Take
+    from delegate_sdk.ops.linear import DynamicLinear, Linear, MatMul, Weighted
+    from delegate_sdk.ops.movement import Concat, Expand, Pad, Permute, Reshape, Slice, SliceUpdate
+    from delegate_sdk.ops.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+    from delegate_sdk.ops.ordering import Sort
+    from delegate_sdk.ops.pooling import AdaptiveAvgPool, AvgPool, MaxPool, Resize
+    from delegate_sdk.ops.quantization import (
+        ChooseQParams,
+        Dequantize,
+        DequantizeDynamic,
+        Quantize,
+        QuantizeDynamic,
+        Reinterpret,
+        Rescale,
+    )
+    from delegate_sdk.ops.reduction import CumSum, LogSoftmax, Softmax, reduce
+    from delegate_sdk.ops.registry import OPS
+    from delegate_sdk.ops.routine import Routine
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Imports an op's module when it is first named, since a session pays for each before its first result."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "rowwise":
+            return importlib.import_module(f"{__name__}.rowwise")
+        if name == "OPS":
+            found = _registry.every_op()
+        else:
+            found = next(getattr(module, name) for module in _registry.modules() if hasattr(module, name))
+        return globals().setdefault(name, found)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "OPS",

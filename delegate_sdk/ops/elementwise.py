@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from delegate_sdk.errors import InputError
+from delegate_sdk.errors import GraphError, InputError
 from delegate_sdk.ir.graph import Graph, Node, Value
 from delegate_sdk.ir.op import Kernel, Op, to_real, to_stored
 from delegate_sdk.ir.types import BOOL, INT64, Array, DType, TensorType, broadcast_shapes, is_float, require
 from delegate_sdk.ops import special
-from delegate_sdk.ops.registry import OPS, common_dtype, register
+from delegate_sdk.ops.registry import common_dtype, find_op, register
 
 
 class Elementwise(Op):
@@ -109,7 +109,9 @@ for (_arity, _kinds, _predicate), _rows in _TABLE.items():
 def elementwise(graph: Graph, name: str, *operands: Value | float) -> Value:
     """Adds the op called `name`, which has no attributes. Numbers become constants of the tensors' dtype."""
     dtype = next(x.type.real.dtype for x in operands if isinstance(x, Value))
-    return graph.add(OPS[name](), *(x if isinstance(x, Value) else graph.constant(x, dtype) for x in operands))
+    if (definition := find_op(name)) is None:
+        raise GraphError(f"there is no op {name!r}; the ops are the keys of delegate_sdk.ops.OPS")
+    return graph.add(definition(), *(x if isinstance(x, Value) else graph.constant(x, dtype) for x in operands))
 
 
 @register

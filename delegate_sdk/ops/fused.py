@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from delegate_sdk.errors import InputError
+from delegate_sdk.errors import GraphError, InputError
 from delegate_sdk.ir.dims import Dim
 from delegate_sdk.ir.graph import Graph, Node, Value, boundary, subgraph
 from delegate_sdk.ir.op import Kernel, Op
-from delegate_sdk.ir.types import Array, TensorType, require, shapes_may_match
+from delegate_sdk.ir.types import Array, TensorType, shapes_may_match
 from delegate_sdk.ops.registry import register
 
 
@@ -67,7 +67,8 @@ class Fused(Op):
             fits = (given.dtype, given.quant) == (value.dtype, value.quant) and shapes_may_match(
                 given.shape, value.shape
             )
-            require(fits, f"its body takes {value.type}")
+            if not fits:
+                raise GraphError(f"its body takes {value.type}")
         self.body.verify()
         return [value.type for value in self.body.outputs]
 

@@ -1,12 +1,20 @@
 """The table of core ops, and checks that their type rules share."""
 
+import importlib
+from collections.abc import Iterator
+from types import ModuleType
 from typing import TypeVar
 
 from delegate_sdk.errors import GraphError
 from delegate_sdk.ir.op import Op
 from delegate_sdk.ir.types import DType, TensorType, is_float
 
-OPS: dict[str, type[Op]] = {}
+# A search imports these in turn, so the ops that most models have come first.
+_MODULES = (
+    "elementwise fused movement quantization linear conv pooling reduction norms indexing creation attention "
+    "bags ordering rowwise routine"
+)
+OPS: dict[str, type[Op]] = {}  # those imported so far; `delegate_sdk.ops.OPS` has them all
 _Definition = TypeVar("_Definition", bound=type[Op])
 
 
@@ -14,6 +22,20 @@ def register(definition: _Definition) -> _Definition:
     assert definition.name not in OPS, definition.name
     OPS[definition.name] = definition
     return definition
+
+
+def modules() -> Iterator[ModuleType]:
+    return (importlib.import_module(f"delegate_sdk.ops.{name}") for name in _MODULES.split())
+
+
+def find_op(name: str) -> type[Op] | None:
+    return OPS.get(name) or next((OPS[name] for _ in modules() if name in OPS), None)
+
+
+def every_op() -> dict[str, type[Op]]:
+    """By name, whatever was imported first."""
+    list(modules())
+    return dict(sorted(OPS.items()))
 
 
 def common_dtype(*types: TensorType, kinds: str = "biuf") -> DType:

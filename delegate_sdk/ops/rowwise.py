@@ -4,10 +4,8 @@ A packed row is its codes, low bits first, then the scale and the bias, little-e
 A row that holds NaN or infinity, or whose scale or bias overflows, decodes to NaN throughout.
 """
 
-from __future__ import annotations
-
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,12 +13,11 @@ from delegate_sdk.errors import GraphError
 from delegate_sdk.ir import dims
 from delegate_sdk.ir.dims import Dim
 from delegate_sdk.ir.op import Op
-from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array, DType, TensorType, require
+from delegate_sdk.ir.types import FLOAT16, FLOAT32, FLOAT64, UINT8, Array, DType, TensorType, is_half, require
 from delegate_sdk.ops.registry import register
 
-__all__ = ["FLOATS", "DequantizeRowwise", "Layout", "QuantizeRowwise"]
+__all__ = ["DequantizeRowwise", "Layout", "QuantizeRowwise"]
 
-FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 _TRAILERS = {8: ("float32", "float16"), 4: ("float16",), 2: ("float16",)}  # the first is the default
 
 
@@ -31,7 +28,7 @@ class Layout(NamedTuple):
     trailer: str
 
     @classmethod
-    def of(cls, bits: int, trailer: str | None = None) -> Layout:
+    def of(cls, bits: int, trailer: str | None = None) -> Self:
         require(isinstance(bits, int | np.integer) and bits in _TRAILERS, f"bits must be 8, 4 or 2, not {bits!r}")
         allowed = _TRAILERS[bits]
         require(
@@ -64,6 +61,10 @@ class Layout(NamedTuple):
         return (row_bytes - self.trailer_bytes) * self.per_byte
 
 
+def _is_narrow(dtype: DType) -> bool:
+    return dtype == FLOAT32 or is_half(dtype)
+
+
 class _Rowwise(Op):
     bits: int = 8
     trailer: str | None = None  # None: float32 for 8 bits, else float16
@@ -80,7 +81,7 @@ class QuantizeRowwise(_Rowwise):
     name = "quantize_rowwise"
 
     def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype in FLOATS and x.rank, "it takes float32, float16 or bfloat16, of rank 1 or more")
+        require(_is_narrow(x.dtype) and x.rank, "it takes float32, float16 or bfloat16, of rank 1 or more")
         return TensorType(UINT8, (*x.shape[:-1], self.layout.row_bytes(x.shape[-1])))
 
     def evaluate(self, x: Array) -> Array:
@@ -116,7 +117,7 @@ class DequantizeRowwise(_Rowwise):
 
     def infer(self, packed: TensorType) -> TensorType:
         require(packed.dtype == UINT8 and packed.rank, "it takes uint8, of rank 1 or more")
-        require(self.dtype in FLOATS, "it gives float32, float16 or bfloat16")
+        require(_is_narrow(self.dtype), "it gives float32, float16 or bfloat16")
         return TensorType(self.dtype, (*packed.shape[:-1], self.layout.columns(packed.shape[-1])))
 
     def evaluate(self, packed: Array) -> Array:

@@ -1,5 +1,6 @@
 """Functions that numpy lacks."""
 
+import functools
 import math
 
 import numpy as np
@@ -9,12 +10,10 @@ from delegate_sdk.ir.types import FLOAT64, Array
 _STEP, _LIMIT = 1 / 64, 10.0
 
 
+@functools.cache
 def _erfc_table() -> tuple[Array, Array]:
     points = np.arange(0, _LIMIT + _STEP, _STEP)
     return np.array([math.erfc(p) for p in points]), 2 / math.sqrt(math.pi) * np.exp(-points * points)
-
-
-_ERFC, _SLOPE = _erfc_table()
 
 
 def _erfc_parts(x: Array) -> tuple[Array, Array]:
@@ -24,7 +23,8 @@ def _erfc_parts(x: Array) -> tuple[Array, Array]:
     p = index * _STEP
     h, pp = a - p, p * p
     series = 1 + h * (-p + h * ((2 * pp - 1) / 3 + h * (p * (3 - 2 * pp) / 6 + h * (4 * pp * (pp - 3) + 3) / 30)))
-    return _ERFC[index], np.where(np.isnan(x), np.nan, _SLOPE[index] * h * series)
+    tails, slopes = _erfc_table()
+    return tails[index], np.where(np.isnan(x), np.nan, slopes[index] * h * series)
 
 
 def erf(x: Array) -> Array:

@@ -12,7 +12,6 @@ import numpy as np
 from delegate_sdk.errors import InputError
 from delegate_sdk.ir import Array, TensorType
 from delegate_sdk.ir.signature import Signature, Tree
-from delegate_sdk.ir.types import BFLOAT16
 
 
 def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -92,6 +91,8 @@ def view_of(value: Any, name: str, expected: TensorType) -> Array:
 def _to_numpy(value: Any, name: str, expected: TensorType) -> Array:
     torch = sys.modules.get("torch")  # a caller who has a tensor has imported it
     if torch and isinstance(value, torch.Tensor):
+        from delegate_sdk.ir.dtypes import BFLOAT16
+
         try:
             tensor = value.detach().resolve_neg()
             return np.asarray(

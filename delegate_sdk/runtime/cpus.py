@@ -36,18 +36,23 @@ def usable_cpus(proc: str = "/proc/self") -> int:
 def _cgroup_folders(proc: str) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The process's CPU cgroups, and those above them that it can see."""
     paths = {}
-    for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _read(f"{proc}/cgroup"), re.MULTILINE):
-        if not controllers or "cpu" in controllers.split(","):
+    for line in _read(f"{proc}/cgroup").split("\n"):
+        controllers, colon, path = line.partition(":")[2].partition(":")
+        if colon and (not controllers or "cpu" in controllers.split(",")):
             paths["cgroup" if controllers else "cgroup2"] = path
     for line in _read(f"{proc}/mountinfo").split("\n"):
         place, system = (half.split(" ") for half in line.partition(" - ")[::2])
         if system[0] not in paths or len(place) < 5 or (system[0] == "cgroup" and "cpu" not in system[-1].split(",")):
             continue
-        root, mount = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field) for field in place[3:5])
+        root, mount = map(_unescaped, place[3:5])
         # A container mounts its own cgroup only, while the path may still be the host's.
         parts = os.path.relpath(paths[system[0]] or "/", root).split("/")
         for depth in range(1 if parts[0] in (".", "..") else len(parts) + 1):
             yield os.path.join(mount, *parts[:depth]), _QUOTA_FILES[system[0]]
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field) if "\\" in field else field
 
 
 def _read(path: str) -> str:

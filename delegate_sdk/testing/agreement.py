@@ -11,8 +11,9 @@ import numpy as np
 
 from delegate_sdk.hooks import Tolerance
 from delegate_sdk.ir import Array, Graph, Node, Value
+from delegate_sdk.ir.dtypes import BFLOAT16
 from delegate_sdk.ir.op import Kernel
-from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT64, is_float
+from delegate_sdk.ir.types import FLOAT16, FLOAT64, is_float
 from delegate_sdk.ops import interpreter
 
 _SAMPLES = 8

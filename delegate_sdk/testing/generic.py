@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
 
 from delegate_sdk.ir import Op, Shape, Value
-from delegate_sdk.ir.types import BOOL, DTYPES
+from delegate_sdk.ir.dtypes import DTYPES
+from delegate_sdk.ir.types import BOOL
 from delegate_sdk.testing.sketch import Domain, Sketch
 
 _DOMAINS: dict[str, tuple[Domain, ...]] = {

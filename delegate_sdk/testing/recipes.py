@@ -5,7 +5,8 @@ from typing import TypeAlias
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Dim, Quantization, TensorType, Value, dims
-from delegate_sdk.ir.types import BOOL, DTYPES, FLOAT32, INT8, UINT8, is_float
+from delegate_sdk.ir.dtypes import DTYPES
+from delegate_sdk.ir.types import BOOL, FLOAT32, INT8, UINT8, is_float
 from delegate_sdk.ops.movement import resized
 from delegate_sdk.testing import layers, tables
 from delegate_sdk.testing.sketch import SMALL, WIDTHS, Sketch

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from delegate_sdk.ir import Array, Graph, Quantization, TensorType, dims
-from delegate_sdk.ir.types import BFLOAT16
+from delegate_sdk.ir.dtypes import BFLOAT16
 
 _IMPORTS = """\
 import numpy as np

@@ -9,7 +9,8 @@ import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Array, Dim, DType, Graph, Op, Quantization, Shape, TensorType, Value, dims, symbol
-from delegate_sdk.ir.types import DTYPES, FLOAT32, INT8, UINT8, is_float
+from delegate_sdk.ir.dtypes import DTYPES
+from delegate_sdk.ir.types import FLOAT32, INT8, UINT8, is_float
 
 T = TypeVar("T")
 Domain = Literal["any", "positive", "nonzero"]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from delegate_sdk.ir import Array
-from delegate_sdk.ir.types import BFLOAT16
+from delegate_sdk.ir.dtypes import BFLOAT16
 
 
 def to_tensor(array: Array) -> Any:

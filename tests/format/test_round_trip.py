@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from small_graphs import F32, chain, floats
 
 import delegate_sdk
 from delegate_sdk import ops
@@ -11,9 +12,10 @@ from delegate_sdk.format.program import Declined, Method, Program, Step, Variant
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Backend, Executable, Payload, hookimpl
 from delegate_sdk.ir import Graph, Quantization, Source, TensorType, Value, dims, symbol
+from delegate_sdk.ir.dtypes import DTYPES
 from delegate_sdk.ir.signature import Guard, Tree
-from delegate_sdk.ir.types import DTYPES, FLOAT32, INT8
-from delegate_sdk.lowering.pipeline import positional_signature
+from delegate_sdk.ir.types import FLOAT32, INT8
+from delegate_sdk.lowering.pipeline import lower_graphs, positional_signature
 from delegate_sdk.runtime.reference import Reference
 
 
@@ -161,3 +163,13 @@ def test_every_executable_is_closed_even_if_one_fails(tmp_path):
     with pytest.raises(Exception, match="busy"):
         session.close()
     assert len(closed) == 2
+
+
+def test_methods_keep_their_own_bounds_for_a_dimension_of_one_name(tmp_path):
+    graphs = {name: chain(floats(symbol("n", 1, high)), ops.OPS["neg"]()) for name, high in (("a", 4), ("b", 9))}
+    methods = {name: (graph, positional_signature(graph)) for name, graph in graphs.items()}
+    lower_graphs(methods, {}, [], False).save(tmp_path / "model.dlg")
+    session, x = delegate_sdk.load(tmp_path / "model.dlg"), np.ones(9, F32)
+    assert session.methods["b"](x)[0].tolist() == [-1] * 9
+    with pytest.raises(delegate_sdk.InputError, match="4"):
+        session.methods["a"](x)

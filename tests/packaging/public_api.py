@@ -14,7 +14,7 @@ from delegate_sdk.hooks import specs
 from delegate_sdk.hooks.checks import HOOKS
 from delegate_sdk.hooks.plugins import find_plugin
 from delegate_sdk.ir import Op
-from delegate_sdk.ops.registry import OPS
+from delegate_sdk.ops import OPS
 from delegate_sdk.ops.routines import FUNCTIONS
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,8 @@ import numpy as np
 
 from delegate_sdk.hooks import Tolerance
 from delegate_sdk.ir import Array, TensorType, Value
-from delegate_sdk.ir.types import BFLOAT16, FLOAT16, FLOAT64, is_float
+from delegate_sdk.ir.dtypes import BFLOAT16
+from delegate_sdk.ir.types import FLOAT16, FLOAT64, is_float
 
 _SPACING = {FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}  # results that agree can still round to neighbours
 

@@ -7,7 +7,7 @@ from delegate_sdk import load
 from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
 from delegate_sdk.ops import rowwise
 
-FLOATS = rowwise.FLOATS
+FLOATS = tuple(map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)))
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 LAYOUTS = [(8, "float32"), (8, "float16"), (4, "float16"), (2, "float16")]
 
