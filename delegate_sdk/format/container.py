@@ -6,7 +6,7 @@ import mmap
 import os
 import stat
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import xxhash
@@ -65,50 +65,6 @@ def header(table: bytes, data_size: int, data_checksum: int, version: int = FORM
 
 def _is_sealed(head: bytes) -> bool:
     return head[_HEADER.size :] == xxhash.xxh3_64_intdigest(head[: _HEADER.size]).to_bytes(8, "little")
-
-
-def write_file(path: str | os.PathLike[str], table: bytes, data: Iterable[bytes | memoryview]) -> None:
-    """Writes beside `path` and then renames, so that `path` is always a whole file, the old one or the new."""
-    folder, name = os.path.split(target := os.path.realpath(path))
-    temporary = os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.tmp")
-    table = table.ljust(aligned(len(table)), b"\0")
-    try:
-        mode = _mode_to_keep(path)
-        with open(
-            temporary, "xb", opener=lambda at, flags: os.open(at, flags, 0o666 if mode is None else mode)
-        ) as file:
-            if mode is not None:
-                with contextlib.suppress(PermissionError):  # some file systems have no modes
-                    os.chmod(temporary, mode)  # the umask may have narrowed it
-            file.write(bytes(HEADER_SIZE))
-            file.write(table)
-            size, checksum = 0, xxhash.xxh3_64()
-            for piece in data:
-                size += file.write(piece)
-                checksum.update(piece)
-            file.seek(0)
-            file.write(header(table, size, checksum.intdigest()))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except OSError as error:
-        raise FormatError(f"cannot write {path}: {error.strerror}; check the folder and its free space") from error
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # not every system can sync a folder
-        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-        os.fsync(descriptor)
-
-
-def _mode_to_keep(path: str | os.PathLike[str]) -> int | None:
-    try:
-        mode = os.stat(path).st_mode
-    except FileNotFoundError:
-        return None
-    if not stat.S_ISREG(mode):
-        raise FormatError(f"cannot write {path}: it is a folder, pipe or device; give the path of a regular file")
-    return mode & 0o777
 
 
 def read_file(path: str | os.PathLike[str], check_weights: bool = True) -> Contents:

@@ -6,12 +6,14 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
+import xxhash
 
 from delegate_sdk.errors import FormatError
 from delegate_sdk.format import program_generated as fb
 from delegate_sdk.format.constant_writer import ConstantWriter
-from delegate_sdk.format.container import write_file
+from delegate_sdk.format.container import HEADER_SIZE, aligned, header
 from delegate_sdk.format.program import Method, Program, Step, Variant, check_path
+from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Expr, Graph, Node, Op, Quantization, TensorType, Value, dims
 from delegate_sdk.ir.signature import Tree
 from delegate_sdk.ir.types import UINT8
@@ -27,7 +29,20 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
     state = [Value(name, TensorType(array.dtype, array.shape), array) for name, array in program.state.items()]
     state_table = writer.graph(state, [], [], state)
     table = _finish(fb.ProgramT(writer.constants.table, state_table, methods), b"DLG1")
-    write_file(path, table, writer.constants.data())
+    _write_file(path, table, writer.constants.data())
+
+
+def _write_file(path: str | os.PathLike[str], table: bytes, data: Iterable[bytes | memoryview]) -> None:
+    table = table.ljust(aligned(len(table)), b"\0")
+    with replacing(path) as file:
+        file.write(bytes(HEADER_SIZE))
+        file.write(table)
+        size, checksum = 0, xxhash.xxh3_64()
+        for piece in data:
+            size += file.write(piece)
+            checksum.update(piece)
+        file.seek(0)
+        file.write(header(table, size, checksum.intdigest()))
 
 
 def _finish(root: Any, identifier: bytes) -> bytes:

@@ -1,12 +1,9 @@
-"""Checks the paths that a command is given, and writes results without harming inputs or leaving half a file."""
+"""Checks the paths that a command is given, so that it fails early and harms no input."""
 
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Iterable
 
 from delegate_sdk.errors import FormatError
 
@@ -21,23 +18,6 @@ def check_output(path: str, inputs: Iterable[str]) -> None:
     for other in inputs:
         if os.path.exists(target) and os.path.exists(other) and os.path.samefile(target, other):
             raise FormatError(f"writing {path} would overwrite the input {other}; choose another name")
-
-
-@contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only if the block ends well."""
-    target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".delegate.{os.urandom(6).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except OSError as error:
-        raise FormatError(f"cannot write {path}: {error.strerror}; check the folder and its free space") from error
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def split_name(argument: str) -> tuple[str | None, str]:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from delegate_sdk.errors import FormatError, InputError
+from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Array, TensorType
 from delegate_sdk.ir.dtypes import BFLOAT16
 from delegate_sdk.ir.types import FLOAT32, FLOAT64, INT32, INT64, is_float
-from delegate_sdk.tools.files import replacing, split_name
+from delegate_sdk.tools.files import split_name
 
 Note = Callable[[str], None]
 _POSITIONAL = re.compile(r"arr_(\d+)")

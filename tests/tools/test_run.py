@@ -12,8 +12,8 @@ import pytest
 
 from delegate_sdk import ops
 from delegate_sdk.cli import commands
+from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Graph, TensorType
-from delegate_sdk.tools.files import replacing
 
 A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.full((2, 3), 0.5, np.float32)
 

@@ -11,11 +11,12 @@ from delegate_sdk.cli import Report, flags, text
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.format.program import Method
 from delegate_sdk.format.reader import read_program
+from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Array
 from delegate_sdk.progress import stage
 from delegate_sdk.runtime.session import StepLoader
 from delegate_sdk.tools import calls, timing
-from delegate_sdk.tools.files import check_output, replacing
+from delegate_sdk.tools.files import check_output
 
 EXAMPLE = "delegate bench model.dlg --threads 2 --profile --trace trace.json"
 _PROFILED_RUNS, _NODES_SHOWN = 20, 10

@@ -5,9 +5,10 @@ import os
 
 from delegate_sdk.cli import Report, flags, partition, text
 from delegate_sdk.format.reader import read_program
+from delegate_sdk.format.replacing import replacing
 from delegate_sdk.progress import stage
 from delegate_sdk.tools.explanation import explain
-from delegate_sdk.tools.files import check_output, replacing
+from delegate_sdk.tools.files import check_output
 from delegate_sdk.tools.page import render
 
 EXAMPLE = "delegate inspect model.dlg --size batch=8 --html model.html"
