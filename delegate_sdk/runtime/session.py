@@ -17,6 +17,9 @@ from delegate_sdk.runtime.method import Caller
 from delegate_sdk.runtime.plan import LoadedStep
 from delegate_sdk.runtime.reference import Reference
 from delegate_sdk.runtime.state import CLOSED, State, out_of_memory
+from delegate_sdk.runtime.turns import Turns
+
+_loads = Turns()  # a fork waits for them: an import that it cut short would stay locked in the child
 
 
 class Session:
@@ -110,11 +113,12 @@ def load(
     `check_weights=False` skips the weights' checksum, and so leaves damage to them unnoticed. `limits` bounds the
     file, and the memory that any call's sizes may need.
     """
-    try:
-        program = read_program(path, check_weights=check_weights, limits=limits)
-    except MemoryError as error:
-        raise out_of_memory(f"reading {os.fsdecode(path)}", error) from error
-    return Session(program, StepLoader(program, threads, reference, options, backends), limits)
+    with _loads.call():
+        try:
+            program = read_program(path, check_weights=check_weights, limits=limits)
+        except MemoryError as error:
+            raise out_of_memory(f"reading {os.fsdecode(path)}", error) from error
+        return Session(program, StepLoader(program, threads, reference, options, backends), limits)
 
 
 def open_program(

@@ -1,5 +1,6 @@
 """A forked child can use, reset and close a session, whatever the parent's other threads were doing with it."""
 
+import importlib
 import subprocess
 import sys
 import threading
@@ -8,12 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fake_backends import backend
 from served_models import (
     WAIT,
     Hold,
     assert_right,
+    body,
     each_runner,
+    eventually,
     in_child,
+    lower,
     noise,
     program,
     scripted,
@@ -52,7 +57,8 @@ def test_children_forked_among_busy_threads_work(runner):
         for session in (static, dynamic, stateful):
             session.close()
 
-    use(1)
+    for rows in range(1, 40):  # works out what to expect: OpenBLAS hangs if a fork meets our own numpy product
+        use(rows)
     with ThreadPoolExecutor(2) as others:
         busy = [others.submit(stay_busy) for _ in range(2)]
         try:
@@ -105,9 +111,7 @@ def test_locks_that_a_stuck_call_holds_are_free_in_the_child(stage, monkeypatch)
 
 
 @each_runner
-def test_a_child_drops_the_sessions_that_only_other_threads_held(runner, request):
-    if runner == "nnpi_like":
-        request.applymarker(pytest.mark.xfail(reason="rarely, the child hangs or dies; cause unknown", strict=False))
+def test_a_child_drops_the_sessions_that_only_other_threads_held(runner):
     own = threading.local()
 
     def use():
@@ -117,9 +121,22 @@ def test_a_child_drops_the_sessions_that_only_other_threads_held(runner, request
     def child():
         assert use() == want
 
+    assert_right(serve(program(runner)).run, runner)  # what this thread ran before must not change the other's bits
     with ThreadPoolExecutor(1) as other:
         want = other.submit(use).result()
         in_child(child)
+
+
+def test_a_fork_waits_for_a_load_since_the_child_could_not_finish_its_imports(tmp_path, monkeypatch):
+    (tmp_path / "slow_driver.py").write_text("import time; time.sleep(0.3)")
+    monkeypatch.syspath_prepend(tmp_path)
+    plugin = backend(["relu", "linear"], load=lambda: importlib.import_module("slow_driver") and None)
+    lowered = lower(body("host"), plugin)
+    with ThreadPoolExecutor(1) as other:
+        loading = other.submit(serve, lowered, plugin)
+        eventually(lambda: "slow_driver" in sys.modules)
+        in_child(lambda: assert_right(serve(lowered, plugin).run, "host"))
+        assert_right(loading.result().run, "host")
 
 
 EXITING = """

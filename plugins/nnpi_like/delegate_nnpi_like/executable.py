@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from delegate_nnpi_like import _native
+from delegate_nnpi_like import _native, blas
 from delegate_nnpi_like.kernels import task_steps
 from delegate_nnpi_like.layout import Layout, Memory
-from delegate_nnpi_like.pool import Pool, single_threaded_blas
+from delegate_nnpi_like.pool import Pool
 from delegate_nnpi_like.schedule import Task, assign, dependencies
 from delegate_nnpi_like.workspace import Step, Workspace
 from delegate_sdk import DelegateError
@@ -90,7 +90,7 @@ class Chip(Executable):
         return sorted(spans, key=lambda span: span.start_ns)
 
     def _run(self, inputs: Sequence[Array], outputs: Sequence[Array], spans: list[Span] | None = None) -> None:
-        with self._pool.lock, single_threaded_blas:
+        with self._pool.lock, blas.single_threaded:
             if not self._entries:
                 raise DelegateError("the session is closed; load the file again")
             call, others = _Call(len(self._entries), spans), range(1, len(self._entries))

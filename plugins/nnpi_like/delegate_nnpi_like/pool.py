@@ -1,19 +1,19 @@
 """The threads that stand for cores. They sleep between calls, and end on close or when nothing refers to them."""
 
-import functools
 import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
 
-import threadpoolctl
+from delegate_nnpi_like import blas
 
+_CLOSE_WAIT_SECONDS = 1.0
 _Inbox = queue.SimpleQueue[Callable[[], None] | None]
 
 
 def _serve(inbox: _Inbox) -> None:
+    blas.limit_worker()
     while job := inbox.get():
         job()
         del job  # it refers to the pool's owner, which must stay collectable
@@ -56,59 +56,24 @@ class Pool:
             self._end_threads()
             self.abandon = None
 
-    def _end_threads(self) -> None:
+    def _end_threads(self, seconds: float | None = None) -> None:
         _stop(self._inboxes)
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():  # the collector runs on any thread
-                thread.join()
+                thread.join(seconds)
         self._threads.clear()
 
     def close(self) -> None:
         with self.lock:
             self.settle()
-            self._end_threads()
+            # The collector may close a session while its thread holds the lock that an ending thread needs.
+            self._end_threads(_CLOSE_WAIT_SECONDS)
 
 
-@functools.cache
-def _blas_libraries() -> list[Any]:
-    """Found once: the search takes milliseconds. numpy's is loaded by now."""
-    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-class _SingleThreadedBlas:
-    """Keeps a chunk on its own thread while any call runs. The last call to end restores the process's setting."""
-
-    def __init__(self) -> None:
-        self.after_fork()
-        self._restore: list[tuple[Any, int]] = []
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._holders:
-                counts = ((library, library.get_num_threads()) for library in _blas_libraries())
-                self._restore += [(library, count) for library, count in counts if count and count > 1]
-                for library, _ in self._restore:
-                    library.set_num_threads(1)
-            self._holders.add(threading.get_ident())
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._holders.discard(threading.get_ident())
-            while self._restore and not self._holders:
-                library, count = self._restore.pop()
-                library.set_num_threads(count)
-
-    def after_fork(self) -> None:
-        # Threads, not a count, so that a thread's next call repairs what an interrupt left.
-        self._lock, self._holders = threading.Lock(), set[int]()
-
-
-single_threaded_blas = _SingleThreadedBlas()
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    single_threaded_blas.after_fork()
     for pool in _pools:
         pool.forget_threads()
 

@@ -12,7 +12,7 @@ import flatbuffers
 import numpy as np
 import pytest
 import threadpoolctl
-from delegate_nnpi_like import _native, perfetto_trace, schedule_generated, simulated_timeline
+from delegate_nnpi_like import _native, blas, perfetto_trace, pool, schedule_generated, simulated_timeline
 from delegate_nnpi_like.executable import Chip
 from delegate_nnpi_like.layout import Layout
 from delegate_nnpi_like.payload import read_schedule
@@ -104,6 +104,53 @@ def test_blas_is_held_in_a_call_and_a_failure_reaches_the_caller(failing, graph,
         assert seen == {1} and blas_threads() == before
         broken.clear()
         assert_right(session, graph)
+
+
+def test_blas_is_held_whichever_thread_calls_and_others_may_still_limit_it(graph, program, monkeypatch):
+    real, seen = _native.finish, set()
+    monkeypatch.setattr(_native, "finish", lambda *arguments: seen.update(blas_threads()) or real(*arguments))
+
+    def limited():
+        with threadpoolctl.threadpool_limits(3, "blas"):
+            return blas_threads()
+
+    with open_program(program, threads=2) as session, ThreadPoolExecutor(1) as other:
+        with threadpoolctl.threadpool_limits(2, "blas"):
+            other.submit(assert_right, session, graph).result()
+            assert blas_threads() == {2}
+        assert_right(session, graph)
+        assert (seen, other.submit(limited).result()) == ({1}, {3})
+
+
+def test_a_blas_with_a_limit_for_each_thread_is_held_on_every_core(graph, program, monkeypatch):
+    class Mkl(threading.local):
+        internal_api, count = "mkl", 4
+
+        def get_num_threads(self):
+            return self.count
+
+        def set_num_threads(self, count):
+            self.count = count
+
+    real, seen, mkl = _native.finish, set(), Mkl()
+    monkeypatch.setattr(blas, "_libraries", lambda: [mkl])
+    monkeypatch.setattr(_native, "finish", lambda *arguments: seen.add(mkl.count) or real(*arguments))
+    with open_program(program, threads=2) as session, ThreadPoolExecutor(1) as other:
+        with blas.single_threaded:  # as if another session's call were in flight
+            assert other.submit(lambda: assert_right(session, graph) or mkl.count).result() == 4
+        assert (seen, mkl.count) == ({1}, 4)
+
+
+def test_the_collector_may_close_a_session_while_its_thread_starts_another(graph, program, monkeypatch):
+    monkeypatch.setattr(pool, "_CLOSE_WAIT_SECONDS", 0.01)
+    before, sessions = set(threading.enumerate()), [open_program(program, threads=2)]
+    assert_right(sessions[0], graph)
+    (core,) = set(threading.enumerate()) - before
+    with threading._active_limbo_lock:  # which Thread.start holds, and an ending thread needs
+        sessions.clear()
+        gc.collect()
+    core.join(10)
+    assert not core.is_alive()
 
 
 def test_each_chunk_s_chain_runs_on_the_core_that_the_payload_names(graph, step):
