@@ -14,15 +14,28 @@ CORE = ("", ".hooks", ".ir", ".ops", ".ops.rowwise", ".passes", ".testing", ".to
 PLUGINS = ("cuda_dq", "nnpi_like", "xnnpack_like")
 MODULES = (*(f"delegate_sdk{suffix}" for suffix in CORE), *(f"delegate_{name}" for name in PLUGINS))
 # Users receive these and never construct them.
-MADE_BY_US = {"Session", "Program", "DeviceArray"}
+MADE_BY_US = {"DeviceArray", "Expr", "Node", "Program", "Rule", "Session", "Value", "Verdict"}
+# Members that the core's packages share, and that any release may change.
+INTERNAL = {
+    "Expr": "terms",
+    "Graph": "deriving insert remove",
+    "Node": "position",
+    "Op": "fields infer result_types sees_quantization substitute update",
+    "Program": "methods release_pages state",
+    "Quantization": "reciprocal same_values",
+    "TensorType": "check",
+    "Verdict": "static_shapes support",
+}
 PREFACE = """\
 # API reference
 
-A name is public if it is on this page. `make api-docs` writes it from the source.
+A name is public if it is on this page; any other may change, with or without a leading underscore.
+`make api-docs` writes the page from the source.
 An op's attributes are its constructor's arguments, and its operands are those that `graph.add(op, ...)` takes.
 """
 PROTOCOLS = {"__call__", "__enter__", "__iter__", "__len__", "__getitem__", "__dlpack__", "__dlpack_device__"}
-OP_MACHINERY = {"infer", "evaluate", "kernel", "arithmetic", "expand", "update", "labels", "result_types", "check"}
+# What particular ops offer beyond `Op`, for backends that must match them bit for bit.
+OP_HELPERS = {"divisors", "index", "is_integer", "layout", "multipliers", "samples"}
 
 
 def definition(value: Any) -> tuple[Any, list[str]]:
@@ -42,7 +55,7 @@ def is_public(kind: type, method: ast.FunctionDef) -> bool:
         return kind.__name__ not in MADE_BY_US
     if method.name.startswith("_"):
         return method.name in PROTOCOLS
-    is_machinery = issubclass(kind, Op) and kind is not Op and method.name in OP_MACHINERY
+    is_machinery = issubclass(kind, Op) and kind is not Op and method.name not in OP_HELPERS
     return not (is_machinery or any("setter" in ast.unparse(mark) for mark in method.decorator_list))
 
 
@@ -57,10 +70,16 @@ def attributes(tree: ast.ClassDef) -> list[str]:
 
 def members(kind: type) -> Iterator[tuple[str, str]]:
     """The declaration of each public method and field, and what the source says of it."""
+    hidden = INTERNAL.get(kind.__name__, "").split()
+    return (member for member in declarations(kind) if re.split(r"\W", member[0])[0] not in hidden)
+
+
+def declarations(kind: type) -> Iterator[tuple[str, str]]:
     tree, lines = definition(kind)
     is_op = issubclass(kind, Op) and kind is not Op
     yield from ((name, "") for name in attributes(tree))
-    for item in tree.body:
+    for_checkers = (part for part in tree.body if isinstance(part, ast.If) and isinstance(part.test, ast.Name))
+    for item in (*tree.body, *(inner for part in for_checkers for inner in part.body)):
         if isinstance(item, ast.FunctionDef) and is_public(kind, item):
             yield signature(item), " ".join((ast.get_docstring(item) or "").split())
         elif isinstance(item, ast.Assign | ast.AnnAssign) and not is_op and not ast.unparse(item).startswith("_"):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any
 
-from delegate_sdk.errors import FormatError
+from delegate_sdk.errors import DelegateError, FormatError
 from delegate_sdk.hooks.answers import Payload
 from delegate_sdk.ir import Array, Graph, Value
 from delegate_sdk.ir.signature import Signature
@@ -74,6 +74,13 @@ class Program(Record):
         from delegate_sdk.format.description import describe
 
         return describe(self)
+
+    def payloads(self, backend: str, method: str = "forward") -> list[tuple[Graph, Payload]]:
+        """What `delegate_load` would get for each of the backend's steps in the method's first bucket, in order."""
+        if method not in self.methods:
+            raise DelegateError(f"the program has no method {method!r}; it has {', '.join(self.methods)}")
+        steps = self.methods[method].variants[0].steps
+        return [(step.graph, step.payload) for step in steps if step.backend == backend]
 
     def __repr__(self) -> str:
         steps = {name: [s.backend or "host" for s in m.variants[0].steps] for name, m in self.methods.items()}

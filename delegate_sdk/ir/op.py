@@ -40,7 +40,7 @@ class Op:
 
     if TYPE_CHECKING:
         infer: ClassVar[Callable[..., Any]]
-        evaluate: ClassVar[Callable[..., Any]]
+        evaluate: ClassVar[Callable[..., Any]]  # on real numbers; an op with only a `kernel` lacks it
         update: ClassVar[Callable[..., None]]
 
     def __init_subclass__(cls) -> None:

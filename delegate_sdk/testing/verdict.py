@@ -43,7 +43,7 @@ class Verdict:
     tolerance: Tolerance
     static_shapes: bool
     support: list[Support] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)  # each has `op`, `scheme`, `problem` and `script`
 
     @property
     def ran(self) -> int:

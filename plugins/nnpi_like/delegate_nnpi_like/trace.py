@@ -5,7 +5,7 @@ from typing import Any
 
 from delegate_nnpi_like.layout import Layout
 from delegate_nnpi_like.payload import read_schedule
-from delegate_sdk import DelegateError, Program
+from delegate_sdk import Program
 from delegate_sdk.hooks import Span
 
 
@@ -14,14 +14,11 @@ def simulated_timeline(program: Program, method: str = "forward") -> list[Span]:
 
     The chip's steps follow each other; those of the host and other backends take no time here.
     """
-    if method not in program.methods:
-        raise DelegateError(f"the program has no method {method!r}; it has {', '.join(program.methods)}")
     spans: list[Span] = []
-    for step in program.methods[method].variants[0].steps:
-        if step.backend == "nnpi_like":
-            start = max((span.end_ns for span in spans), default=0)
-            tasks = read_schedule(Layout(step.graph), step.payload.data)
-            spans += [Span(t.name, t.ops, start + t.start_ns, start + t.end_ns, t.core) for t in tasks]
+    for graph, payload in program.payloads("nnpi_like", method):
+        start = max((span.end_ns for span in spans), default=0)
+        tasks = read_schedule(Layout(graph), payload.data)
+        spans += [Span(t.name, t.ops, start + t.start_ns, start + t.end_ns, t.core) for t in tasks]
     return spans
 
 
