@@ -6,7 +6,7 @@ import typing
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-from delegate_sdk.errors import DelegateError
+from delegate_sdk.errors import DelegateError, PluginError
 
 
 def conforms(value: Any, kind: Any) -> bool:
@@ -47,6 +47,10 @@ def build_options(backend: str, definition: type, given: Mapping[str, Any] | Non
         return definition(**given)
     except ValueError as error:
         raise DelegateError(f"bad options for {backend}: {error}") from error
+    except (DelegateError, MemoryError):
+        raise
+    except Exception as error:
+        raise PluginError(f"the plugin {backend} failed while checking its options: {error!r}") from error
 
 
 def check_option_owners(options: Mapping[str, Any], backends: Collection[str]) -> None:

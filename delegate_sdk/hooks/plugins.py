@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pluggy
 
-from delegate_sdk import errors
 from delegate_sdk.errors import DelegateError, PluginError
 from delegate_sdk.hooks import specs
 from delegate_sdk.hooks.answers import HOOK_VERSION, Backend
@@ -56,11 +55,12 @@ class Plugin:
         return PluginError(f"{self._where(hook, about)} gave a wrong answer: {problem}")
 
     def failure(self, hook: str, about: str, error: Exception) -> DelegateError:
-        """What to raise for an exception from the plugin's code; one of ours keeps its kind."""
+        """What to raise for an exception from the plugin's code; a DelegateError keeps its class."""
         if not isinstance(error, DelegateError):
             return PluginError(f"{self._where(hook, about)} failed: {type(error).__name__}: {error}")
-        kind: type[DelegateError] = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        return kind(f"{self._where(hook, about)} failed: {error}")
+        told = type(error).__new__(type(error), f"{self._where(hook, about)} failed: {error}")  # whatever its __init__
+        told.__dict__.update(error.__dict__)
+        return told
 
     def _where(self, hook: str, about: str) -> str:
         return f"the plugin {self.name}, in {hook}{f' on {about}' if about else ''},"

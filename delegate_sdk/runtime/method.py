@@ -12,9 +12,10 @@ from delegate_sdk.format.limits import LoadLimits, check_arena
 from delegate_sdk.format.program import Method, Variant
 from delegate_sdk.ir import Array, Value
 from delegate_sdk.runtime.arguments import check_mutated, contiguous, flatten, unflatten, view_of
-from delegate_sdk.runtime.plan import LoadedStep, Plan
+from delegate_sdk.runtime.plan import Plan
 from delegate_sdk.runtime.sizes import bind_sizes
 from delegate_sdk.runtime.state import CLOSED, State, out_of_memory
+from delegate_sdk.runtime.step import LoadedStep
 
 MAX_PLANS = 32  # for each method; the least recently used goes
 
@@ -46,7 +47,7 @@ class Caller:
             and signature.result.leaves == len(variant.outputs)
         ):
             call = plan.calls[0]
-            return call.loaded.executable.shortcut(call.run, self, single) or self
+            return call.loaded.shortcut(call.run, self, single)
         return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

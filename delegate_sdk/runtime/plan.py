@@ -6,55 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from delegate_sdk.errors import DelegateError, GraphError, InputError, PluginError
-from delegate_sdk.format.program import Step, Variant
+from delegate_sdk.errors import DelegateError, InputError
+from delegate_sdk.format.program import Variant
 from delegate_sdk.hooks import Executable, Run, in_place_updates
 from delegate_sdk.ir import Array, TensorType, Value
 from delegate_sdk.ir.signature import Signature, Tree
 from delegate_sdk.runtime.state import State
-from delegate_sdk.runtime.turns import Turns
-
-
-class LoadedStep:
-    def __init__(self, step: Step, executable: Executable, turns: Turns) -> None:
-        self.step, self.executable, self._turns = step, executable, turns
-        self.owns_state = type(executable).reset is not Executable.reset
-
-    def _turn(self) -> Any:
-        return self._turns.locks[id(self.executable)]
-
-    def plan(self, sizes: Mapping[str, int]) -> Run:
-        graph = self.step.graph.copy(sizes) if sizes else self.step.graph
-        if sizes and self.step.payload.keep_graph:
-            try:
-                graph.verify()
-            except GraphError as error:
-                raise InputError(f"the model cannot run with sizes {dict(sizes)}: {error}") from None
-        try:
-            with self._turn():
-                run = self.executable.plan(graph)
-        except (DelegateError, MemoryError):
-            raise
-        except Exception as error:
-            raise self.failure("planning", error) from error
-        if self.executable.thread_safe:
-            return run
-
-        def run_in_turn(inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-            with self._turn():
-                run(inputs, outputs)
-
-        return run_in_turn
-
-    def allocate(self, index: int, type_: TensorType) -> Any:
-        if self.executable.thread_safe:
-            return self.executable.allocate(index, type_)
-        with self._turn():
-            return self.executable.allocate(index, type_)
-
-    def failure(self, doing: str, error: Exception) -> DelegateError:
-        who = f"the plugin {self.step.backend}" if self.step.backend else "the reference runtime"
-        return PluginError(f"{who} failed while {doing} the step that makes {self.step.outputs[0].name}: {error!r}")
+from delegate_sdk.runtime.step import LoadedStep
 
 
 class _Output(NamedTuple):

@@ -14,9 +14,9 @@ from delegate_sdk.hooks.options import build_options, check_option_owners
 from delegate_sdk.hooks.plugins import Plugin, find_plugin
 from delegate_sdk.runtime.cpus import thread_count
 from delegate_sdk.runtime.method import Caller
-from delegate_sdk.runtime.plan import LoadedStep
 from delegate_sdk.runtime.reference import Reference
 from delegate_sdk.runtime.state import CLOSED, State, out_of_memory
+from delegate_sdk.runtime.step import LoadedStep
 from delegate_sdk.runtime.turns import Turns
 
 _loads = Turns()  # a fork waits for them: an import that it cut short would stay locked in the child
@@ -40,8 +40,8 @@ class Session:
         self._callers: dict[str, Caller] = {}
 
         def loaded(step: Step) -> LoadedStep:
-            state.executables.append(load_step(step))
-            return LoadedStep(step, state.executables[-1], state.turns)
+            state.steps.append(LoadedStep(step, load_step(step), state.turns))
+            return state.steps[-1]
 
         try:
             state.fill()

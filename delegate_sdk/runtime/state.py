@@ -9,8 +9,8 @@ import numpy as np
 
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.format.program import Program
-from delegate_sdk.hooks import Executable
 from delegate_sdk.ir import Array
+from delegate_sdk.runtime.step import LoadedStep
 from delegate_sdk.runtime.turns import Turns
 
 CLOSED = "the session is closed; load the file again"
@@ -27,7 +27,7 @@ def out_of_memory(doing: str, error: MemoryError, advice: str = "free some") -> 
 
 class State:
     def __init__(self, program: Program) -> None:
-        self.executables: list[Executable] = []
+        self.steps: list[LoadedStep] = []
         self.arrays: dict[str, Array] = {}
         self.turns, self.closed, self.torn = Turns(), False, False
         self.program = program
@@ -42,16 +42,16 @@ class State:
     def reset(self) -> None:
         self.torn = True
         self.fill()
-        for executable in self.executables:
-            executable.reset()
+        for step in self.steps:
+            step.reset()
         self.torn = False
 
     def free(self) -> None:
         self.program.release_pages()  # now, since graphs are cycles and keep the file mapped until a collection
-        executables, self.executables, self.arrays, self.program = self.executables, [], {}, Program({}, {})
+        steps, self.steps, self.arrays, self.program = self.steps, [], {}, Program({}, {})
         with contextlib.ExitStack() as closing:  # one that fails must not keep the others' threads alive
-            for executable in executables:
-                closing.callback(executable.close)
+            for step in steps:
+                closing.callback(step.close)
 
     # Not weakref.finalize: an executable that keeps its shortcut's fallback would then keep us for ever.
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -108,12 +108,14 @@ def test_a_plugins_own_error_keeps_its_kind():
     class TooLarge(UnsupportedError):
         def __init__(self, size, limit):
             super().__init__(f"{size} > {limit}")
+            self.size = size
 
     def serialize():
         raise TooLarge(9, 8)
 
-    with pytest.raises(UnsupportedError, match=r"plugin fake, in delegate_serialize .* 9 > 8"):
+    with pytest.raises(TooLarge, match=r"plugin fake, in delegate_serialize .* 9 > 8") as caught:
         lower(graph_of("a = relu x"), backend(["relu"], serialize=serialize))
+    assert caught.value.size == 9
 
 
 def test_numpy_bools_and_none_are_answers():

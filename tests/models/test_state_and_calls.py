@@ -69,6 +69,36 @@ def test_a_refused_call_leaves_state_alone():
     assert session.run(torch.ones(3))[0] == 1
 
 
+CACHE_WRITES = {
+    "index_copy": lambda cache, at, rows: cache.index_copy_(0, at, rows),
+    "index_put": lambda cache, at, rows: cache.index_put_((at,), rows),
+    "scatter": lambda cache, at, rows: cache.scatter_(0, at[:, None].expand(2, 3), rows),
+}
+
+
+@on_every_backend
+@pytest.mark.parametrize("write", CACHE_WRITES)
+def test_a_position_out_of_range_leaves_whole_state_or_asks_for_a_reset(backends, write):
+    def step(m, at, x):
+        for cache in (m.long, m.short):  # so that one takes the position and the other refuses it
+            CACHE_WRITES[write](cache, at, x)
+        return m.calls.add_(1) + m.long.sum() + m.short.sum()
+
+    net, x = module(step, long=torch.zeros(8, 3), short=torch.zeros(4, 3), calls=torch.zeros(1)), torch.ones(2, 3)
+    session = reload(delegate_sdk.lower(export(net, (torch.tensor([0, 1]), x)), backends))
+    for wrong in ([3, 4], [2, 8], [2, -9], [2, 2**40], [-(2**63), 2]):
+        with pytest.raises(InputError, match="out of range"):
+            session.run(np.array(wrong), x)
+        try:
+            result = session.run(np.array([0, 1]), x)
+        except delegate_sdk.DelegateError as error:
+            assert "call session.reset()" in str(error)
+            session.reset()
+            result = session.run(np.array([0, 1]), x)
+        assert result.tolist() == [13]
+        session.reset()
+
+
 def test_a_norm_in_training_mode_updates_its_statistics():
     net = module(lambda m, x: m.norm(x) + m.norm.running_mean, norm=nn.BatchNorm1d(3)).train()
     check(net, randn(5, 3) + 4, more=[(randn(5, 3),)])

@@ -91,6 +91,20 @@ def test_state_that_a_payload_owns_is_guarded_too_and_so_is_a_reset():
         assert session.run(ONES)[0].tolist() == [-1] * 3
 
 
+@pytest.mark.parametrize("method", ["plan", "shortcut", "allocate", "reset", "close"])
+def test_a_foreign_exception_from_any_method_of_an_executable_names_the_plugin(method):
+    executable = type("Faulty", (Scripted,), {method: lambda *_: 1 / 0})()
+    graph = Graph()
+    graph.outputs = [graph.add(ops.OPS["neg"](), graph.input("x", floats(3)))]
+    with (
+        pytest.raises(PluginError, match="the plugin scripted failed while") as caught,
+        serve(lower(graph, executable.plugin), executable.plugin) as session,
+    ):
+        session.run(ONES)
+        session.reset()
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
 def interrupted(call, after):
     """Whether `call` got as far as a KeyboardInterrupt, raised as the `after`th function in it starts or C returns."""
 

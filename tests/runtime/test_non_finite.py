@@ -55,7 +55,10 @@ def case():
         x[0][place] = float(value)
     x[0, 4, 18, 2], x[0, 4, 18, 3], x[0, 5, 17] = float("inf"), float("-inf"), float("-inf")
     net = module(lambda self, x: {name: path(x) for name, path in PATHS.items()})
-    return x, torch.export.export(net, (x,)), net(x)
+    # On AVX-512, oneDNN's gelu makes NaN of infinity, unlike PyTorch's own kernel.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        want = net(x)
+    return x, torch.export.export(net, (x,)), want
 
 
 @pytest.mark.parametrize("backends", [[], ["xnnpack_like"], ["nnpi_like"]], ids=str)
