@@ -67,12 +67,25 @@ def mutate(file, random):
     return sealed(bytes(changed), data)
 
 
+@contextlib.contextmanager
+def _refusals():
+    """A session wraps a foreign exception from a plugin or the reference runtime, and that is still a fault."""
+    try:
+        yield
+    except delegate_sdk.DelegateError as error:
+        cause = error
+        while isinstance(cause, delegate_sdk.PluginError):
+            cause = cause.__cause__
+        if cause is not None and not isinstance(cause, delegate_sdk.DelegateError):
+            raise
+
+
 def attempt(file, path):
-    """Reads, loads and runs `file`, and says how far it got. Any error but a DelegateError is a fault."""
+    """Reads, loads and runs `file`, and says how far it got. Any foreign exception is a fault."""
     path.unlink(missing_ok=True)  # the last input may still be mapped
     path.write_bytes(sealed(*split(file)))
     stage = "refused"
-    with contextlib.suppress(delegate_sdk.DelegateError), warnings.catch_warnings(action="ignore"):
+    with _refusals(), warnings.catch_warnings(action="ignore"):
         program = read_program(path, limits=LIMITS)
         stage = "read"
         program.describe()

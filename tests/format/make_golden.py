@@ -9,22 +9,31 @@ from pathlib import Path
 import format_samples
 import numpy as np
 
-import delegate_sdk
 from delegate_sdk.format.container import FORMAT_VERSION
+from delegate_sdk.runtime.session import open_program
+
+
+def write(name, program, plain):
+    """`plain` means the same, and the reference runtime can run it."""
+    path = Path(__file__).parent / "golden" / f"format{FORMAT_VERSION}-{name}.dlg"
+    if path.exists():
+        return
+    path.parent.mkdir(exist_ok=True)
+    random, arrays = np.random.default_rng(1), {}
+    with open_program(plain, reference=True) as session:
+        for name, method in plain.methods.items():
+            for call, n in enumerate((3, 5)):  # the second call sees the state, and other sizes
+                inputs = format_samples.arguments(method, random, n)
+                given = [array.copy() for array in inputs]
+                outputs = (*session.methods[name](*given), *(given[index] for index in method.signature.mutates))
+                for side, values in (("in", inputs), ("out", outputs)):
+                    arrays |= {f"{name}.{call}.{side}.{i}": value for i, value in enumerate(values)}
+    program.save(path)
+    np.savez_compressed(path.with_suffix(".npz"), **arrays)
+    print(f"wrote {path}")
+
 
 if __name__ == "__main__":
     for backend in format_samples.BACKENDS:
-        path = Path(__file__).parent / "golden" / f"format{FORMAT_VERSION}-{backend}.dlg"
-        if path.exists():
-            continue
-        path.parent.mkdir(exist_ok=True)
-        program, random, arrays = format_samples.program(backend), np.random.default_rng(1), {}
-        program.save(path)
-        with delegate_sdk.load(path, reference=True) as session:
-            for name, method in program.methods.items():
-                for call, n in enumerate((3, 5)):  # the second call sees the state, and other sizes
-                    inputs = format_samples.arguments(method, random, n)
-                    for side, values in (("in", inputs), ("out", session.methods[name](*inputs))):
-                        arrays |= {f"{name}.{call}.{side}.{i}": value for i, value in enumerate(values)}
-        np.savez_compressed(path.with_suffix(".npz"), **arrays)
-        print(f"wrote {path}")
+        write(backend, program := format_samples.program(backend), program)
+    write("vendor", format_samples.opaque(), format_samples.opaque(backends=()))

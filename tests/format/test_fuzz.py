@@ -4,6 +4,10 @@ import collections
 import random
 
 import format_fuzzing
+import format_samples
+import pytest
+
+from delegate_sdk import PluginError, ops
 
 
 def test_mutated_files_run_or_are_refused(tmp_path):
@@ -12,3 +16,10 @@ def test_mutated_files_run_or_are_refused(tmp_path):
     mutants = (format_fuzzing.mutate(chance.choice(seeds), chance) for _ in range(1000))
     stages = collections.Counter(format_fuzzing.attempt(mutant, path) for mutant in mutants)
     assert min(stages["refused"], stages["ran"]) > 100, "the mutations no longer reach the checks and the plugins"
+
+
+def test_a_foreign_exception_is_a_failure_although_the_session_wraps_it(tmp_path, monkeypatch):
+    format_samples.program("host", ["fused"]).save(tmp_path / "seed.dlg")
+    monkeypatch.setattr(ops.OPS["mul"], "evaluate", lambda *_: 1 / 0)
+    with pytest.raises(PluginError, match="ZeroDivisionError"):
+        format_fuzzing.attempt((tmp_path / "seed.dlg").read_bytes(), tmp_path / "input.dlg")
