@@ -185,7 +185,8 @@ class _Writer:
             case dims.Call(function, left, right):
                 return fb.LiteralT(Kind.Call, text=function, items=[self.literal(left), self.literal(right)])
             case Expr():
-                return fb.LiteralT(Kind.Sum, ints=list(value.terms.values()), items=[*map(self.literal, value.terms)])
+                factors = [self.literal(factor).ints[0] for factor in value.terms.values()]
+                return fb.LiteralT(Kind.Sum, ints=factors, items=[*map(self.literal, value.terms)])
             case tuple() | list() if all(type(item) is int and abs(item) < 2**63 for item in value):
                 return fb.LiteralT(Kind.Ints, ints=value)
             case tuple() | list():

@@ -102,7 +102,8 @@ class Op:
         inputs, outputs = [v.type for v in node.inputs], [v.type for v in node.outputs]
         stored = outputs[0]
         on_codes = (self.moves or self.updates) and all(
-            t.quant == stored.quant for t in (*inputs[:1], *(t for t in inputs if t.real.dtype == stored.real.dtype))
+            (t.dtype, t.quant) == (stored.dtype, stored.quant)
+            for t in (*inputs[:1], *(t for t in inputs if t.real.dtype == stored.real.dtype))
         )
 
         def run(*arrays: Array) -> list[Array]:

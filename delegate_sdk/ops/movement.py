@@ -157,6 +157,12 @@ class Pad(Op):
     def infer(self, x: TensorType) -> TensorType:
         require(self.mode in ("constant", "reflect", "edge", "wrap"), "the mode is unknown")
         require(all(dims.bounds(n)[1] >= 0 for n in self.before + self.after), "padding is negative")
+        if self.mode != "constant":
+            axes = zip(self.before, x.shape, self.after, strict=True)
+            require(all(n != 0 or dims.bounds(a + b)[0] <= 0 for a, n, b in axes), "an axis has nothing to repeat")
+        elif x.dtype.kind in "iu":
+            limits = np.iinfo(x.dtype)
+            require(limits.min - 1 < self.value < limits.max + 1, f"the value does not fit {x.dtype}")
         return x.with_shape([a + n + b for a, n, b in zip(self.before, x.shape, self.after, strict=True)])
 
     def evaluate(self, x: Array) -> Any:

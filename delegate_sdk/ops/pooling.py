@@ -110,7 +110,8 @@ class Resize(Op):
     def infer(self, x: TensorType) -> TensorType:
         require(self.mode in ("nearest", "nearest-exact", "linear", "cubic"), "the mode is unknown")
         require(x.rank - 2 == len(self.sizes) == len(self.scales), "there is one size and scale for each spatial axis")
-        require(0 not in x.shape[2:] and all(scale >= 0 for scale in self.scales), "an axis is empty")
+        require(0 not in x.shape[2:], "an axis is empty")
+        require(all(scale == 0 or scale >= 2**-24 for scale in self.scales), "a scale is negative, NaN or nearly zero")
         dtype = common_dtype(x, kinds="biuf" if self.mode.startswith("nearest") else "f")
         return TensorType(dtype, (*x.shape[:2], *self.sizes))
 

@@ -64,6 +64,7 @@ def main():
         spec.loader.exec_module(sys.modules[spec.name])
     with atheris.instrument_imports(include=["delegate_sdk", *(f"delegate_{name}" for name in PLUGINS)]):
         import format_fuzzing
+        import format_oddities  # it imports every op, which sessions would otherwise do later, uninstrumented
     sys.modules["delegate_xnnpack_like.arena"].place = allocate_separately
     corpus, stages = Path(tempfile.mkdtemp(prefix="corpus-", dir=BUILD)), collections.Counter()
     seeds = format_fuzzing.seeds(corpus)
@@ -74,7 +75,12 @@ def main():
     def try_one(file):
         # libFuzzer's own changes mostly break offsets, and a preloaded one takes no custom mutator. So a short
         # input is a recipe: it picks a sound file, and seeds one or two rounds of changes that keep its layout.
-        if 0 < len(file) < 1000:
+        # One recipe in four makes a file that is well typed but absurd instead, to reach the kernels.
+        if 0 < len(file) < 1000 and sum(file) % 4 == 3:
+            chance, path = random.Random(file), corpus.with_suffix(".odd")
+            while not (file := format_oddities.odd_file(chance, path)):
+                pass
+        elif 0 < len(file) < 1000:
             recipe, file = file, seeds[file[0] % len(seeds)]
             for part in filter(None, (recipe[:8], recipe[8:])):
                 file = format_fuzzing.mutate(file, random.Random(part))

@@ -4,6 +4,7 @@ import collections
 import random
 
 import format_fuzzing
+import format_oddities
 import format_samples
 import pytest
 
@@ -16,6 +17,12 @@ def test_mutated_files_run_or_are_refused(tmp_path):
     mutants = (format_fuzzing.mutate(chance.choice(seeds), chance) for _ in range(1000))
     stages = collections.Counter(format_fuzzing.attempt(mutant, path) for mutant in mutants)
     assert min(stages["refused"], stages["ran"]) > 100, "the mutations no longer reach the checks and the plugins"
+
+
+def test_well_typed_but_absurd_files_run_or_are_refused(tmp_path):
+    files = (format_oddities.odd_file(random.Random(seed), tmp_path / "odd.dlg") for seed in range(300))
+    stages = collections.Counter(format_fuzzing.attempt(file, tmp_path / "input.dlg") for file in files if file)
+    assert stages["ran"] > 100 and stages["refused"]
 
 
 def test_a_foreign_exception_is_a_failure_although_the_session_wraps_it(tmp_path, monkeypatch):

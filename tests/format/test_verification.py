@@ -179,3 +179,16 @@ def test_the_arena_counts_what_is_alive_at_each_size():
     check_arena(variant, {"n": 100}, limits)
     with pytest.raises(FormatError, match=r"'n': 101.*1616, over"):
         check_arena(variant, {"n": 101}, limits)
+
+
+@pytest.mark.parametrize(
+    ("type_", "op", "message"),
+    [
+        (floats(1, 1, 4), ops.Resize("nearest", (8,), (1e-45,)), "nearly zero"),
+        (floats(2, 0), ops.Pad((0, 1), (0, 0), "edge"), "nothing to repeat"),
+        (floats(2).with_dtype(np.dtype("int8")), ops.Pad((1,), (0,), value=-np.inf), "does not fit int8"),
+    ],
+)
+def test_type_rules_refuse_attributes_that_no_kernel_could_run(type_, op, message):
+    with pytest.raises(DelegateError, match=message):
+        chain(type_, op)

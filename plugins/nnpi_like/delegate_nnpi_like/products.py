@@ -100,6 +100,8 @@ def product(nodes: Sequence[Node], space: Workspace) -> tuple[list[Step], int] |
         limits, zero_point = np.iinfo(x.dtype), int(x.quant.zero_point)
         origin = zero_point if is_conv else limits.min + 128
         block = _EXACT // (max(origin - limits.min, limits.max - origin) * prepared.largest)
+        if not block:  # a zero point so far out that even one product is inexact
+            return None
         parameters[0] = (origin - zero_point) * prepared.row_sums[source[1]]
         parameters[1:] = op.multipliers(node, bias.data)
     else:
