@@ -11,7 +11,7 @@ from delegate_sdk.format.program import Program, Step
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Executable
 from delegate_sdk.hooks.options import build_options, check_option_owners
-from delegate_sdk.hooks.plugins import Plugin, find_plugin
+from delegate_sdk.hooks.plugins import Plugin, find_plugin, installed
 from delegate_sdk.runtime.cpus import thread_count
 from delegate_sdk.runtime.method import Caller
 from delegate_sdk.runtime.reference import Reference
@@ -181,6 +181,5 @@ def _installed_plugin(step: Step) -> Plugin:
     except PluginError as error:
         package = f"the package {step.package}" if step.package else "its package"
         way_out = ", or load with reference=True (--reference)" if step.payload.keep_graph else ""
-        raise PluginError(
-            f"the file needs the backend {step.backend}: install {package}{way_out}. Cause: {error}"
-        ) from error
+        cause = f". Cause: {error}" if step.backend in installed() else ""  # a file's name for it is no misspelling
+        raise PluginError(f"the file needs the backend {step.backend}: install {package}{way_out}{cause}") from error

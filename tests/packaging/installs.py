@@ -49,7 +49,8 @@ class Environment:
         self.run(sys.executable, "-m", "pip", "--python", self.python, "install", "--quiet", *requirements)
 
     def run(self, *command, status=0):
-        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        # OPENBLAS_CORETYPE would force numpy's BLAS to use instructions that an emulated CPU lacks.
+        variables = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "OPENBLAS_CORETYPE")}
         done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True)
         assert done.returncode == status, f"{command}\n{done.stdout}\n{done.stderr}"
         return done
