@@ -15,6 +15,7 @@ from delegate_xnnpack_like.views import Buffer, View, coalesce, dense_strides
 _Packed = TypeVar("_Packed")
 # Elements of simple work under which a task costs less than handing it to another thread.
 _LEAST_TASK = 1 << 14
+_LONG_TASK = 1 << 22
 _MAX_BYTES = 1 << 40  # an offset's bits in an encoded pointer
 
 
@@ -114,6 +115,10 @@ class Builder:
         """How many tasks to make of `work`, in elements: several for each thread, so that a slow one takes fewer."""
         wanted = min(int(work // _LEAST_TASK), 4 * self.threads)
         return 1 if self.threads == 1 or wanted < 2 else wanted - wanted % self.threads or wanted
+
+    def threads_for(self, work: float) -> int:
+        """For kernels where each cut costs. Long work is cut for twice the threads, in case one of them is slow."""
+        return min(self.pieces(work), self.threads * (2 if work > _LONG_TASK * self.threads else 1))
 
     def split(self, kernel: str, items: int, cost: int, multiple: int = 1, /, **arguments: Any) -> None:
         """A call whose tasks are each `block` of `items`, where an item is worth `cost` elements."""

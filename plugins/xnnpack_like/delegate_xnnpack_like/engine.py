@@ -13,7 +13,7 @@ from delegate_xnnpack_like import _native
 
 MAX_RANK = 8
 ISA_VARIABLE = "DELEGATE_XNNPACK_ISA"
-_ISA_LEVELS = {"portable": 0, "neon": 1, "avx2": 1, "avx512": 2}
+_ISA_LEVELS = {"portable": 0, "neon": 1, "avx2": 1, "avx512bw": 2, "avx512": 3}
 
 
 class Isa(NamedTuple):

@@ -1,5 +1,6 @@
 """Weight layouts for the kernels; native/kernels/tiles.h describes a panel."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from delegate_xnnpack_like.views import View
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
     """Vectors that straddle cache lines load at half the speed."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return np.ndarray(shape, dtype, raw, start)
@@ -33,7 +34,8 @@ def panels(lanes: Array, width: int) -> Array:
 def column_vector(values: Any, isa: Isa, batches: int = 1, dtype: Any = np.float32) -> View:
     """One value for each output column, each batch's padded to whole panels."""
     rows = np.reshape(values, (batches, -1))
-    padded = np.zeros((batches, round_up(rows.shape[1], isa.panel)), dtype)
+    padded = aligned_empty((batches, round_up(rows.shape[1], isa.panel)), dtype)
+    padded[:, rows.shape[1] :] = 0
     padded[:, : rows.shape[1]] = rows
     return table(padded)
 

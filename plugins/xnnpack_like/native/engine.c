@@ -6,16 +6,18 @@
 #include <sys/auxv.h>
 #endif
 
-extern const Isa isa_portable, isa_avx2, isa_avx512, isa_neon;
+extern const Isa isa_portable, isa_avx2, isa_avx512bw, isa_avx512, isa_neon;
 
 int available_isas(const Isa **found) {
     int count = 0;
 #if defined(EMULATE_AVX512)
-    found[count++] = &isa_avx512;
+    found[count++] = &isa_avx512, found[count++] = &isa_avx512bw;
 #elif defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
-        found[count++] = &isa_avx512;
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2")) {
+        if (__builtin_cpu_supports("avx512vnni")) found[count++] = &isa_avx512;
+        found[count++] = &isa_avx512bw;
+    }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found[count++] = &isa_avx2;
 #elif defined(__aarch64__) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found[count++] = &isa_neon;

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 typedef int64_t i64;
-enum { MAX_RANK = 8, MAX_WORDS = 64 };
+enum { MAX_RANK = 8, MAX_WORDS = 64, MAX_ISAS = 4 };
 
 /* Each kernel's arguments, listed once: Pointer, Integer, Float, or Array of MAX_RANK integers.
  * The planner fills them by name. Strides count elements unless they are called bytes. */
@@ -17,15 +17,16 @@ enum { MAX_RANK = 8, MAX_WORDS = 64 };
 
 #define GEMM_ARGS(P, I, F, A)                                                                                 \
     P(x) P(weight) P(bias) P(scale) P(weight_zero) P(initial) P(column_factor) P(row_scale) P(row_zero)       \
-    I(rows) I(columns) I(depth) I(x_stride) I(out_stride) I(row_block) I(column_block) I(batches)             \
+    I(rows) I(columns) I(depth) I(x_stride) I(out_stride) I(down) I(across) I(row_unit)                       \
     I(x_batch) I(weight_batch_bytes) I(column_batch) I(out_batch) I(x_type) I(x_zero) I(per_row) I(bits)      \
-    I(group) I(gathers) GEOMETRY(I) EPILOGUE(P, I, F)
+    P(sums) I(group) I(gathers) GEOMETRY(I) EPILOGUE(P, I, F)
 #define WINOGRAD_ARGS(P, I, F, A)                                                                             \
-    P(x) P(weight) P(original) P(bias) P(scale) P(initial) I(images) I(columns) I(tile) I(tile_block)         \
-    I(column_block) I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F)
+    P(x) P(weight) P(original) P(bias) P(scale) P(initial) I(images) I(columns) I(tile) I(down) I(across)     \
+    I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F)
 #define WINDOW_ARGS(P, I, F, A)                                                                               \
-    P(x) P(weight) P(bias) P(scale) P(divisors) I(band) I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F) \
-    P(first_weight) P(first_bias) P(first_scale) P(first_initial) I(first_depth) F(first_low) F(first_high)
+    P(x) P(weight) P(bias) P(scale) P(divisors) I(down) I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F)     \
+    I(across) I(ring) I(refill) P(first_weight) P(first_bias) P(first_scale) P(first_initial)          \
+    I(first_depth) F(first_low) F(first_high) I(first_activation) P(first_sums) I(ring_zero) P(initial)
 #define MAP_ARGS(P, I, F, A)                                                                                  \
     P(out) P(a) P(b) P(c) I(op) I(rank) I(count) I(block) A(shape) A(a_strides) A(b_strides) A(c_strides)     \
     I(a_type) I(b_type) I(c_type) I(out_type) F(a_scale) F(b_scale) F(c_scale) F(out_inverse) I(a_zero)       \
@@ -53,7 +54,7 @@ enum { MAX_RANK = 8, MAX_WORDS = 64 };
     X(avg_pool, window) X(f32_map, map) X(i64_map, map) X(copy, copy) X(lookup, table) X(take, indexed)       \
     X(put, indexed) X(take_quantized, indexed) X(blend, indexed) X(reduce, rows) X(softmax, rows)             \
     X(normalize, rows) X(quantize_rows, rows) X(attention, attention) X(pack_codes, pack)                     \
-    X(pack_f32_winograd, pack) X(pack_qs8_winograd, pack)
+    X(pack_f32_winograd, pack) X(pack_qs8_winograd, pack) X(qs8_depthwise, window)
 
 #define TYPES(X) X(float32) X(int8) X(uint8) X(bool) X(int32) X(int64)
 #define UNARY_OPS(X)                                                                                          \
@@ -94,7 +95,7 @@ typedef struct {
     double (*peak)(int codes, i64 rounds); /* a register-only loop; returns its number of operations */
 } Isa;
 
-/* The ISAs that this CPU has, best first. Returns their number, at most 3. */
+/* The ISAs that this CPU has, best first. Returns their number. */
 int available_isas(const Isa **found);
 /* JSON: the kernels' argument lists, and the names of types and ops. */
 const char *engine_layout(void);

@@ -9,7 +9,7 @@
 
 #include "engine.h"
 
-static const Isa *isas[3];
+static const Isa *isas[MAX_ISAS];
 static int isa_count;
 static long forks; /* a child has none of its parent's threads */
 static i64 workspaces_made;

@@ -20,6 +20,7 @@ typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t vq __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t vh __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t vuh __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t vb __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE vf multiply_add(vf a, vf b, vf c); /* fused if that is faster */
@@ -38,11 +39,36 @@ INLINE vi small_total(vi partial);
 #if !PAIRED
 INLINE vi quad_products(vi sums, vi codes, vi weights); /* each lane += four products with int8 weights */
 #endif
+#if BYTE_TILE_ROWS /* see kernels/byte_tiles.h */
+INLINE vh byte_products(vi unsigned_bytes, vi signed_bytes); /* sums of two neighbouring products, saturated */
+INLINE vb saturating_add(vb a, vb b);
+INLINE vb saturating_sub(vb a, vb b);
+INLINE vb swap_middle_bytes(vb x); /* of each lane */
+INLINE uint64_t top_bits(vb x); /* one from each byte */
+#endif
+#if PACKS
+/* These three work within each 16 bytes. `high` chooses which half of a and b is interleaved. */
+INLINE vi zip_bytes(vi a, vi b, int high);
+INLINE vi zip_pairs(vi a, vi b, int high);
+INLINE vi pack_bytes(const vi x[4], int16_t zero, int8_t least); /* x + zero as int8, saturated, and at least `least` */
+INLINE vi in_order(vi packed); /* x[0]'s bytes first, and so on */
+#endif
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 blocks(i64 n, i64 size) { return (n + size - 1) / size; }
 INLINE i64 round_up(i64 n, i64 size) { return blocks(n, size) * size; }
+
+/* Part i of `size` things, cut into `parts` as evenly as whole units allow. */
+typedef struct {
+    i64 first, end;
+} Part;
+
+INLINE Part part_of(i64 i, i64 parts, i64 size, i64 unit) {
+    if (parts == 1) return (Part){0, size};
+    const i64 units = blocks(size, unit);
+    return (Part){i * units / parts * unit, min((i + 1) * units / parts * unit, size)};
+}
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
@@ -56,25 +82,55 @@ typedef float unaligned __attribute__((vector_size(VECTOR_BYTES), aligned(1), ma
 INLINE vf load(const void *p) { return *(const unaligned *)p; }
 INLINE vi load_int(const void *p) { return (vi)load(p); }
 INLINE void store(void *p, vf x) { *(unaligned *)p = x; }
+/* Has a vector variable computed here and held in a register. */
+#if defined(TARGET) && defined(__x86_64__)
+#define PIN(x) __asm__("" : "+v"(x))
+#else
+#define PIN(x) (void)0
+#endif
+/* For a load with several uses, which the compiler would otherwise repeat as an operand of each. */
+INLINE vf load_once(const void *p) {
+    vf x = load(p);
+    PIN(x);
+    return x;
+}
+/* Keeps a walking pointer from being turned into one offset for each use, which would not fit the registers. */
+INLINE void *stepped(const void *pointer, i64 bytes) {
+    char *next = (char *)pointer + bytes;
+    __asm__("" : "+r"(next));
+    return next;
+}
 INLINE vi splat_word(const void *p) {
     int32_t word;
     memcpy(&word, p, 4);
     return splat_int(word);
 }
 
-/* Tails touch no byte past their end. They are out of line, to keep the loops around them small. */
+/* Tails touch no byte past their end. Without masks they are out of line, to keep the loops around them small. */
+#if MASKED_TAILS
+INLINE vf load_tail(const void *p, i64 bytes);
+INLINE void store_tail(void *p, vf x, i64 bytes);
+INLINE void narrow_tail(void *p, vi x, i64 n);
+#else
+#define MASKED_TAILS 0
 static __attribute__((noinline, unused)) vf load_tail(const void *p, i64 bytes) {
     vf x = {0};
     memcpy(&x, p, (size_t)bytes);
     return x;
 }
 static __attribute__((noinline, unused)) void store_tail(void *p, vf x, i64 bytes) { memcpy(p, &x, (size_t)bytes); }
+#endif
 
 /* These take the first n elements, or a whole vector if n is larger. */
 INLINE vf load_n(const float *p, i64 n) { return __builtin_expect(n >= LANES, 1) ? load(p) : load_tail(p, 4 * n); }
 INLINE void store_n(float *p, vf x, i64 n) {
     if (__builtin_expect(n >= LANES, 1)) store(p, x);
     else store_tail(p, x, 4 * n);
+}
+INLINE vi load_bytes(const void *p, i64 n) { return (vi)(n >= VECTOR_BYTES ? load(p) : load_tail(p, n)); }
+INLINE void store_bytes(void *p, vi x, i64 n) {
+    if (__builtin_expect(n >= VECTOR_BYTES, 1)) store(p, (vf)x);
+    else store_tail(p, (vf)x, n);
 }
 INLINE vi widen_n(const uint8_t *p, int is_signed, i64 n) {
     if (__builtin_expect(n >= LANES, 1)) return widen(p, is_signed);
@@ -88,15 +144,20 @@ INLINE vh widen_half_n(const uint8_t *p, int is_signed, i64 n) {
 }
 INLINE void narrow_n(uint8_t *p, vi x, i64 n) {
     if (__builtin_expect(n >= LANES, 1)) return narrow(p, x);
+#if MASKED_TAILS
+    narrow_tail(p, x, n);
+#else
     vf tail = {0};
     narrow(&tail, x);
     store_tail(p, tail, n);
+#endif
 }
 
-INLINE vi first_lanes(i64 n) {
+INLINE vi lane_numbers(void) {
     static const int32_t indices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load_int(indices) < (int32_t)min(n, LANES);
+    return load_int(indices);
 }
+INLINE vi first_lanes(i64 n) { return lane_numbers() < (int32_t)min(n, LANES); }
 
 /* Folds the lanes of x in halves, with `step(a, b)`; the result is in every lane. */
 #define SWAP_2(x, d, i) (x)[(i) ^ (d)], (x)[((i) + 1) ^ (d)]
@@ -131,4 +192,23 @@ INLINE float lane_max(vf x) {
 INLINE float lane_min(vf x) {
     FOLD(x, minimum);
     return x[0];
+}
+
+#define ZIP_2(a, b, i) (a)[i], (b)[i], (a)[(i) + 1], (b)[(i) + 1]
+#define ZIP_4(a, b, i) ZIP_2(a, b, i), ZIP_2(a, b, (i) + 2)
+#if VECTOR_BYTES == 16
+#define ZIPPED(a, b, i) ((vi){ZIP_2(a, b, i)})
+#elif VECTOR_BYTES == 32
+#define ZIPPED(a, b, i) ((vi){ZIP_4(a, b, i)})
+#else
+#define ZIPPED(a, b, i) ((vi){ZIP_4(a, b, i), ZIP_4(a, b, (i) + 4)})
+#endif
+/* A square of LANES by LANES words. */
+INLINE void transpose(vi x[LANES]) {
+    UNROLL for (int size = 1; size < LANES; size *= 2) {
+        vi y[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++)
+            y[2 * i] = ZIPPED(x[i], x[i + LANES / 2], 0), y[2 * i + 1] = ZIPPED(x[i], x[i + LANES / 2], LANES / 2);
+        UNROLL for (int i = 0; i < LANES; i++) x[i] = y[i];
+    }
 }

@@ -28,11 +28,8 @@ BUILDS = {
     ),
 }
 PATHS = [*OWN, *(f"{name}-sanitized" for name in OWN)]
-PATHS += [
-    path
-    for path in ("avx512-simde", "neon-qemu")
-    if path.partition("-")[0] not in OWN and platform.machine() == "x86_64"
-]
+if platform.machine() == "x86_64":
+    PATHS += ["avx512-simde", "avx512bw-simde", "neon-qemu"]
 
 
 def build(name):

@@ -1,6 +1,7 @@
 """Every kernel against the reference, on every ISA, at sizes around the vector widths and tile shapes."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -93,6 +94,26 @@ def test_integer_linear_is_exact(isa, dtype, zero_point, result):
         np.testing.assert_array_equal(got[0], want[0])
 
 
+def mostly_small(dtype, zero_point, spread, *shape):
+    """Codes around a zero point, as activations are; a few rows have a run at each end of the range."""
+    limits = np.iinfo(dtype)
+    x = np.clip(np.rint(noise(*shape) * spread) + zero_point, limits.min, limits.max).astype(dtype)
+    x[1::5, 9:14], x[2::7, -3:] = limits.max, limits.min
+    return x
+
+
+@pytest.mark.parametrize("spread", [10, 35, 60, 120])
+def test_products_that_would_saturate_int16_are_exact(isa, spread):
+    """The spreads lead through each form of native/kernels/byte_tiles.h, to the paired tile."""
+    for dtype, zero_point, depth in ((I8, -128, 64), (U8, 9, 203), (I8, 0, 132), (I8, -70, 256), (U8, 255, 71)):
+        x, weight = mostly_small(dtype, zero_point, spread, 11, depth), codes(I8, 330, depth)
+        weight[0], weight[1] = -128, 127
+        graph = layer(ops.Linear(), x, weight, zero_point=3 * (depth == 132), result=(None, I8)[depth % 2])
+        graph.inputs[0].type = TensorType(dtype, x.shape, quantized(dtype, 0.02, zero_point))
+        got, want, _ = run(graph, x, threads=1)
+        np.testing.assert_array_equal(got[0], want[0])
+
+
 @pytest.mark.parametrize(("dynamic", "bits", "group"), [*itertools.product((True, False), (4, 8), (None, 8, 64))])
 def test_low_bit_weights(isa, dynamic, bits, group):
     for (rows, depth, columns), zeros in zip(
@@ -141,18 +162,60 @@ def test_convolutions(isa, name):
         np.testing.assert_array_equal(got[0], want[0])
 
 
+def geometry():
+    """A window, and an image that it fits: mostly of the kinds that have kernels of their own."""
+    window, stride = int(random.choice([3, 3, 3, 5, 7, 2])), int(random.choice([1, 1, 2, 2, 3]))
+    dilation = int(random.choice([1, 1, 1, 2]))
+    before, after = (tuple(random.choice([window // 2] * 4 + [0, window + 1], 2).tolist()) for _ in range(2))
+    reach = (window - 1) * dilation + 1
+    size = [
+        max(int(random.integers(1, most)), reach - b - a) for most, b, a in zip((14, 20), before, after, strict=True)
+    ]
+    return window, {"stride": (stride,) * 2, "before": before, "after": after, "dilation": (dilation,) * 2}, size
+
+
+def assert_right(graph, x, threads):
+    got, want, kernels = run(graph, x, threads=threads)
+    assert_near(got, want) if x.dtype == F32 else np.testing.assert_array_equal(got[0], want[0])
+    return kernels
+
+
+def chained(first, op, weight, result):
+    (middle,) = first.outputs
+    second = layer(op, np.zeros(middle.shape, middle.dtype), weight, result=result)
+    second.inputs[0].type = middle.type
+    first.outputs = first.inline(second, [middle])
+    return first
+
+
+def test_convolutions_of_any_geometry(isa, monkeypatch):
+    monkeypatch.setattr("delegate_xnnpack_like.builder._LEAST_TASK", 16)  # so that small images are cut too
+    for case in range(27 if "-" in isa else 270):
+        (window, shape, size), dtype, kind = geometry(), (F32, I8, U8)[case % 3], case // 3 % 3
+        channels, depth = int(random.choice([3, 16, 24, 67, 130])), int(random.choice([1, 3, 8, 13]))
+        weights = noise if dtype == F32 else lambda *sizes: codes(I8, *sizes)
+        x_shape = (int(random.integers(1, 3)), channels if kind == 1 else depth, *size)
+        x, result = noise(*x_shape) if dtype == F32 else codes(dtype, *x_shape), (I8, U8, I8, None)[case % 4]
+        depthwise = ops.Conv(**shape, groups=channels), weights(channels, 1, window, window)
+        if kind == 0:
+            graph = layer(ops.Conv(**shape, groups=1), x, weights(channels, depth, window, window), result=result)
+        elif kind == 1:
+            graph = layer(depthwise[0], x, depthwise[1], result=result, relu=case % 2)
+        else:
+            first = layer(conv(padding=0), x, weights(channels, depth, 1, 1), result=(I8, U8)[case % 2], relu=True)
+            graph = chained(first, *depthwise, result)
+        assert_right(graph, x, int(random.integers(1, 5)))
+
+
 @pytest.mark.parametrize(("stride", "shared"), [(1, False), (2, False), (1, True)])
 def test_a_pointwise_convolution_runs_inside_the_depthwise_one_that_alone_reads_it(isa, stride, shared):
     for x in (noise(2, 5, 9, 26), codes(I8, 2, 5, 9, 26), codes(U8, 1, 35, 3, 24)):
         weights = noise if x.dtype == F32 else lambda *shape: codes(I8, *shape)
         graph = layer(conv(padding=0), x, weights(70, x.shape[1], 1, 1), result=I8, relu=True)
         (middle,) = graph.outputs
-        second = layer(conv(stride, groups=70), np.zeros(middle.shape, middle.dtype), weights(70, 1, 3, 3), result=I8)
-        second.inputs[0].type = middle.type
-        graph.outputs = [*graph.inline(second, [middle]), *[middle] * shared]
-        got, want, kernels = run(graph, x)
-        assert any("gemm" in kernel for kernel in kernels) == shared
-        assert_near(got, want) if x.dtype == F32 else np.testing.assert_array_equal(got[0], want[0])
+        chained(graph, conv(stride, groups=70), weights(70, 1, 3, 3), I8)
+        graph.outputs = [*graph.outputs, *[middle] * shared]
+        assert any("gemm" in kernel for kernel in assert_right(graph, x, 2)) == shared
 
 
 @pytest.mark.parametrize("tile", [2, 4])
@@ -180,7 +243,7 @@ def test_sums_too_large_for_the_4x4_transform_stay_exact():
     np.testing.assert_array_equal(got[0], want[0])
 
 
-@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 19, 70), (3, 5, 8), (29, 67, 17), (7, 3, 33)])
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 19, 70), (3, 5, 8), (29, 67, 17), (40, 33, 32), (7, 3, 33)])
 def test_attention(isa, queries, keys, width):
     blind = random.random((2, 1, queries, keys)) < 0.7
     blind[0, 0, 0] = False
@@ -191,6 +254,26 @@ def test_attention(isa, queries, keys, width):
             graph.add(ops.Attention(0.3, causal), *(graph.input("x", TensorType(x.dtype, x.shape)) for x in inputs))
         ]
         assert_near(*run(graph, *inputs)[:2])
+
+
+def test_gelu_is_accurate_everywhere(isa):
+    x = np.concatenate([np.linspace(-20, 20, 4001), [1e-20, 1e4, -1e4, 3e38, -3e38, np.nan]]).astype(F32)
+    graph = Graph()
+    graph.outputs = [graph.add(ops.OPS["gelu"](), graph.input("x", TensorType(F32, x.shape)))]
+    exact = [value * (math.erfc(-value / math.sqrt(2)) / 2) for value in x.tolist()]
+    np.testing.assert_allclose(run(graph, x)[0][0], exact, rtol=3e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["add", "and"])
+def test_the_short_cuts_for_bytes(isa, name):
+    for shapes in ([(3, 150), (3, 150)], [(3, 1), (1, 150)], [(150,), (2, 1)]):
+        graph, inputs = Graph(), [codes(I8, *shape) if name == "add" else noise(*shape) > 0 for shape in shapes]
+        quants = [quantized(I8, scale, zero) if name == "add" else None for scale, zero in ((0.02, 9), (0.03, -70))]
+        operands = [graph.input("x", TensorType(x.dtype, x.shape, q)) for x, q in zip(inputs, quants, strict=True)]
+        like = TensorType(I8, (), Quantization(0.031, -20, -100, 90)) if name == "add" else None
+        graph.outputs = [graph.add(ops.OPS[name](), *operands, like=like)]
+        got, want, _ = run(graph, *inputs)
+        np.testing.assert_array_equal(got[0], want[0])
 
 
 def test_an_index_out_of_range_is_an_error(isa):

@@ -1,21 +1,23 @@
-"""Depthwise convolutions, alone or with the 1x1 convolution before them. See native/kernels/windows.h."""
+"""Depthwise convolutions, alone or with the 1x1 convolution before them. See native/kernels/depthwise.h."""
 
 import math
 from typing import Any
 
-from delegate_sdk.ir import Node
+import numpy as np
+
+from delegate_sdk import ops
+from delegate_sdk.ir import Array, Node
 from delegate_xnnpack_like import packing
 from delegate_xnnpack_like.builder import Builder, Call, blocks, round_up, table
-from delegate_xnnpack_like.engine import OPS
 from delegate_xnnpack_like.fusion import is_depthwise
-from delegate_xnnpack_like.lowerings import gemm, images
+from delegate_xnnpack_like.lowerings import gemm
+from delegate_xnnpack_like.tasks import Axis, cut
 from delegate_xnnpack_like.views import View
 
 _EXACT_TAPS = 2**24 // (255 * 255)  # float32 sums of this many products of codes are exact
-_RUN = 7  # pixels computed at once
-_BAND_BYTES = 24 << 10  # a staged slice should stay in the first-level cache
-_FUSED_BAND_BYTES = 128 << 10  # or in the second, where the rows that bands share must be computed twice
-_LEAST_FUSED_WIDTH = 24  # the first layer works row by row, and short rows leave its tiles part empty
+_REFILL_PIXELS = 48  # the ring takes at least this many at a time, so that a first layer's tiles are full
+_BAND_BYTES = 256 << 10  # a band's input is read for each slice, so it should stay in the second-level cache
+_FIRST_LAYER = ("weight", "bias", "scale", "initial", "sums", "depth", "low", "high", "activation")
 
 
 def takes(node: Node) -> bool:
@@ -24,50 +26,91 @@ def takes(node: Node) -> bool:
     )
 
 
-def _feeding_call(b: Builder, x: View, left: int, width: int) -> Call | None:
+def _feeding_call(b: Builder, x: View) -> Call | None:
     """The last call, if it is a plain 1x1 convolution that makes `x` for this node alone."""
     call = b.calls[-1] if b.calls else None
     if call is None or call.kernel not in ("f32_gemm", "qs8_gemm") or call.node is None or b.node is None:
         return None
     given = call.arguments
-    plain = not any(map(given.get, ("gathers", "residual", "column_factor"))) and given.get("activation") == OPS["copy"]
-    pointwise = given["batches"] == 1 and given.get("channels") == given["depth"] and given["out"].buffer is x.buffer
+    plain = not any(map(given.get, ("gathers", "residual", "column_factor")))
+    pointwise = given.get("channels") == given["depth"] == given["x_stride"] and given["out"].buffer is x.buffer
     same_kind = (call.kernel == "qs8_gemm") == (x.dtype.itemsize == 1)
     private = call.node.output in b.node.inputs and call.node.output in b.read_once
-    return (
-        call
-        if plain and pointwise and same_kind and private and x.shape[3] >= _LEAST_FUSED_WIDTH and left < width
-        else None
-    )
+    return call if plain and pointwise and same_kind and private else None
 
 
-def emit(b: Builder, node: Node, x: View, out: View, **arguments: Any) -> None:
+def _float_operands(b: Builder, node: Node) -> dict[str, Any]:
     weight, bias = node.inputs[1:]
-    quant, (_, channels, _, in_width) = weight.quant if gemm.is_integer(node) else None, x.shape
+    quant = weight.quant if gemm.is_integer(node) else None
 
     def pack() -> View:
         values = quant.centered(weight.data) if quant else gemm.real_data(weight)
-        return table(packing.panels(values.reshape(1, channels, -1), b.isa.lanes))
+        return table(packing.panels(values.reshape(1, len(values), -1), b.isa.lanes))
 
-    arguments["weight"] = b.packed(weight, ("depthwise", quant is None), pack)
-    arguments |= gemm.requantization(b, node) if quant else {"bias": gemm.float_bias(b, bias)}
-    stride, reach = arguments["stride_y"], (arguments["window_height"] - 1) * arguments["dilation_y"] + 1
-    width = (round_up(out.shape[3], _RUN) - 1) * arguments["stride_x"]
-    width += (arguments["window_width"] - 1) * arguments["dilation_x"] + 1
-    row_bytes, budget, extra = 4 * max(b.isa.panel, 16) * width, _BAND_BYTES, 0
-    if first := _feeding_call(b, x, arguments["left"], width):
+    finish = gemm.requantization(b, node) if quant else {"bias": gemm.float_bias(b, bias)}
+    return {"weight": b.packed(weight, ("depthwise", quant is None), pack), **finish}
+
+
+def _takes_dot_products(b: Builder, node: Node) -> bool:
+    weight, op = node.inputs[1], node.op
+    assert isinstance(op, ops.Conv)
+    plain = weight.shape[2:] == (3, 3) and op.dilation == (1, 1) and op.stride in ((1, 1), (2, 2))
+    codes = b.isa.codes != "paired" and plain and gemm.is_integer(node) and node.output.quant is not None
+    return codes and weight.dtype == np.int8 and weight.quant is not None and not weight.quant.zero_point.any()
+
+
+def _dot_operands(b: Builder, node: Node) -> dict[str, Any]:
+    """See native/kernels/depthwise_dot.h."""
+    x, weight = node.inputs[:2]
+    channels, panel = weight.type.static_shape[0], b.isa.panel
+    order = np.arange(round_up(channels, panel)).reshape(-1, panel // 16, 4, 4).swapaxes(1, 2).reshape(-1) % channels
+
+    def pack() -> tuple[View, Array]:
+        filters = weight.data[order, 0]
+        lanes = np.zeros((len(order), 2, 3, 4), np.int8)
+        lanes[:, 0, :, :3] = lanes[:, 1, :, 1:] = filters.swapaxes(1, 2)
+        return table(packing.panels(lanes.view(np.int32).reshape(1, -1, 6), panel)), filters.sum((1, 2), np.int32)
+
+    packed, sums = b.packed(weight, "depthwise by dot products", pack)
+    arguments, zero = gemm.requantization(b, node, order=order), gemm.staged_zero(b, x)
+    return {
+        "weight": packed,
+        "initial": packing.column_vector(-zero * sums, b.isa, dtype=np.int32),
+        "ring_zero": zero,
+        **arguments,
+    }
+
+
+def emit(b: Builder, node: Node, x: View, out: View, **arguments: Any) -> None:
+    dots = _takes_dot_products(b, node)
+    arguments |= (_dot_operands if dots else _float_operands)(b, node)
+    if first := _feeding_call(b, x):
         given = b.calls.pop().arguments
-        arguments |= {
-            f"first_{name}": given.get(name) for name in ("weight", "bias", "scale", "initial", "depth", "low", "high")
-        }
+        arguments |= {f"first_{name}": given.get(name) for name in _FIRST_LAYER}
         arguments |= {name: given.get(name) for name in ("x_type", "x_zero")}
-        x, budget, extra = (
-            given["x"],
-            _FUSED_BAND_BYTES,
-            in_width * (2 * round_up(given["depth"], 64) + 4) * bool(quant),
-        )
-    # Rows that neighbouring bands share are staged twice, so a band is never very low.
-    most = max((budget // row_bytes - reach) // stride + 1, blocks(4 * (reach - stride), stride), 1)
-    tasks, band = images.bands(b, out, weight.type.static_shape[-1], most, 1 if first else 4)
-    scratch = ((band - 1) * stride + reach) * (row_bytes + extra)
-    b.call("depthwise", tasks, scratch, x=x, out=out, band=band, channels=channels, **arguments)
+        x = given["x"]
+    _call(b, x, out, bool(first), dots, arguments)
+
+
+def _call(b: Builder, x: View, out: View, fused: bool, dots: bool, arguments: dict[str, Any]) -> None:
+    (images, channels, height, _), (_, depth, in_height, width) = out.shape, x.shape
+    stride, reach = arguments["stride_y"], (arguments["window_height"] - 1) * arguments["dilation_y"] + 1
+    codes, slice_ = x.dtype.itemsize == 1, max(b.isa.panel, 16)
+    refill = min(blocks(_REFILL_PIXELS, width), in_height)
+    ring = round_up(min(reach + dots + refill - 1, in_height), refill) if codes or fused else 0
+    # The rows that neighbouring bands share are filled twice.
+    shared = max(reach - stride, 0) / stride if ring else 0
+    most = max(_BAND_BYTES // (stride * width * depth * x.dtype.itemsize), math.ceil(12 * shared), 4)
+    tall, wide = Axis(height, 1, shared / 2), Axis(channels, slice_, 16)
+    down, across = cut(tall, wide, images, most, b.threads_for(out.size * (3 + fused * depth / 8)))
+    band = tall.largest(down)
+    staged = (
+        min((band - 1) * stride + reach, in_height) * width * (gemm.staged_bytes(b.isa, depth) + 4) * (codes and fused)
+    )
+    line_bytes = width * slice_ * (1 if dots else 4)
+    own = round_up(line_bytes if dots else 8 * arguments["window_height"], 64)
+    b.call(
+        "qs8_depthwise" if dots else "depthwise", images * down * across,
+        own + ring * line_bytes + staged, x=x, out=out, down=down,
+        channels=channels, across=across, ring=ring, refill=refill, **arguments,
+    )  # fmt: skip

@@ -9,11 +9,12 @@ import numpy as np
 from delegate_sdk import ops
 from delegate_sdk.ir import Array, Decline, Node, Value
 from delegate_xnnpack_like import packing
-from delegate_xnnpack_like.builder import Builder, blocks, round_up, table
-from delegate_xnnpack_like.engine import TYPES
+from delegate_xnnpack_like.builder import Builder, round_up, table
+from delegate_xnnpack_like.engine import TYPES, Isa
 from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes
 from delegate_xnnpack_like.lowerings.elementwise import emit_map
 from delegate_xnnpack_like.lowerings.rules import not_real
+from delegate_xnnpack_like.tasks import Axis, cut
 from delegate_xnnpack_like.views import View
 
 MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)
@@ -78,12 +79,20 @@ def packed_codes(b: Builder, weight: Value, form: Hashable, arrange: Callable[[A
     return b.packed(weight, ("codes", form), lambda: packing.pack_codes(b, arrange(weight.data)))
 
 
-def requantization(b: Builder, node: Node, batches: int = 1) -> dict[str, Any]:
-    """The arguments that turn integer sums into the node's result."""
+def requantization(b: Builder, node: Node, batches: int = 1, order: Array | slice = slice(None)) -> dict[str, Any]:
+    """The arguments that turn integer sums into the node's result, for its channels in `order`."""
     x = node.inputs[0]
     assert isinstance(node.op, ops.Weighted) and x.quant and is_bytes(x)
-    scale, bias = (packing.column_vector(p, b.isa, batches) for p in node.op.multipliers(node, node.inputs[2].data))
+    scale, bias = (
+        packing.column_vector(p[order], b.isa, batches) for p in node.op.multipliers(node, node.inputs[2].data)
+    )
     return {"scale": scale, "bias": bias, "x_type": TYPES[x.dtype], "x_zero": int(x.quant.zero_point)}
+
+
+def staged_zero(b: Builder, x: Value) -> int:
+    """The zero point of codes once they are of the type that the ISA's dot product takes."""
+    assert x.quant is not None
+    return int(x.quant.zero_point) + packing.signed_shift(x.dtype) + 128 * (b.isa.codes == "unsigned")
 
 
 def integer_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[Array], Array]) -> dict[str, Any]:
@@ -93,54 +102,49 @@ def integer_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[
     packed = packed_codes(b, weight, form, arrange)
     batches = len(packed.sums)
     arguments = requantization(b, node, batches)
-    # Only the paired kernel takes the zero point off as it stages codes; the others flip their top bit.
-    staged_zero = arguments["x_zero"] + packing.signed_shift(x.dtype) + 128 * (b.isa.codes == "unsigned")
-    initial = packed.own if b.isa.codes == "paired" else -staged_zero * packed.sums
+    # Only the paired kernel takes the zero point off as it stages codes.
+    initial = packed.own if b.isa.codes == "paired" else -staged_zero(b, x) * packed.sums
     zeros = weight.quant.zero_point.reshape(-1) + packing.signed_shift(weight.dtype)
     if zeros.any():
         arguments["column_factor"] = packing.column_vector(
             -np.resize(zeros, node.inputs[2].type.static_shape), b.isa, batches, np.int32
         )
+    if b.isa.codes == "paired":
+        arguments["sums"] = packing.column_vector(packed.sums, b.isa, batches, np.int32)
     return {**arguments, "weight": packed.weight, "initial": packing.column_vector(initial, b.isa, batches, np.int32)}
+
+
+def staged_bytes(isa: Isa, depth: int) -> int:
+    """For a row of codes. This and the next are as in native/kernels/staging.h."""
+    return round_up(2 * depth + 64 if isa.codes == "paired" else depth, 4 * isa.lanes)
+
+
+def _gathered_bytes(window_bytes: int) -> int:
+    return round_up(window_bytes + 31, 64)
 
 
 def call_gemm(b: Builder, kernel: str, rows: int, columns: int, depth: int, batches: int = 1, **arguments: Any) -> None:
     isa, gathers = b.isa, arguments.get("gathers", 0)
     if kernel == "qs8_gemm":
-        padded = round_up(depth, 64)
-        row_bytes, tile = padded * (2 if isa.codes == "paired" else 1), isa.code_tile_rows
-        row_scratch, scratch = row_bytes + padded * gathers + 12, 256
+        row_bytes, tile = staged_bytes(isa, depth), isa.code_tile_rows
+        row_scratch, scratch = row_bytes + _gathered_bytes(depth) * gathers + 12, 256
     else:
         row_bytes, tile = depth * (1 if kernel == "qs4_gemm" else 4), isa.tile_rows
-        row_scratch = 4 * depth // arguments["group"] if kernel == "qs4_gemm" else row_bytes * gathers
+        row_scratch = 4 * depth // arguments["group"] if kernel == "qs4_gemm" else _gathered_bytes(row_bytes) * gathers
         scratch = 4 * isa.panel * round_up(depth, 8) if kernel == "weight_only_gemm" else 0
     # Each block of rows streams all the weights, and decodes them if they are stored in few bits.
     most = 256 if kernel == "weight_only_gemm" else max(min(_ROW_BLOCK_BYTES // row_bytes, 96), 48)
-    down = max(round(rows / most), 1)
-    # Cutting columns costs nothing, unless each task then stages the same rows again.
-    wanted = b.pieces(batches * max(rows, 4) * columns * depth / _PRODUCTS_PER_ELEMENT)
-    narrowest = round_up(128, isa.panel) if row_scratch and rows > tile else isa.panel
-    across = max(min(blocks(wanted, batches * down), columns // narrowest), 1)
-    down = max(down, min(blocks(wanted, batches * across), blocks(rows, 2 * tile)))
-    if (
-        down * across * batches < 4 * b.threads
-        and across * batches % b.threads
-        and rows >= tile * b.threads
-        and wanted > 1
-    ):
-        down = round_up(down, b.threads)
-    row_block, column_block = (
-        min(round_up(blocks(rows, down), tile), rows),
-        round_up(blocks(columns, across), isa.panel),
-    )
+    # A task streams its columns' weights, and stages its rows.
+    tall, wide = Axis(rows, tile, 6), Axis(columns, isa.panel, 16 * (1 + gathers))
+    threads = b.threads_for(batches * max(rows, 4) * columns * depth / _PRODUCTS_PER_ELEMENT)
+    down, across = cut(tall, wide, batches, most, threads)
     weight = arguments["weight"]
     arguments.setdefault("weight_batch_bytes", weight.strides[0] * weight.dtype.itemsize)
     arguments.setdefault("low", -np.inf)
     arguments.setdefault("high", np.inf)
     b.call(
-        kernel, batches * blocks(rows, row_block) * blocks(columns, column_block), scratch + row_block * row_scratch,
-        rows=rows, columns=columns, depth=depth, batches=batches, row_block=row_block, column_block=column_block,
-        column_batch=round_up(columns, isa.panel), **arguments,
+        kernel, batches * down * across, scratch + tall.largest(down) * row_scratch, rows=rows, columns=columns,
+        depth=depth, down=down, across=across, row_unit=tile, column_batch=round_up(columns, isa.panel), **arguments,
     )  # fmt: skip
 
 

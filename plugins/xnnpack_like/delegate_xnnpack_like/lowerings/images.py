@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from delegate_sdk.ir import Decline, Value
-from delegate_xnnpack_like.builder import Builder, blocks, round_up
+from delegate_xnnpack_like.builder import Builder
 from delegate_xnnpack_like.views import View
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -42,13 +42,3 @@ def geometry(
         ("top", "left"): two(before, 0),
     }
     return {name: value for names, values in pairs.items() for name, value in zip(names, values, strict=True)}
-
-
-def bands(b: Builder, out: View, cost: float, most: int, per_thread: int = 4) -> tuple[int, int]:
-    """The number of tasks, and the output rows in each, at most `most`."""
-    images, _, height, _ = out.shape
-    pieces = min(b.pieces(out.size * cost), per_thread * b.threads)
-    count = max(blocks(pieces, images), blocks(height, max(most, 1)))
-    count = round_up(count, b.threads) if pieces > 1 and images % b.threads else count
-    band = blocks(height, count)
-    return images * blocks(height, band), band

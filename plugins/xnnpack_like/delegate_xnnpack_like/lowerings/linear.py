@@ -72,7 +72,9 @@ def pack(b: Builder, node: Node) -> tuple[str, dict[str, Any]]:
         "weight": packed.weight,
         "scale": packing.column_vector(np.resize(quant.scale, weight.type.static_shape[0]), b.isa),
         "initial": packing.column_vector(packed.own, b.isa, dtype=np.int32),
-        "column_factor": None if b.isa.codes == "paired" else packing.column_vector(packed.sums, b.isa, dtype=np.int32),
+        "sums" if b.isa.codes == "paired" else "column_factor": packing.column_vector(
+            packed.sums, b.isa, dtype=np.int32
+        ),
         "x_type": TYPES[x.dtype],
     }
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Array, Decline, Node
-from delegate_xnnpack_like.builder import Builder, table
+from delegate_xnnpack_like.builder import Builder, blocks, table
 from delegate_xnnpack_like.engine import TYPES
 from delegate_xnnpack_like.fusion import FLOAT32, Chain
 from delegate_xnnpack_like.lowerings import images
@@ -30,10 +30,10 @@ def lower_pool(node: Node) -> Lowering | Decline:
         out = b.new(x.dtype, images.image_shape(result.type.static_shape), images.CHANNELS_LAST)
         divisors = table(op.divisors(source.type.static_shape[2:]), FLOAT32) if isinstance(op, ops.AvgPool) else None
         taps = math.prod(map(min, zip(images.two(op.window), x.shape[2:], strict=True)))
-        tasks, band = images.bands(b, out, max(taps / 4, 1), out.shape[2])
+        down = min(blocks(b.pieces(out.size * max(taps / 4, 1)), out.shape[0]), out.shape[2])
         geometry = images.geometry(x, out, op.window, op.stride, op.dilation, op.padding)
         b.call(
-            op.name, tasks, 8 * taps, x=x, x_type=TYPES[x.dtype], out=out, divisors=divisors, band=band,
+            op.name, out.shape[0] * down, x=x, x_type=TYPES[x.dtype], out=out, divisors=divisors, down=down,
             channels=x.shape[1], **geometry,
         )  # fmt: skip
         return out if on_codes else stored(b, out, result.type)

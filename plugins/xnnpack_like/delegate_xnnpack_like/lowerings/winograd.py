@@ -12,6 +12,7 @@ from delegate_xnnpack_like.engine import Isa
 from delegate_xnnpack_like.fusion import Chain
 from delegate_xnnpack_like.lowerings import gemm
 from delegate_xnnpack_like.lowerings.elementwise import emit_map
+from delegate_xnnpack_like.tasks import Axis, cut
 from delegate_xnnpack_like.views import View
 
 # G for each tile size: the filter at the points 0, 1, -1, 2, -2 and infinity. In integers it is scaled by 2 and by 24,
@@ -24,10 +25,10 @@ _INTEGER_G = {2: _FLOAT_G[2] * 2, 4: np.rint(_FLOAT_G[4] * [[24], [6], [6], [24]
 _LARGEST_SUM = {2: 2**29, 4: 2**25}  # results come out times 4, or times 64, in int32
 
 # Products in the time of one float vector's, for direct and for transformed integer convolutions.
-_INTEGER_RATES = {"paired": (1.4, 1.5), "unsigned": (4.0, 2.0), "signed": (4.0, 0.7)}
+_INTEGER_RATES = {"paired": (1.75, 1.5), "unsigned": (4.0, 2.0), "signed": (4.0, 0.7)}
 _TRANSFORM_COST = 5.0  # vector steps for one point of one vector of channels, going in or coming out
-_WEIGHT_BYTES_PER_STEP = 4.0  # what memory delivers meanwhile
-_BLOCK_BYTES = 256 << 10  # of transformed inputs, which are read once for each panel
+_WEIGHT_BYTES_PER_STEP = 4  # what memory delivers meanwhile
+_BLOCK_BYTES = 256 << 10  # of transformed inputs, which are read once for each panel, and their products
 
 
 def _cost(isa: Isa, codes: bool, tile: int, out: View, channels: int) -> float:
@@ -96,16 +97,14 @@ def emit(b: Builder, chain: Chain, x: View, out: View, tile: int, arguments: dic
         arguments = arguments | {"bias": gemm.float_bias(b, bias), "original": original}
     points, tiles = (tile + 2) ** 2, images * blocks(height, tile) * blocks(width, tile)
     row_bytes, rows = round_up(channels * (2 if codes else 4), 64), isa.code_tile_rows if codes else isa.tile_rows
-    most = max(_BLOCK_BYTES // (points * row_bytes), 4 * rows)
-    down = max(round(tiles / most), 1)
-    # Few tiles are shared out by columns, though each task then transforms them again.
-    across = min(b.threads, blocks(columns, 2 * isa.panel)) if down < 2 * b.threads else 1
-    down = round_up(down, b.threads) if across == 1 and down > 1 else down
-    block, column_block = min(round_up(blocks(tiles, down), rows), tiles), round_up(blocks(columns, across), isa.panel)
+    tile_bytes = points * (row_bytes + 4 * isa.panel + 4)
+    # A task streams its columns' weights, and transforms its tiles.
+    tall, wide = Axis(tiles, 1, 4), Axis(columns, isa.panel, 24)
+    most = max(_BLOCK_BYTES // tile_bytes, 4 * rows)
+    down, across = cut(tall, wide, 1, most, b.threads_for(out.size * channels / 4))
     b.call(
-        "qs8_winograd" if codes else "f32_winograd", blocks(tiles, block) * blocks(columns, column_block),
-        row_bytes + points * (block * (row_bytes + 4 * isa.panel + 4) + 192), x=x, weight=packed, initial=initial,
-        out=out, images=images, columns=columns, channels=channels, tile=tile, tile_block=block,
-        column_block=column_block, **arguments,
+        "qs8_winograd" if codes else "f32_winograd", down * across,
+        row_bytes + tall.largest(down) * tile_bytes + 192 * points, x=x, weight=packed, initial=initial, out=out,
+        images=images, columns=columns, channels=channels, tile=tile, down=down, across=across, **arguments,
     )  # fmt: skip
     return out if chain.activation == "copy" else emit_map(b, chain.activation, [out])

@@ -7,6 +7,7 @@
 #define VECTOR_BYTES 32
 #define TILE_ROWS 6
 #define CODE_TILE_ROWS 4
+#define BYTE_TILE_ROWS 4
 #define TILE_VECTORS 2
 #define PAIRED 1
 #include "../vec.h"
@@ -18,11 +19,6 @@ INLINE vf at_least(vf x, vf low) { return _mm256_max_ps(low, x); }
 INLINE vf at_most(vf x, vf high) { return _mm256_min_ps(high, x); }
 INLINE vf square_root(vf x) { return _mm256_sqrt_ps(x); }
 INLINE vi nearest(vf x) { return (vi)_mm256_cvtps_epi32(x); }
-INLINE vi pair_products(vi sums, vh a, vh b) {
-    sums += (vi)_mm256_madd_epi16((raw)a, (raw)b);
-    __asm__("" : "+x"(sums)); /* or the compiler reorders the additions, and spills */
-    return sums;
-}
 INLINE vi widen(const void *bytes, int is_signed) {
     const __m128i x = _mm_loadl_epi64(bytes);
     return (vi)(is_signed ? _mm256_cvtepi8_epi32(x) : _mm256_cvtepu8_epi32(x));
@@ -35,13 +31,10 @@ INLINE void narrow(void *bytes, vi x) {
     const raw low = _mm256_shuffle_epi8((raw)x, _mm256_set1_epi32(0x0c080400));
     _mm_storel_epi64(bytes, _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
-/* 8 steps of two products of at most 15 * 128 fit int16. */
-INLINE vi small_products(vi partial, vi weights, vi codes) {
-    partial = (vi)((vh)partial + (vh)_mm256_maddubs_epi16((raw)weights, (raw)codes));
-    __asm__("" : "+x"(partial));
-    return partial;
-}
-INLINE vi small_total(vi partial) { return (vi)_mm256_madd_epi16((raw)partial, _mm256_set1_epi16(1)); }
+
+#define X86(name) _mm256_##name
+INLINE uint64_t top_bits(vb x) { return (uint32_t)_mm256_movemask_epi8((raw)x); }
+#include "without_vnni.h"
 
 #include "../kernels/all.h"
 END_TARGET

@@ -14,6 +14,7 @@
 #define CODE_TILE_ROWS 5
 #define TILE_VECTORS 4
 #define PAIRED 0
+#define PACKS 1
 #define UNSIGNED_CODES 0
 #include "../vec.h"
 
@@ -27,6 +28,14 @@ INLINE vi pair_products(vi sums, vh a, vh b) {
     return sums + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 }
 INLINE vi quad_products(vi sums, vi codes, vi weights) { return vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)codes); }
+INLINE vi zip_bytes(vi a, vi b, int high) { return (vi)(high ? vzip2q_u8((vb)a, (vb)b) : vzip1q_u8((vb)a, (vb)b)); }
+INLINE vi zip_pairs(vi a, vi b, int high) { return (vi)(high ? vzip2q_s16((vh)a, (vh)b) : vzip1q_s16((vh)a, (vh)b)); }
+INLINE vi pack_bytes(const vi x[4], int16_t zero, int8_t least) {
+    const int16x8_t low = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(x[0]), x[1]), vdupq_n_s16(zero));
+    const int16x8_t high = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(x[2]), x[3]), vdupq_n_s16(zero));
+    return (vi)vmaxq_s8(vqmovn_high_s16(vqmovn_s16(low), high), vdupq_n_s8(least));
+}
+INLINE vi in_order(vi packed) { return packed; }
 INLINE vh widen_half(const void *bytes, int is_signed) {
     return is_signed ? (vh)vmovl_s8(vld1_s8(bytes)) : (vh)vmovl_u8(vld1_u8(bytes));
 }

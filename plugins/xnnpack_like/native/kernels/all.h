@@ -1,15 +1,20 @@
 /* Every kernel, compiled once for each ISA, and that ISA's table. */
 #include "functions.h"
 #include "tiles.h"
-/* The rest build on those two, and on those listed before them. */
+#include "staging.h"
+#include "byte_tiles.h"
+#include "pools.h"
+#include "ring.h"
+/* The rest build on those, and on those listed before them. */
 #include "attention.h"
+#include "depthwise.h"
+#include "depthwise_dot.h"
 #include "gemm.h"
 #include "gemm_low_bit.h"
 #include "indexed.h"
 #include "map.h"
 #include "packing.h"
 #include "rows.h"
-#include "windows.h"
 #include "winograd.h"
 
 /* The multiplier's own limit: one multiply-add instruction, or multiply and add, after another. */

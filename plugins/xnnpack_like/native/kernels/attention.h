@@ -5,17 +5,53 @@
 
 enum { QUERY_RUN = 4 * TILE_ROWS, FEW_QUERIES = 3 };
 
-/* Turns one query's scores into unnormalized weights, and returns what normalizes them. */
-static float weigh(const attention_args *t, float *scores, const char *mask, i64 seen) {
-    if (mask && t->mask_type == TYPE_bool)
-        for (i64 k = 0; k < seen; k += LANES)
-            store(scores + k, load(scores + k) +
-                                  (vf)((widen_n((const uint8_t *)mask + k, 0, seen - k) == 0) & (vi)splat(-INFINITY)));
-    else if (mask)
-        for (i64 k = 0; k < seen; k += LANES)
-            store(scores + k, load(scores + k) + load_n((const float *)mask + k, seen - k));
-    const float peak = largest(scores, seen), total = exponentiate(scores, scores, seen, peak == -INFINITY ? 0 : peak);
-    return total == 0 ? 1 : 1 / total;
+/* Masks one query's scores, and gives them whole vectors, ending in -infinity. Returns the largest that is not NaN. */
+INLINE float apply_mask(float *scores, const char *mask, i64 seen, const int type) {
+    vf peak = splat(-INFINITY);
+    for (i64 k = 0; k < seen; k += LANES) {
+        vf x = load(scores + k);
+        if (type == TYPE_bool) x += (vf)((widen_n((const uint8_t *)mask + k, 0, seen - k) == 0) & (vi)splat(-INFINITY));
+        if (type == TYPE_float32) x += load_n((const float *)mask + k, seen - k);
+        if (seen - k < LANES) x = choose(first_lanes(seen - k), x, splat(-INFINITY));
+        store(scores + k, x), peak = at_least(peak, x);
+    }
+    FOLD(peak, at_least);
+    return peak[0];
+}
+
+/* Turns the scores of some queries into unnormalized weights, and gives what normalizes them. Each pass goes over
+ * all the rows, so that one row's work hides the latency of the last one's. */
+static void weigh(const attention_args *t, float *scores, i64 stride, const char *mask, i64 first, i64 rows, i64 keys,
+                  float *factors) {
+    const i64 mask_step = t->mask_strides[2] * (t->mask_type == TYPE_bool ? 1 : 4);
+#define SEEN(i) (t->causal ? min(first + (i) + 1, keys) : keys)
+    for (i64 i = 0; i < rows; i++) {
+        float *row = scores + i * stride;
+        const char *own = mask ? mask + (first + i) * mask_step : NULL;
+        const float peak = !mask                       ? apply_mask(row, own, SEEN(i), -1)
+                           : t->mask_type == TYPE_bool ? apply_mask(row, own, SEEN(i), TYPE_bool)
+                                                       : apply_mask(row, own, SEEN(i), TYPE_float32);
+        factors[i] = peak == -INFINITY ? 0 : peak;
+    }
+    for (i64 i = 0; i < rows; i++) {
+        float *row = scores + i * stride;
+        const i64 whole = round_up(SEEN(i), LANES);
+        const float total = exponentiate(row, row, whole, factors[i]);
+        factors[i] = total == 0 ? 1 : 1 / total;
+        for (i64 k = whole; k < keys; k += LANES) store(row + k, splat(0));
+    }
+}
+
+/* Up to LANES keys become as many columns of a panel, scaled. */
+static void pack_keys(float *to, const float *key, i64 stride, i64 count, i64 width, float scale) {
+    for (i64 e = 0; e < width; e += LANES) {
+        vi x[LANES];
+        UNROLL for (int k = 0; k < LANES; k++)
+            x[k] = k < count ? (vi)(load_n(key + k * stride + e, width - e) * scale) : (vi){0};
+        transpose(x);
+        UNROLL for (int i = 0; i < LANES; i++)
+            if (e + i < width) store(to + (e + i) * PANEL, (vf)x[i]);
+    }
 }
 
 /* Scratch: a run of scores, then the keys and the values as panels. */
@@ -33,7 +69,7 @@ static void attention(const attention_args *t, i64 task, const Worker *worker) {
     float *out = (float *)t->out + batch * t->queries * out_stride + head * value_width;
     float *scores = (float *)worker->scratch, *key_panels = scores + QUERY_RUN * padded,
           *value_panels = key_panels + padded * width;
-#define MASK_ROW(q) (t->mask ? (const char *)t->mask + (START(mask) + (q) * t->mask_strides[2]) * mask_item : NULL)
+    const char *mask = t->mask ? (const char *)t->mask + START(mask) * mask_item : NULL;
 
     if (t->queries <= FEW_QUERIES) { /* decoding: packing would cost more than the products */
         for (i64 q = first; q < end; q++) {
@@ -45,7 +81,8 @@ static void attention(const attention_args *t, i64 task, const Worker *worker) {
                                        load_n(key + k * key_stride + e, width - e), sum);
                 scores[k] = lane_sum(sum) * scale;
             }
-            const float factor = weigh(t, scores, MASK_ROW(q), seen);
+            float factor;
+            weigh(t, scores, 0, mask, q, 1, seen, &factor);
             for (i64 e = 0; e < value_width; e += 4 * LANES) {
                 vf sums[4] = {{0}};
                 for (i64 k = 0; k < seen; k++)
@@ -61,29 +98,27 @@ static void attention(const attention_args *t, i64 task, const Worker *worker) {
         return;
     }
 
-    for (i64 k = 0; k < padded; k++) {
-        float *to = key_panels + k / PANEL * PANEL * width + k % PANEL;
-        for (i64 e = 0; e < width; e++) to[e * PANEL] = k < keys ? key[k * key_stride + e] * scale : 0;
-        for (i64 e = 0; k < keys && e < value_width; e += LANES)
+    for (i64 k = 0; k < keys; k += LANES)
+        pack_keys(key_panels + k / PANEL * PANEL * width + k % PANEL, key + k * key_stride, key_stride, keys - k, width,
+                  scale);
+    for (i64 k = 0; k < keys; k++)
+        for (i64 e = 0; e < value_width; e += LANES)
             store(value_panels + e / PANEL * PANEL * keys + k * PANEL + e % PANEL,
                   load_n(value + k * value_stride + e, value_width - e));
-    }
     for (i64 q = first; q < end; q += QUERY_RUN) {
         const i64 rows = min(QUERY_RUN, end - q), visible = t->causal ? min(q + rows, keys) : keys;
         Strip s = {.a = (const char *)(query + q * t->query_strides[2]),
                    .a_stride_bytes = 4 * t->query_strides[2],
                    .depth = width,
                    .rows = rows,
-                   .columns = PANEL,
                    .out_stride = padded};
-        for (i64 k = 0; k < visible; k += PANEL)
-            s.b = (const char *)(key_panels + k * width), s.out = scores + k, f32_strip(&s);
-        float factors[QUERY_RUN];
-        for (i64 i = 0; i < rows; i++) {
-            const i64 seen = t->causal ? min(q + i + 1, keys) : keys;
-            factors[i] = weigh(t, scores + i * padded, MASK_ROW(q + i), seen);
-            if (seen < visible) memset(scores + i * padded + seen, 0, (size_t)(4 * (visible - seen)));
+        for (i64 k = 0; k < visible; k += PANEL) {
+            s.b = (const char *)(key_panels + k * width), s.out = scores + k;
+            s.columns = min(PANEL, round_up(visible - k, LANES));
+            f32_strip(&s);
         }
+        float factors[QUERY_RUN];
+        weigh(t, scores, padded, mask, q, rows, visible, factors);
         s = (Strip){.a = (const char *)scores,
                     .a_stride_bytes = 4 * padded,
                     .depth = visible,

@@ -56,8 +56,24 @@ INLINE vf error_function(vf x) {
     return choose(s < 0.16f, series, with_sign(1 - erfc_of_positive(magnitude(x)), x));
 }
 
+/* c[0] + c[1] x + ... */
+#define POLYNOMIAL(x, ...) \
+    polynomial(x, (const float[]){__VA_ARGS__}, sizeof(const float[]){__VA_ARGS__} / sizeof(float))
+INLINE vf polynomial(vf x, const float *c, const int count) {
+    vf p = splat(c[count - 1]);
+    UNROLL for (int i = count - 2; i >= 0; i--) p = multiply_add(p, x, splat(c[i]));
+    return p;
+}
+
+/* The normal distribution's tail is 2^e, which needs no division. Both polynomials are minimax fits: that of e is
+ * weighted by the result's size, and falls for ever; that of 2^r is for |r| <= 1/2. */
 INLINE vf gelu(vf x) {
-    const vf tail = 0.5f * erfc_of_positive(magnitude(x) * 0.707106781f);
+    const vf e = at_least(POLYNOMIAL(magnitude(x), -1, -1.15110669f, -0.459190748f, -0.0525615442f, 7.17365894e-3f,
+                                     -2.31913082e-4f, -1.42993831e-4f, 2.95627664e-5f, -1.96076115e-6f),
+                          splat(-127));
+    const vf shifted = e + (0x1.8p23f + 127), r = e - (shifted - (0x1.8p23f + 127));
+    const vf tail = POLYNOMIAL(r, 1, 0.693146978f, 0.24022242f, 0.0555073376f, 9.67151798e-3f, 1.32647423e-3f) *
+                    (vf)((vu)shifted << 23);
     return x * choose(x < 0, tail, 1 - tail);
 }
 

@@ -101,7 +101,21 @@ static void add_codes(const map_args *m, const uint8_t *a, const uint8_t *b, uin
     const vf low = splat((float)m->low), high = splat((float)m->high);
     const float a_scale = (float)m->a_scale, b_scale = (float)m->b_scale, inverse = (float)m->out_inverse;
     const int32_t a_zero = (int32_t)m->a_zero, b_zero = (int32_t)m->b_zero, zero = (int32_t)m->out_zero;
-    for (i64 i = 0; i < n; i += LANES) {
+    i64 i = 0;
+#if PACKS
+    const Packer packer = packer_of(low[0], high[0], zero, 1);
+    const int never_nan = isfinite(256 * a_scale + 256 * b_scale) && isnormal(inverse);
+    for (; never_nan && i + 4 * LANES <= n; i += 4 * LANES) {
+        vi x[4];
+        UNROLL for (int j = 0; j < 4; j++) {
+            const vf sum = to_float(widen(a + i + j * LANES, 1) - a_zero) * a_scale +
+                           to_float(widen(b + i + j * LANES, 1) - b_zero) * b_scale;
+            x[j] = nearest(at_most(sum * inverse, high));
+        }
+        store(out + i, (vf)in_order(pack_bytes(x, packer.zero, packer.least)));
+    }
+#endif
+    for (; i < n; i += LANES) {
         const vf sum = to_float(widen_n(a + i, 1, n - i) - a_zero) * a_scale +
                        to_float(widen_n(b + i, 1, n - i) - b_zero) * b_scale;
         narrow_n(out + i, to_codes(sum * inverse, low, high, zero), n - i);
@@ -145,7 +159,19 @@ static void f32_map(const map_args *m, i64 task, const Worker *worker) {
 }
 
 static void read_integers(const void *p, i64 first, i64 stride, i64 type, i64 n, i64 *buffer) {
-    for (i64 i = 0; p && i < n; i++) buffer[i] = integer_at(p, first + i * stride, type);
+#define READ_CASE(name)           \
+    if (p && type == TYPE_##name) \
+        for (i64 i = 0; i < n; i++) buffer[i] = integer_at(p, first + i * stride, TYPE_##name);
+    TYPES(READ_CASE)
+}
+
+/* Attention masks are made of these, and are large. Each operand is dense or broadcast. */
+static void and_bools(const uint8_t *a, i64 a_step, const uint8_t *b, i64 b_step, uint8_t *out, i64 n) {
+    for (i64 i = 0; i < n; i += VECTOR_BYTES) {
+        const vb x = a_step ? (vb)load_bytes(a + i, n - i) : (vb){0} + *a;
+        const vb y = b_step ? (vb)load_bytes(b + i, n - i) : (vb){0} + *b;
+        store_bytes(out + i, (vi)((x != 0) & (y != 0) & 1), n - i);
+    }
 }
 
 /* `index` makes flat offsets: a + step * (b, checked against `size`). */
@@ -159,6 +185,12 @@ static void read_integers(const void *p, i64 first, i64 stride, i64 type, i64 n,
 static void i64_map(const map_args *m, i64 task, const Worker *worker) {
     i64 a[CHUNK], b[CHUNK], c[CHUNK];
     FOR_CHUNKS (m, CHUNK) {
+        if (m->op == OP_and && m->out_type == TYPE_bool && (m->a_strides[last] | m->b_strides[last]) <= 1) {
+            and_bools((const uint8_t *)m->a + offset_of(&at, m->a_strides, m->rank), m->a_strides[last],
+                      (const uint8_t *)m->b + offset_of(&at, m->b_strides, m->rank), m->b_strides[last],
+                      (uint8_t *)m->out + done, n);
+            continue;
+        }
         read_integers(OPERAND(m, a), a), read_integers(OPERAND(m, b), b), read_integers(OPERAND(m, c), c);
 #define INTEGER_CASE(name, meaning)                 \
     case OP_##name:                                 \
@@ -173,6 +205,18 @@ static void i64_map(const map_args *m, i64 task, const Worker *worker) {
     }
 }
 
+/* Planes to pixels, for the few channels of an image. Fixed counts let the compiler use its shuffles. */
+#define DEFINE_INTERLEAVE(name, type, PLANES)                                                      \
+    static void name(type *restrict to, const type *restrict from, i64 plane, i64 n) {             \
+        for (; n >= 64; n -= 64, from += 64, to += 64 * PLANES)                                    \
+            for (int r = 0; r < 64; r++)                                                           \
+                UNROLL for (int i = 0; i < PLANES; i++) to[r * PLANES + i] = from[i * plane + r];  \
+        for (i64 r = 0; r < n; r++)                                                                \
+            UNROLL for (int i = 0; i < PLANES; i++) to[r * PLANES + i] = from[i * plane + r];      \
+    }
+DEFINE_INTERLEAVE(interleave_bytes, uint8_t, 3)
+DEFINE_INTERLEAVE(interleave_words, uint32_t, 3)
+
 /* Here the last axis is a row of its own, done whole, and `block` and `count` are in rows. Rows go several
  * at a time, so that a transposition uses the whole of each cache line that it touches. */
 static void copy(const copy_args *c, i64 task, const Worker *worker) {
@@ -180,11 +224,12 @@ static void copy(const copy_args *c, i64 task, const Worker *worker) {
     const i64 outer = c->rank - 1;
     const i64 size = c->shape[outer], from_step = c->x_strides[outer], to_step = c->out_strides[outer];
     const i64 last = outer - 1, from_row = c->x_strides[last], to_row = c->out_strides[last];
+    const int interleaves = size == 3 && from_row == 1 && to_row == 3 && to_step == 1;
     i64 done = task * c->block;
     const i64 end = min(done + c->block, c->count);
     Cursor at = cursor_at(done, c->shape, outer);
     for (i64 n; done < end; done += n, advance(&at, n, c->shape, outer)) {
-        n = min(min(size < 16 ? 256 : 16, end - done), c->shape[last] - at.index[last]);
+        n = min(min(interleaves ? c->block : size < 16 ? 256 : 16, end - done), c->shape[last] - at.index[last]);
         const char *from = (const char *)c->x + offset_of(&at, c->x_strides, outer) * c->item_bytes;
         char *to = (char *)c->out + offset_of(&at, c->out_strides, outer) * c->item_bytes;
 #define COPY_ITEMS(type)            \
@@ -195,6 +240,10 @@ static void copy(const copy_args *c, i64 task, const Worker *worker) {
             for (i64 r = 0; r < n; r++)
                 memcpy(to + r * to_row * c->item_bytes, from + r * from_row * c->item_bytes,
                        (size_t)(size * c->item_bytes));
+        else if (interleaves && c->item_bytes == 1)
+            interleave_bytes((uint8_t *)to, (const uint8_t *)from, from_step, n);
+        else if (interleaves && c->item_bytes == 4)
+            interleave_words((uint32_t *)to, (const uint32_t *)from, from_step, n);
         else if (c->item_bytes == 1) COPY_ITEMS(uint8_t);
         else if (c->item_bytes == 4) COPY_ITEMS(uint32_t);
         else COPY_ITEMS(uint64_t);

@@ -15,7 +15,8 @@ static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
             if (taps == 1) memcpy(row, from, (size_t)depth);
             else
                 for (i64 tap = 0; tap < taps; tap++)
-                    _Pragma("GCC unroll 4") for (i64 c = 0; c < channels; c++) row[tap * channels + c] = from[c * taps + tap];
+                    _Pragma("GCC unroll 4") for (i64 c = 0; c < channels; c++) row[tap * channels + c] =
+                        from[c * taps + tap];
         }
         vi sum = {0}, own = {0};
         for (i64 k = 0; k < padded; k += VECTOR_BYTES) {
@@ -24,7 +25,7 @@ static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
             if (PAIRED) word = (word & 0xff0000ff) | (word >> 8 & 0xff00) | (word << 8 & 0xff0000);
             const vh low = (vh)(word << 8) >> 8, high = (vh)word >> 8;
             sum = pair_products(sum, low + high, (vh){0} + 1);
-            if (PAIRED) own = pair_products(own, low, high), word ^= 0x00800080;
+            if (PAIRED) own = pair_products(own, low, high);
             store(row + k, (vf)word);
         }
         _Pragma("GCC unroll 4") for (i64 k = 0; k < words; k++) panel[k * PANEL + lane] = ((const int32_t *)row)[k];

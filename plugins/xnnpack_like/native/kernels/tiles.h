@@ -15,13 +15,19 @@ typedef struct {
     float low, high;
     /* Integer strips start from initial[column] + row_terms[row] + row_factors[row] * column_factors[column]. */
     const int32_t *initial, *row_terms, *row_factors, *column_factors;
+    const int32_t *column_sums; /* of the weights */
+    int bytes; /* see byte_tiles.h */
     const float *scale, *row_scales;
-    int32_t out_zero;
+    int32_t out_zero, out_is_signed;
 } Strip;
 
 #define FOR_TILE                          \
     UNROLL for (int i = 0; i < rows; i++) \
         UNROLL for (int j = 0; j < vectors; j++)
+#define FOR_TILE_AT(pointer, stride_bytes)                                          \
+    UNROLL for (int i = 0; i < rows; i++, pointer = stepped(pointer, stride_bytes)) \
+        UNROLL for (int j = 0; j < vectors; j++)
+#define WIDTH(rest) (j == vectors - 1 ? (rest) : LANES)
 
 /* The tile is copied to memory first, as its tail's calls would otherwise make the compiler spill everywhere. */
 static void finish_ragged(const Strip *s, const float *tile, i64 row, int rows) {
@@ -37,19 +43,24 @@ static void finish_ragged(const Strip *s, const float *tile, i64 row, int rows) 
 INLINE void finish_floats(const Strip *s, vf sums[][TILE_VECTORS], i64 row, int rounds, const int rows,
                           const int vectors) {
     const i64 stride = s->out_stride;
-    if (s->columns != vectors * LANES) {
+    const i64 rest = MASKED_TAILS ? s->columns - (vectors - 1) * LANES : LANES;
+    if (!MASKED_TAILS && s->columns != vectors * LANES) {
         float tile[TILE_ROWS * PANEL];
         FOR_TILE store(tile + i * PANEL + j * LANES, sums[i][j]);
         return finish_ragged(s, tile, row, rows);
     }
-    if (s->residual) FOR_TILE sums[i][j] += load(s->residual + (row + i) * stride + j * LANES);
+    if (s->residual) {
+        const float *residual = s->residual + row * stride;
+        FOR_TILE_AT(residual, 4 * stride) sums[i][j] += load_n(residual + j * LANES, WIDTH(rest));
+    }
     if (s->clamps) {
         const vf low = splat(s->low), high = splat(s->high);
         FOR_TILE sums[i][j] = clamp(sums[i][j], low, high);
     }
     if (rounds) FOR_TILE sums[i][j] = sums[i][j] + 0x1.8p23f - 0x1.8p23f;
     float *out = (float *)s->out + row * stride;
-    FOR_TILE store(out + i * stride + j * LANES, sums[i][j]);
+    if (rest == LANES) FOR_TILE_AT(out, 4 * stride) store(out + j * LANES, sums[i][j]);
+    else FOR_TILE_AT(out, 4 * stride) store_n(out + j * LANES, sums[i][j], WIDTH(rest));
 }
 
 INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors) {
@@ -91,7 +102,71 @@ INLINE int32_t own_sum(vi x) { /* the odd lanes are zero */
     return (x + SWAPPED(x, 2))[0];
 }
 
+#if !PACKS
+INLINE void finish_codes(const Strip *s, vi sums[][TILE_VECTORS], i64 row, const int rows, const int vectors) {
+    const vf low = splat(s->low), high = splat(s->high);
+    const int whole = s->columns == vectors * LANES;
+    const float *scale = s->scale, *bias = s->bias;
+    const int32_t zero = s->out_zero;
+    uint8_t tile[TILE_ROWS * PANEL], *out = (uint8_t *)s->out + row * s->out_stride, *to = whole ? out : tile;
+    const i64 to_stride = whole ? s->out_stride : PANEL;
+    FOR_TILE_AT(to, to_stride) {
+        const vf real = fused(to_float(sums[i][j]), load(scale + j * LANES), load(bias + j * LANES));
+        narrow(to + j * LANES, nearest(clamp(real, low, high)) + zero);
+    }
+    for (int i = 0; !whole && i < rows; i++) memcpy(out + i * s->out_stride, tile + i * PANEL, (size_t)s->columns);
+}
+#else
+/* Requantizes four vectors into one. Saturation and a byte's maximum stand for the lower clamp. */
+typedef struct {
+    vf high;
+    int32_t flip;
+    int16_t zero;
+    int8_t least;
+} Packer;
+
+INLINE Packer packer_of(float low, float high, int32_t zero, int is_signed) {
+    zero -= is_signed ? 0 : 128;
+    return (Packer){splat(high), is_signed ? 0 : (int32_t)0x80808080u, (int16_t)zero, (int8_t)((int32_t)low + zero)};
+}
+
+INLINE vi requantized(Packer p, const vi sums[4], const float *scale, const float *bias, const int vectors) {
+    vi x[4] = {{0}};
+    UNROLL for (int j = 0; j < vectors; j++)
+        x[j] = nearest(at_most(fused(to_float(sums[j]), load(scale + j * LANES), load(bias + j * LANES)), p.high));
+    return pack_bytes(x, p.zero, p.least) ^ p.flip;
+}
+
+INLINE void finish_codes(const Strip *s, vi sums[][TILE_VECTORS], i64 row, const int rows, const int vectors) {
+    const Packer packer = packer_of(s->low, s->high, s->out_zero, s->out_is_signed);
+    const i64 stride = s->out_stride, n = s->columns;
+    uint8_t *out = (uint8_t *)s->out + row * stride;
+    vi codes[TILE_ROWS];
+    UNROLL for (int i = 0; i < rows; i++) codes[i] = in_order(requantized(packer, sums[i], s->scale, s->bias, vectors));
+    UNROLL for (int i = 0; i < rows; i++, out = stepped(out, stride)) {
+        if (vectors < 4 && n == vectors * LANES) memcpy(out, codes + i, (size_t)vectors * LANES);
+        else store_bytes(out, codes[i], n);
+    }
+}
+#endif
+
 enum { WIDE_WEIGHTS = 1, TO_CODES = 2, TO_FLOATS = 4 }; /* without the last two, the sums are stored as they are */
+
+INLINE void finish_sums(const Strip *s, vi sums[][TILE_VECTORS], i64 row, const int rows, const int vectors,
+                        const int form) {
+    if (form & TO_FLOATS) {
+        vf results[TILE_ROWS][TILE_VECTORS];
+        FOR_TILE results[i][j] = to_float(sums[i][j]);
+        if (s->row_scales) FOR_TILE results[i][j] *= s->row_scales[row + i];
+        FOR_TILE results[i][j] = fused(results[i][j], load(s->scale + j * LANES), load(s->bias + j * LANES));
+        finish_floats(s, results, row, s->rounds, rows, vectors);
+    } else if (form & TO_CODES) {
+        finish_codes(s, sums, row, rows, vectors);
+    } else {
+        int32_t *out = (int32_t *)s->out + row * PANEL;
+        FOR_TILE store(out + i * PANEL + j * LANES, (vf)sums[i][j]);
+    }
+}
 
 INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors,
                          const int form) {
@@ -115,36 +190,14 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
         vh b0[TILE_VECTORS], b1[TILE_VECTORS];
         UNROLL for (int j = 0; j < vectors; j++) {
             const vh word = (vh)load(b + j * VECTOR_BYTES);
-            /* Narrow b0 is stored plus 128, so that it needs no sign extension; a1 is staged minus 128. */
-            b0[j] = form & WIDE_WEIGHTS ? word : word & 255;
+            b0[j] = form & WIDE_WEIGHTS ? word : (vh)((vuh)word << 8) >> 8;
             b1[j] = form & WIDE_WEIGHTS ? (vh)load(b + 4 * PANEL + j * VECTOR_BYTES) : word >> 8;
         }
         FOR_TILE sums[i][j] =
             four_products(sums[i][j], (vh)splat_word(a + i * stride), (vh)splat_word(a + i * stride + 4), b0[j], b1[j]);
         a += 8;
     }
-    if (form & TO_FLOATS) {
-        vf results[TILE_ROWS][TILE_VECTORS];
-        FOR_TILE results[i][j] = to_float(sums[i][j]);
-        if (s->row_scales) FOR_TILE results[i][j] *= s->row_scales[row + i];
-        FOR_TILE results[i][j] = fused(results[i][j], load(s->scale + j * LANES), load(s->bias + j * LANES));
-        finish_floats(s, results, row, s->rounds, rows, vectors);
-    } else if (form & TO_CODES) {
-        const vf low = splat(s->low), high = splat(s->high);
-        const int whole = s->columns == vectors * LANES;
-        const float *scale = s->scale, *bias = s->bias;
-        const int32_t zero = s->out_zero;
-        uint8_t tile[TILE_ROWS * PANEL], *out = (uint8_t *)s->out + row * s->out_stride, *to = whole ? out : tile;
-        const i64 to_stride = whole ? s->out_stride : PANEL;
-        FOR_TILE narrow(
-            to + i * to_stride + j * LANES,
-            nearest(clamp(fused(to_float(sums[i][j]), load(scale + j * LANES), load(bias + j * LANES)), low, high)) +
-                zero);
-        for (int i = 0; !whole && i < rows; i++) memcpy(out + i * s->out_stride, tile + i * PANEL, (size_t)s->columns);
-    } else {
-        int32_t *out = (int32_t *)s->out + row * PANEL;
-        FOR_TILE store(out + i * PANEL + j * LANES, (vf)sums[i][j]);
-    }
+    finish_sums(s, sums, row, rows, vectors, form);
 }
 
 #define TILE_CASE(MOST, ROWS, VECTORS, TILE, ...)                                                   \

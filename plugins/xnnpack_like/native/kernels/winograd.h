@@ -129,8 +129,10 @@ INLINE void finish_tile(const winograd_args *w, Corner at, i64 column, const cha
 /* Scratch: a padding pixel, the transformed tiles, their row terms, and one panel's products. */
 INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int tile, const int codes) {
     const int points = (tile + 2) * (tile + 2);
-    const i64 across = blocks(w->columns, w->column_block), start = task / across * w->tile_block;
-    const i64 count = min(w->tile_block, w->images * blocks(w->out_height, tile) * blocks(w->out_width, tile) - start);
+    const i64 total = w->images * blocks(w->out_height, tile) * blocks(w->out_width, tile);
+    const Part tiles = part_of(task / w->across, w->down, total, 1);
+    const Part columns = part_of(task % w->across, w->across, w->columns, PANEL);
+    const i64 start = tiles.first, count = tiles.end - start;
     const i64 row_bytes = round_up(w->channels * (codes ? 2 : 4), 64),
               panel_bytes = w->channels * PANEL * (codes ? 2 : 4);
     /* An odd number of cache lines between points, or they would all share one cache set. */
@@ -151,8 +153,7 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
         }
     }
     Strip s = {.a_stride_bytes = row_bytes, .depth = w->channels, .rows = count, .out_stride = PANEL};
-    const i64 begin = task % across * w->column_block, end = min(begin + w->column_block, w->columns);
-    for (i64 column = begin; column < end; column += PANEL) {
+    for (i64 column = columns.first; column < columns.end; column += PANEL) {
         s.columns = min(PANEL, round_up(w->columns - column, LANES));
         for (int point = 0; point < points; point++) {
             const i64 index = column / PANEL * points + point;

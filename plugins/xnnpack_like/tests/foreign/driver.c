@@ -12,7 +12,7 @@ static void *receive(i64 bytes) {
 }
 
 int main(void) {
-    const Isa *isas[3];
+    const Isa *isas[MAX_ISAS];
     for (int i = 0, count = available_isas(isas); i < count; i++)
         printf("%s %d %d %d %d %s;", isas[i]->name, isas[i]->lanes, isas[i]->panel, isas[i]->tile_rows,
                isas[i]->code_tile_rows, isas[i]->codes);

@@ -34,3 +34,9 @@ static inline simde__m512 exact_fmadd(simde__m512 a, simde__m512 b, simde__m512 
 }
 #undef _mm512_fmadd_ps
 #define _mm512_fmadd_ps exact_fmadd
+
+/* SIMDe 0.7's aliases of these are wrong or missing. */
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#undef _mm512_permutexvar_epi32
+#define _mm512_permutexvar_epi32 simde_mm512_permutexvar_epi32

@@ -1,0 +1,124 @@
+/* Depthwise convolutions in float, of any window. Sums of codes are exact too; the planner checks.
+ * Float inputs are read where they lie, unless a first layer makes them.
+ * Weights are floats, as [vector of channels][tap][LANES]. */
+
+enum { RUN = 7 }; /* pixels computed at once */
+
+/* One output row of one slice, and the input rows under the window that lie inside the image. */
+typedef struct {
+    const float **lines;
+    i64 first_line, line_count, pixel, channel, end, out;
+} Row;
+
+/* `run` pixels from x on, of n channels from c on. A `taps` above 0 fixes the window's width, the stride and a dilation
+ * of 1, so that neighbours share their loads; then at most half a window may hang over either side. */
+INLINE void depthwise_run(const window_args *w, const Row *row, i64 x, i64 c, const i64 n, const int codes,
+                          const int run, const int taps, const int fixed_stride) {
+    const i64 across = taps ? taps : w->window_width, stride = taps ? fixed_stride : w->stride_x;
+    const i64 left = x * stride - w->left, pixel = row->pixel, channels = w->channels;
+    const uint64_t width = (uint64_t)w->in_width;
+    const float *weight = (const float *)w->weight + (c * w->window_height + row->first_line * LANES) * across;
+    const vf bias = load((const float *)w->bias + c);
+    vf sums[RUN];
+    UNROLL for (int i = 0; i < run; i++) sums[i] = codes ? splat(0) : bias;
+    for (i64 line = 0; line < row->line_count; line++, weight += across * LANES) {
+        const float *from = row->lines[line] + c - row->channel + left * pixel;
+        const int span = taps ? (run - 1) * fixed_stride + taps : 0;
+        vf weights[7];
+        UNROLL for (int kx = 0; kx < taps; kx++) weights[kx] = load(weight + kx * LANES);
+        UNROLL for (int p = 0; p < span; p++) {
+            if (p) from = stepped(from, 4 * pixel);
+            if ((p < taps / 2 || p >= span - taps / 2) && (uint64_t)(left + p) >= width) continue;
+            const vf value = load_once(from);
+            UNROLL for (int i = 0; i < run; i++)
+                if (p >= i * fixed_stride && p - i * fixed_stride < taps)
+                    sums[i] = multiply_add(value, weights[p - i * fixed_stride], sums[i]);
+        }
+        for (i64 kx = 0; !taps && kx < across; kx++)
+            UNROLL for (int i = 0; i < run; i++) {
+                const i64 p = i * stride + kx * w->dilation_x;
+                if ((uint64_t)(left + p) < width)
+                    sums[i] = multiply_add(load_n(from + p * pixel, n), load(weight + kx * LANES), sums[i]);
+            }
+    }
+    const vf low = splat((float)w->low), high = splat((float)w->high);
+    const vf scale = codes ? load((const float *)w->scale + c) : splat(1);
+    UNROLL for (int i = 0; i < run; i++) sums[i] = clamp(codes ? fused(sums[i], scale, bias) : sums[i], low, high);
+    const i64 at = row->out + x * channels + c;
+    const int32_t zero = (int32_t)w->out_zero;
+    const int to_codes = codes && w->out_type != TYPE_float32;
+    uint8_t *out = (uint8_t *)w->out + (to_codes ? at : 4 * at);
+    UNROLL for (int i = 0; i < run; i++) {
+        if (to_codes) narrow_n(out, nearest(sums[i]) + zero, n);
+        else store_n((float *)out, sums[i], n);
+        out = stepped(out, to_codes ? channels : 4 * channels);
+    }
+}
+
+/* The row's channels from c on, for any window. */
+static void any_pixels(const window_args *w, const Row *row, i64 x, i64 c) {
+    const int codes = w->x_type != TYPE_float32;
+    for (; c < row->end; c += LANES) {
+        i64 i = x;
+        for (; i + RUN <= w->out_width; i += RUN) depthwise_run(w, row, i, c, row->end - c, codes, RUN, 0, 1);
+        for (; i < w->out_width; i++) depthwise_run(w, row, i, c, row->end - c, codes, 1, 0, 1);
+    }
+}
+
+static void any_row(const window_args *w, const Row *row) { any_pixels(w, row, 0, row->channel); }
+
+INLINE void fixed_row(const window_args *restrict w, const Row *restrict row, const int codes, const int taps,
+                      const int stride) {
+    Row whole = *row;
+    whole.end -= (whole.end - whole.channel) % LANES;
+    i64 x = 0;
+    for (; x + 1 < w->out_width; x += RUN) { /* the last run steps back, unless it is for one pixel */
+        x = min(x, w->out_width - RUN);
+        for (i64 c = whole.channel; c < whole.end; c += LANES)
+            depthwise_run(w, row, x, c, LANES, codes, RUN, taps, stride);
+    }
+    if (x < w->out_width) any_pixels(w, &whole, x, row->channel);
+    if (whole.end < row->end) any_pixels(w, row, 0, whole.end);
+}
+
+#define FIXED_WINDOWS(X) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1)
+#define DEFINE_ROW(taps, stride)                                              \
+    static void row_##taps##_##stride(const window_args *w, const Row *row) { \
+        if (w->x_type == TYPE_float32) fixed_row(w, row, 0, taps, stride);    \
+        else fixed_row(w, row, 1, taps, stride);                              \
+    }
+FIXED_WINDOWS(DEFINE_ROW)
+
+typedef void (*RowKernel)(const window_args *w, const Row *row);
+
+INLINE RowKernel row_kernel(const window_args *w) {
+    const i64 right = (w->out_width - 1) * w->stride_x + w->window_width - w->left - w->in_width;
+    if (w->dilation_x != 1 || w->out_width < RUN || max(w->left, right) > w->window_width / 2) return any_row;
+#define CHOOSE_ROW(taps, stride) \
+    if (w->window_width == taps && w->stride_x == stride) return row_##taps##_##stride;
+    FIXED_WINDOWS(CHOOSE_ROW)
+    return any_row;
+}
+
+/* Scratch: a pointer for each row of the window, then the ring's. */
+static void depthwise(const window_args *w, i64 task, const Worker *worker) {
+    const i64 reach = (w->window_height - 1) * w->dilation_y + 1, out_line = w->out_width * w->channels;
+    Ring ring = ring_of(w, task, reach, 4, worker->scratch + round_up(8 * w->window_height, 64));
+    const RowKernel kernel = row_kernel(w);
+    Row row = {.lines = (const float **)worker->scratch, .pixel = w->ring ? SLICE : w->channels};
+    for (row.channel = ring.begin; row.channel < ring.end; row.channel += SLICE, ring.filled = 0) {
+        row.end = min(row.channel + SLICE, ring.end), row.out = ring.out;
+        for (i64 y = 0, top = ring.top; y < ring.out_rows; y++, top += w->stride_y, row.out += out_line) {
+            if (w->ring) fill_ring(w, &ring, row.channel, top + reach);
+            const Taps taps = taps_inside(top, w->window_height, w->dilation_y, ring.rows);
+            row.first_line = taps.first, row.line_count = taps.end - taps.first;
+            for (i64 i = 0, line = top + taps.first * w->dilation_y; i < row.line_count; i++, line += w->dilation_y)
+                row.lines[i] = w->ring ? ring_line(w, &ring, line)
+                                       : (float *)w->x + (ring.origin + line * w->in_width) * w->channels + row.channel;
+            kernel(w, &row);
+        }
+    }
+    if (w->activation != OP_copy)
+        activate(w->activation, (float *)w->out + ring.out + ring.begin, ring.out_rows * w->out_width,
+                 ring.end - ring.begin, w->channels);
+}
