@@ -40,7 +40,7 @@ def is_bytes(value: Value) -> bool:
     quant = value.quant
     if quant is None or not quant.per_tensor or value.dtype.itemsize != 1:
         return False
-    return bool(np.iinfo(value.dtype).min <= quant.zero_point <= np.iinfo(value.dtype).max)
+    return 0 <= quant.zero_point.item() + 128 * (value.dtype.kind == "i") <= 255
 
 
 def is_lookup(node: Node) -> bool:

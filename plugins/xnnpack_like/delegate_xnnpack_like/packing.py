@@ -15,7 +15,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
     """Vectors that straddle cache lines load at half the speed."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
+    start = -raw.__array_interface__["data"][0] % 64
     return np.ndarray(shape, dtype, raw, start)
 
 
@@ -58,16 +58,27 @@ class PackedCodes(NamedTuple):
     own: Array  # each column's term in the inner-product identity, negated; zeros on ISAs that do not pair
 
 
+def run_packer(b: Builder, kernel: str, weights: Array, results: dict[str, Array], **arguments: Any) -> None:
+    """Runs a kernel of native/kernels/packing.h, on [batches, columns, channels, taps]."""
+    batches, columns, channels, taps = weights.shape
+    scratch = round_up(channels * taps * weights.itemsize, 64) * b.isa.lanes
+    arguments |= {"x": table(weights), "columns": columns, "channels": channels, "taps": taps}
+    b.run_now(kernel, batches * blocks(columns, b.isa.panel), scratch, results, **arguments)
+
+
+def pack_floats(b: Builder, weights: Array) -> View:
+    batches, columns, channels, taps = weights.shape
+    out = aligned_empty((batches, blocks(columns, b.isa.panel), channels * taps, b.isa.panel), np.float32)
+    run_packer(b, "pack_floats", weights, {"out": out})
+    return table(out)
+
+
 def pack_codes(b: Builder, codes: Array) -> PackedCodes:
-    """For qs8_gemm, from [batches, columns, channels, taps]."""
     batches, columns, channels, taps = codes.shape
-    count, depth = blocks(columns, b.isa.panel), channels * taps
-    out = aligned_empty((batches, count, blocks(depth, 4), b.isa.panel), np.int32)
+    count = blocks(columns, b.isa.panel)
+    out = aligned_empty((batches, count, blocks(channels * taps, 4), b.isa.panel), np.int32)
     sums, own = (np.empty((batches, count * b.isa.panel), np.int32) for _ in range(2))
-    b.run_now(
-        "pack_codes", batches * count, depth, {"out": out, "sums": sums, "own": own}, x=table(codes), columns=columns,
-        channels=channels, taps=taps, flip=-signed_shift(codes.dtype),
-    )  # fmt: skip
+    run_packer(b, "pack_codes", codes, {"out": out, "sums": sums, "own": own}, flip=-signed_shift(codes.dtype))
     return PackedCodes(table(out), sums, own)
 
 

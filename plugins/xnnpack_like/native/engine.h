@@ -54,7 +54,7 @@ enum { MAX_RANK = 8, MAX_WORDS = 64, MAX_ISAS = 4 };
     X(avg_pool, window) X(f32_map, map) X(i64_map, map) X(copy, copy) X(lookup, table) X(take, indexed)       \
     X(put, indexed) X(take_quantized, indexed) X(blend, indexed) X(reduce, rows) X(softmax, rows)             \
     X(normalize, rows) X(quantize_rows, rows) X(attention, attention) X(pack_codes, pack)                     \
-    X(pack_f32_winograd, pack) X(pack_qs8_winograd, pack) X(qs8_depthwise, window)
+    X(pack_f32_winograd, pack) X(pack_qs8_winograd, pack) X(pack_floats, pack) X(qs8_depthwise, window)
 
 #define TYPES(X) X(float32) X(int8) X(uint8) X(bool) X(int32) X(int64)
 #define UNARY_OPS(X)                                                                                          \

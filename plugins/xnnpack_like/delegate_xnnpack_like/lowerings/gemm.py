@@ -9,7 +9,7 @@ import numpy as np
 from delegate_sdk import ops
 from delegate_sdk.ir import Array, Decline, Node, Value
 from delegate_xnnpack_like import packing
-from delegate_xnnpack_like.builder import Builder, round_up, table
+from delegate_xnnpack_like.builder import Builder, round_up
 from delegate_xnnpack_like.engine import TYPES, Isa
 from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes
 from delegate_xnnpack_like.lowerings.elementwise import emit_map
@@ -66,12 +66,7 @@ def float_bias(b: Builder, bias: Value, batches: int = 1) -> View:
 def float_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[Array], Array]) -> dict[str, Any]:
     """f32_gemm's constants. `arrange` makes the weight [batches, columns, channels, taps]."""
     weight, bias = node.inputs[1:]
-
-    def pack() -> View:
-        by_tap = arrange(real_data(weight)).swapaxes(2, 3)
-        return table(packing.panels(by_tap.reshape(*by_tap.shape[:2], -1), b.isa.panel))
-
-    packed = b.packed(weight, ("floats", form), pack)
+    packed = b.packed(weight, ("floats", form), lambda: packing.pack_floats(b, arrange(real_data(weight))))
     return {"weight": packed, "bias": float_bias(b, bias, packed.shape[0])}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from delegate_sdk import ops
-from delegate_sdk.ir import Node, Value
+from delegate_sdk.ir import Array, Node, Value
 from delegate_xnnpack_like import packing
 from delegate_xnnpack_like.builder import Builder, blocks, round_up, table
 from delegate_xnnpack_like.engine import Isa
@@ -64,23 +64,33 @@ def _is_safe(b: Builder, weight: Value, tile: int) -> bool:
         return b.packed(weight, "finite", lambda: bool(np.isfinite(weight.data.sum(dtype=np.float32))))
 
     def largest_sum() -> int:
-        centered = quant.centered(weight.data, np.dtype(np.int16)).reshape(weight.data.shape[0], -1)
-        sizes = np.abs(centered)
-        return 255 * int(sizes.sum(1, np.int32).max()) if sizes.max() <= 128 else 2**31
+        filters = _filters(weight)
+        if filters.dtype != np.int8:
+            return 2**31
+        return 255 * int(np.abs(filters).view(np.uint8).reshape(len(filters), -1).sum(1, np.uint32).max())
 
     return b.packed(weight, "largest sum", largest_sum) < _LARGEST_SUM[tile]
 
 
+def _filters(weight: Value) -> Array:
+    """Codes have their zero point off, and are int8 if they fit."""
+    quant = weight.quant
+    if quant is None or (weight.dtype == np.int8 and not quant.zero_point.any()):
+        return weight.data
+    centered = quant.centered(weight.data, np.dtype(np.int16))
+    return centered.astype(np.int8) if centered.min() >= -128 and centered.max() <= 127 else centered
+
+
 def _pack(b: Builder, weight: Value, tile: int) -> tuple[View, View | None]:
     quant, (columns, channels) = weight.quant, weight.type.static_shape[:2]
-    filters = quant.centered(weight.data, np.dtype(np.int16)) if quant else weight.data
+    dtype = np.int16 if quant else np.float32
     count, points = blocks(columns, b.isa.panel), (tile + 2) ** 2
-    results = {"out": packing.aligned_empty((count, points, channels, b.isa.panel), filters.dtype)}
+    results = {"out": packing.aligned_empty((count, points, channels, b.isa.panel), dtype)}
     if quant:
         results["own"] = np.empty((count, points, b.isa.panel), np.int32)
-    b.run_now(
-        "pack_qs8_winograd" if quant else "pack_f32_winograd", count, 0, results, x=table(filters), columns=columns,
-        channels=channels, side=tile + 2, matrix=table((_INTEGER_G if quant else _FLOAT_G)[tile], filters.dtype),
+    packing.run_packer(
+        b, "pack_qs8_winograd" if quant else "pack_f32_winograd", _filters(weight).reshape(1, columns, channels, 9),
+        results, side=tile + 2, matrix=table((_INTEGER_G if quant else _FLOAT_G)[tile], dtype),
     )  # fmt: skip
     return table(results["out"]), table(results["own"]) if quant else None
 

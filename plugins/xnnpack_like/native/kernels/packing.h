@@ -1,36 +1,63 @@
 /* Kernels that run once, at load. A task packs one panel of one batch, from weights that are
- * [batch][column][channel][tap]. `flip` is 128 for unsigned codes. */
+ * [batch][column][channel][tap]. `flip` is 128 for unsigned codes.
+ *
+ * They work on a vector of columns at a time, whose words they first transpose into the scratch. */
 
-/* For qs8_gemm: the depth goes tap by tap. Also gives each column's sum, and its own term, negated.
- * Scratch: one column, in whole vectors. */
+/* For vector j of the task's panel: word k of each column goes to words[k]. Returns which lanes are columns. */
+static vi transpose_columns(const pack_args *p, i64 task, i64 j, i64 item, vi *words) {
+    const i64 panels = blocks(p->columns, PANEL), first = task % panels * PANEL + j * LANES;
+    const i64 count = p->columns - first, bytes = p->channels * p->taps * item;
+    for (i64 k = 0; k < bytes; k += VECTOR_BYTES, words += LANES) {
+        const char *from = (const char *)p->x + (task / panels * p->columns + first) * bytes + k;
+        vi x[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) x[i] = i < count ? load_bytes(from + i * bytes, bytes - k) : (vi){0};
+        transpose(x);
+        UNROLL for (int i = 0; i < LANES; i++) words[i] = x[i];
+    }
+    return first_lanes(count);
+}
+
+INLINE vu byte_at(const vi *words, uint64_t index) { return (vu)words[index / 4] >> (uint32_t)(index % 4 * 8) & 255; }
+
+/* For f32_gemm and qs8_gemm, the depth goes tap by tap. */
+static void pack_floats(const pack_args *p, i64 task, const Worker *worker) {
+    const i64 channels = p->channels, taps = p->taps;
+    vi *words = (vi *)worker->scratch;
+    for (i64 j = 0; j < TILE_VECTORS; j++) {
+        float *to = (float *)p->out + task * channels * taps * PANEL + j * LANES;
+        transpose_columns(p, task, j, 4, words);
+        for (i64 tap = 0; tap < taps; tap++)
+            for (i64 c = 0; c < channels; c++, to += PANEL) store(to, (vf)words[c * taps + tap]);
+    }
+}
+
+/* Also gives each column's sum, and its own term, negated. */
 static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
-    const i64 channels = p->channels, taps = p->taps, depth = channels * taps, words = blocks(depth, 4);
-    const i64 panels = blocks(p->columns, PANEL), first = task % panels * PANEL, padded = round_up(depth, VECTOR_BYTES);
-    uint8_t *restrict row = (uint8_t *)worker->scratch;
-    int32_t *restrict panel = (int32_t *)p->out + task * words * PANEL;
-    for (i64 lane = 0; lane < PANEL; lane++) {
-        memset(row, (int)p->flip, (size_t)padded);
-        if (first + lane < p->columns) {
-            const uint8_t *from = (const uint8_t *)p->x + (task / panels * p->columns + first + lane) * depth;
-            if (taps == 1) memcpy(row, from, (size_t)depth);
-            else
-                for (i64 tap = 0; tap < taps; tap++)
-                    _Pragma("GCC unroll 4") for (i64 c = 0; c < channels; c++) row[tap * channels + c] =
-                        from[c * taps + tap];
-        }
+    const i64 taps = p->taps, depth = p->channels * taps;
+    const uint32_t flip = (uint32_t)p->flip;
+    vi *words = (vi *)worker->scratch;
+    for (i64 j = 0; j < TILE_VECTORS; j++) {
+        int32_t *to = (int32_t *)p->out + task * blocks(depth, 4) * PANEL + j * LANES;
+        const vu used = (vu)transpose_columns(p, task, j, 1, words);
         vi sum = {0}, own = {0};
-        for (i64 k = 0; k < padded; k += VECTOR_BYTES) {
-            vu word = (vu)((vb)load(row + k) ^ (uint8_t)p->flip);
+        for (i64 k = 0, index = 0; k < depth; k += 4, to += PANEL) {
+            vu word = {0};
+            if (taps == 1 && k + 4 <= depth) word = (vu)words[k / 4] ^ flip * 0x01010101, index += 4;
+            else
+                UNROLL for (int i = 0; i < 4; i++) {
+                    if (k + i < depth) word |= (byte_at(words, (uint64_t)index) ^ flip) << 8 * i;
+                    index += index + taps < depth ? taps : taps - depth + 1;
+                }
+            word &= used;
             /* Bytes 0 and 2 become the first pair, and bytes 1 and 3 the second. */
             if (PAIRED) word = (word & 0xff0000ff) | (word >> 8 & 0xff00) | (word << 8 & 0xff0000);
             const vh low = (vh)(word << 8) >> 8, high = (vh)word >> 8;
             sum = pair_products(sum, low + high, (vh){0} + 1);
             if (PAIRED) own = pair_products(own, low, high);
-            store(row + k, (vf)word);
+            store(to, (vf)word);
         }
-        _Pragma("GCC unroll 4") for (i64 k = 0; k < words; k++) panel[k * PANEL + lane] = ((const int32_t *)row)[k];
-        ((int32_t *)p->sums)[task * PANEL + lane] = lane_sum_int(sum);
-        ((int32_t *)p->own)[task * PANEL + lane] = -lane_sum_int(own);
+        store((int32_t *)p->sums + task * PANEL + j * LANES, (vf)sum);
+        store((int32_t *)p->own + task * PANEL + j * LANES, (vf)-own);
     }
 }
 
@@ -46,42 +73,39 @@ static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
 
 static void pack_f32_winograd(const pack_args *p, i64 task, const Worker *worker) {
     const i64 side = p->side, channels = p->channels;
-    float *panel = (float *)p->out + task * side * side * channels * PANEL;
-    for (i64 c = 0; c < channels; c++)
-        for (i64 j = 0, column = task * PANEL; j < PANEL; j += LANES, column += LANES) {
-            vf g[9] = {{0}}, u[36];
-            for (i64 lane = 0; lane < min(LANES, p->columns - column); lane++)
-                UNROLL for (int tap = 0; tap < 9; tap++)
-                    ((float *)g)[tap * LANES + lane] =
-                        ((const float *)p->x)[((column + lane) * channels + c) * 9 + tap];
+    for (i64 j = 0; j < TILE_VECTORS; j++) {
+        float *to = (float *)p->out + task * side * side * channels * PANEL + j * LANES;
+        transpose_columns(p, task, j, 4, (vi *)worker->scratch);
+        for (i64 c = 0; c < channels; c++) {
+            const vf *g = (const vf *)worker->scratch + 9 * c;
+            vf u[36];
             TRANSFORM_FILTER(vf, float, g, u)
-            for (i64 point = 0; point < side * side; point++)
-                store(panel + (point * channels + c) * PANEL + j, u[point]);
+            for (i64 point = 0; point < side * side; point++) store(to + (point * channels + c) * PANEL, u[point]);
         }
+    }
 }
 
-/* From int16 weights with the zero point off; the channels are a multiple of 4. `own` is [panel][point][PANEL]. */
+/* From int8 weights; the channels are a multiple of 4. `own` is [panel][point][PANEL]. */
 static void pack_qs8_winograd(const pack_args *p, i64 task, const Worker *worker) {
     const i64 side = p->side, channels = p->channels, points = side * side;
-    int16_t *panel = (int16_t *)p->out + task * points * channels * PANEL;
-    vi own[36][TILE_VECTORS] = {{{0}}};
-    for (i64 c = 0; c < channels; c += 4)
-        for (i64 j = 0, column = task * PANEL; j < TILE_VECTORS; j++, column += LANES) {
+    vi *words = (vi *)worker->scratch, own[36][TILE_VECTORS] = {{{0}}};
+    for (i64 j = 0; j < TILE_VECTORS; j++) {
+        transpose_columns(p, task, j, 1, words);
+        for (i64 c = 0; c < channels; c += 4) {
             vh u[2][36];
-            for (int pair = 0; pair < 2; pair++) {
-                vh g[9] = {{0}};
-                for (i64 lane = 0; lane < min(LANES, p->columns - column); lane++) {
-                    const uint16_t *from = (const uint16_t *)p->x + ((column + lane) * channels + c + 2 * pair) * 9;
-                    UNROLL for (int tap = 0; tap < 9; tap++)
-                        ((uint32_t *)g)[tap * LANES + lane] = from[tap] | (uint32_t)from[9 + tap] << 16;
-                }
+            UNROLL for (int pair = 0; pair < 2; pair++) {
+                const vi *four = words + c / 4 * 9;
+                vh g[9];
+                UNROLL for (int tap = 0; tap < 9; tap++)
+                    g[tap] = (vh)(byte_at(four, 18 * pair + tap) << 8 | byte_at(four, 18 * pair + 9 + tap) << 24) >> 8;
                 TRANSFORM_FILTER(vh, int16_t, g, u[pair])
             }
             for (i64 point = 0; point < points; point++) {
-                int16_t *to = panel + (point * channels + c) * PANEL + 2 * j * LANES;
+                int16_t *to = (int16_t *)p->out + ((task * points + point) * channels + c) * PANEL + 2 * j * LANES;
                 store(to, (vf)u[0][point]), store(to + 2 * PANEL, (vf)u[1][point]);
                 if (PAIRED) own[point][j] = pair_products(own[point][j], u[0][point], -u[1][point]);
             }
         }
+    }
     memcpy((int32_t *)p->own + task * points * PANEL, own, (size_t)points * sizeof own[0]);
 }
