@@ -52,6 +52,7 @@ INLINE vi zip_bytes(vi a, vi b, int high);
 INLINE vi zip_pairs(vi a, vi b, int high);
 INLINE vi pack_bytes(const vi x[4], int16_t zero, int8_t least); /* x + zero as int8, saturated, and at least `least` */
 INLINE vi in_order(vi packed); /* x[0]'s bytes first, and so on */
+INLINE vb looked_up(const uint8_t table[256], vb x);
 #endif
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }

@@ -276,6 +276,24 @@ def test_the_short_cuts_for_bytes(isa, name):
         np.testing.assert_array_equal(got[0], want[0])
 
 
+@pytest.mark.parametrize("dtype", [F32, I8])
+def test_changes_of_layout(isa, dtype):
+    for shape in ((2, 3, 150), (1, 37, 21), (2, 16, 64), (1, 9, 11), (3, 70, 2)):
+        graph, x = Graph(), codes(I8, *shape).astype(dtype)
+        source = graph.input("x", TensorType(dtype, shape))
+        graph.outputs = [graph.add(ops.Permute(axes), source) for axes in ((0, 2, 1), (1, 0, 2))]
+        got = run(graph, x)[0]
+        np.testing.assert_array_equal(got[0], x.transpose(0, 2, 1))
+        np.testing.assert_array_equal(got[1], x.transpose(1, 0, 2))
+
+
+def test_every_entry_of_a_table(isa):
+    graph, x = Graph(), random.permutation(300).astype(U8)
+    type_ = TensorType(U8, x.shape, quantized(U8, 0.02, 128))
+    graph.outputs = [graph.add(ops.OPS["neg"](), graph.input("x", type_), like=type_)]
+    assert assert_right(graph, x, 1) == ["lookup"]
+
+
 def test_an_index_out_of_range_is_an_error(isa):
     graph = Graph()
     graph.outputs = [

@@ -49,7 +49,13 @@ def choose_tile(b: Builder, node: Node, out: View) -> int:
     assert isinstance(op, ops.Conv)
     channels, codes = weight.type.static_shape[1], gemm.is_integer(node)
     plain = weight.shape[2:] == (3, 3) and (op.stride, op.dilation, op.groups) == ((1, 1), (1, 1), 1)
-    if not b.winograd or not plain or channels < 2 * b.isa.lanes or (codes and channels % 4) or out.size >= 2**31:
+    if (
+        not b.winograd
+        or not plain
+        or channels < (1 + codes) * b.isa.lanes
+        or (codes and channels % 4)
+        or out.size >= 2**31
+    ):
         return 0
     if bool(weight.quant) != codes:
         return 0

@@ -38,6 +38,17 @@ INLINE vi pack_bytes(const vi x[4], int16_t zero, int8_t least) {
 INLINE vi in_order(vi packed) {
     return (vi)_mm512_permutexvar_epi32((raw)(vi){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, (raw)packed);
 }
+/* Permuting bytes would need VBMI, so this fetches the pair that holds each entry. */
+INLINE vuh entries_of(const uint8_t table[256], vuh index) {
+    const raw pair = (raw)(index >> 1);
+    const raw low = _mm512_permutex2var_epi16((raw)load(table), pair, (raw)load(table + 64));
+    const raw high = _mm512_permutex2var_epi16((raw)load(table + 128), pair, (raw)load(table + 192));
+    const vuh upper = (vuh)((vh)(index << 8) >> 15), both = ((vuh)high & upper) | ((vuh)low & ~upper);
+    return (vuh)_mm512_srlv_epi16((raw)both, (raw)(index << 3 & 8));
+}
+INLINE vb looked_up(const uint8_t table[256], vb x) {
+    return (vb)((entries_of(table, (vuh)x) & 255) | entries_of(table, (vuh)x >> 8) << 8);
+}
 INLINE vi widen(const void *bytes, int is_signed) {
     const __m128i x = _mm_loadu_si128(bytes);
     return (vi)(is_signed ? _mm512_cvtepi8_epi32(x) : _mm512_cvtepu8_epi32(x));

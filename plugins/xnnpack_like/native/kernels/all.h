@@ -13,6 +13,7 @@
 #include "gemm_low_bit.h"
 #include "indexed.h"
 #include "map.h"
+#include "copy.h"
 #include "packing.h"
 #include "rows.h"
 #include "winograd.h"

@@ -2,7 +2,7 @@
  * Float inputs are read where they lie, unless a first layer makes them.
  * Weights are floats, as [vector of channels][tap][LANES]. */
 
-enum { RUN = 7 }; /* pixels computed at once */
+enum { RUN = 7, SHORT_RUN = 2 }; /* pixels computed at once */
 
 /* One output row of one slice, and the input rows under the window that lie inside the image. */
 typedef struct {
@@ -11,7 +11,8 @@ typedef struct {
 } Row;
 
 /* `run` pixels from x on, of n channels from c on. A `taps` above 0 fixes the window's width, the stride and a dilation
- * of 1, so that neighbours share their loads; then at most half a window may hang over either side. */
+ * of 1, so that neighbours share their loads; then at most half a window may hang over either side.
+ * Otherwise only a single pixel may meet the padding. */
 INLINE void depthwise_run(const window_args *w, const Row *row, i64 x, i64 c, const i64 n, const int codes,
                           const int run, const int taps, const int fixed_stride) {
     const i64 across = taps ? taps : w->window_width, stride = taps ? fixed_stride : w->stride_x;
@@ -34,12 +35,12 @@ INLINE void depthwise_run(const window_args *w, const Row *row, i64 x, i64 c, co
                 if (p >= i * fixed_stride && p - i * fixed_stride < taps)
                     sums[i] = multiply_add(value, weights[p - i * fixed_stride], sums[i]);
         }
-        for (i64 kx = 0; !taps && kx < across; kx++)
-            UNROLL for (int i = 0; i < run; i++) {
-                const i64 p = i * stride + kx * w->dilation_x;
-                if ((uint64_t)(left + p) < width)
-                    sums[i] = multiply_add(load_n(from + p * pixel, n), load(weight + kx * LANES), sums[i]);
-            }
+        for (i64 kx = 0, p = 0; !taps && kx < across; kx++, p += w->dilation_x) {
+            if (run == 1 && (uint64_t)(left + p) >= width) continue;
+            const vf tap = load_once(weight + kx * LANES);
+            UNROLL for (int i = 0; i < run; i++)
+                sums[i] = multiply_add(load_n(from + p * pixel + i * stride * pixel, n), tap, sums[i]);
+        }
     }
     const vf low = splat((float)w->low), high = splat((float)w->high);
     const vf scale = codes ? load((const float *)w->scale + c) : splat(1);
@@ -48,37 +49,41 @@ INLINE void depthwise_run(const window_args *w, const Row *row, i64 x, i64 c, co
     const int32_t zero = (int32_t)w->out_zero;
     const int to_codes = codes && w->out_type != TYPE_float32;
     uint8_t *out = (uint8_t *)w->out + (to_codes ? at : 4 * at);
-    UNROLL for (int i = 0; i < run; i++) {
-        if (to_codes) narrow_n(out, nearest(sums[i]) + zero, n);
-        else store_n((float *)out, sums[i], n);
-        out = stepped(out, to_codes ? channels : 4 * channels);
-    }
+#define FOR_RESULTS(item) UNROLL for (int i = 0; i < run; i++, out = stepped(out, item * channels))
+    if (n < LANES && to_codes) FOR_RESULTS(1) narrow_n(out, nearest(sums[i]) + zero, n);
+    else if (n < LANES) FOR_RESULTS(4) store_n((float *)out, sums[i], n);
+    else if (to_codes) FOR_RESULTS(1) narrow(out, nearest(sums[i]) + zero);
+    else FOR_RESULTS(4) store(out, sums[i]);
 }
 
 /* The row's channels from c on, for any window. */
-static void any_pixels(const window_args *w, const Row *row, i64 x, i64 c) {
+static void any_channels(const window_args *w, const Row *row, i64 c) {
     const int codes = w->x_type != TYPE_float32;
-    for (; c < row->end; c += LANES) {
-        i64 i = x;
-        for (; i + RUN <= w->out_width; i += RUN) depthwise_run(w, row, i, c, row->end - c, codes, RUN, 0, 1);
-        for (; i < w->out_width; i++) depthwise_run(w, row, i, c, row->end - c, codes, 1, 0, 1);
-    }
+    const i64 span = (RUN - 1) * w->stride_x + (w->window_width - 1) * w->dilation_x + 1;
+    for (; c < row->end; c += LANES)
+        for (i64 x = 0, n = row->end - c, run; x < w->out_width; x += run) {
+            const i64 left = x * w->stride_x - w->left;
+            run = x + RUN <= w->out_width && left >= 0 && left + span <= w->in_width ? RUN : 1;
+            if (run == 1) depthwise_run(w, row, x, c, n, codes, 1, 0, 1);
+            else if (n < LANES) depthwise_run(w, row, x, c, n, codes, RUN, 0, 1);
+            else depthwise_run(w, row, x, c, LANES, codes, RUN, 0, 1);
+        }
 }
 
-static void any_row(const window_args *w, const Row *row) { any_pixels(w, row, 0, row->channel); }
+static void any_row(const window_args *w, const Row *row) { any_channels(w, row, row->channel); }
 
+/* A last run that does not fit steps back. The ring has whole vectors, where the input may end in part of one. */
 INLINE void fixed_row(const window_args *restrict w, const Row *restrict row, const int codes, const int taps,
                       const int stride) {
-    Row whole = *row;
-    whole.end -= (whole.end - whole.channel) % LANES;
+    const i64 width = w->out_width, end = w->ring ? row->end : row->end - (row->end - row->channel) % LANES;
     i64 x = 0;
-    for (; x + 1 < w->out_width; x += RUN) { /* the last run steps back, unless it is for one pixel */
-        x = min(x, w->out_width - RUN);
-        for (i64 c = whole.channel; c < whole.end; c += LANES)
-            depthwise_run(w, row, x, c, LANES, codes, RUN, taps, stride);
-    }
-    if (x < w->out_width) any_pixels(w, &whole, x, row->channel);
-    if (whole.end < row->end) any_pixels(w, row, 0, whole.end);
+    for (; width >= RUN && x + 2 * SHORT_RUN < width; x += RUN)
+        for (i64 c = row->channel; c < end; c += LANES)
+            depthwise_run(w, row, min(x, width - RUN), c, end - c, codes, RUN, taps, stride);
+    for (; x < width; x += SHORT_RUN)
+        for (i64 c = row->channel; c < end; c += LANES)
+            depthwise_run(w, row, min(x, width - SHORT_RUN), c, end - c, codes, SHORT_RUN, taps, stride);
+    if (end < row->end) any_channels(w, row, end);
 }
 
 #define FIXED_WINDOWS(X) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1)
@@ -93,7 +98,7 @@ typedef void (*RowKernel)(const window_args *w, const Row *row);
 
 INLINE RowKernel row_kernel(const window_args *w) {
     const i64 right = (w->out_width - 1) * w->stride_x + w->window_width - w->left - w->in_width;
-    if (w->dilation_x != 1 || w->out_width < RUN || max(w->left, right) > w->window_width / 2) return any_row;
+    if (w->dilation_x != 1 || w->out_width < SHORT_RUN || max(w->left, right) > w->window_width / 2) return any_row;
 #define CHOOSE_ROW(taps, stride) \
     if (w->window_width == taps && w->stride_x == stride) return row_##taps##_##stride;
     FIXED_WINDOWS(CHOOSE_ROW)

@@ -95,8 +95,8 @@ LANE_BY_LANE(cosine, cosf)
 
 #define UNARY_MEANINGS(X)                                                                           \
     X(copy, x) X(clamp, clamp(x, alpha, beta)) X(sigmoid, sigmoid(x)) X(silu, x * sigmoid(x))       \
-    X(hardsigmoid, clamp(x + 3, splat(0), splat(6)) / 6)                                            \
-    X(hardswish, x * clamp(x + 3, splat(0), splat(6)) / 6) X(gelu, gelu(x))                         \
+    X(hardsigmoid, clamp(x + 3, splat(0), splat(6)) * (1.0f / 6))                                   \
+    X(hardswish, x * (clamp(x + 3, splat(0), splat(6)) * (1.0f / 6))) X(gelu, gelu(x))              \
     X(gelu_tanh, x * sigmoid(x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f))))    \
     X(tanh, hyperbolic_tangent(x)) X(erf, error_function(x)) X(exp, exponential(x))                 \
     X(log, logarithm(x)) X(sqrt, square_root(x)) X(rsqrt, 1 / square_root(x)) X(reciprocal, 1 / x)  \
@@ -105,30 +105,35 @@ LANE_BY_LANE(cosine, cosf)
     X(neg, -x) X(leaky_relu, choose(x > 0, x, x * alpha))                                           \
     X(elu, choose(x > 0, x * beta, expm1_of(x * gamma) * (alpha * beta)))
 
-/* out[i] = op(in[i]) for i < n; the two may be the same. */
-static void unary(i64 op, const float *in, float *out, i64 n, float first, float second, float third) {
-    const vf alpha = splat(first), beta = splat(second), gamma = splat(third);
-#define UNARY_CASE(name, meaning)                                                                                 \
-    case OP_##name:                                                                                               \
-        for (; n >= 2 * LANES; n -= 2 * LANES, in += 2 * LANES, out += 2 * LANES) { /* two chains hide latency */ \
-            vf x = load(in), next = load(in + LANES);                                                             \
-            const vf y = meaning;                                                                                 \
-            x = next, next = meaning;                                                                             \
-            store(out, y), store(out + LANES, next);                                                              \
-        }                                                                                                         \
-        for (i64 i = 0; i < n; i += LANES) {                                                                      \
-            const vf x = load_n(in + i, n - i);                                                                   \
-            store_n(out + i, meaning, n - i);                                                                     \
-        }                                                                                                         \
+/* out[i] = op(in[i]) for i < n, in rows that are `stride` apart; the two may be the same. */
+static void unary_rows(i64 op, const float *in, float *out, i64 n, i64 rows, i64 stride, const float parameters[3]) {
+    const vf alpha = splat(parameters[0]), beta = splat(parameters[1]), gamma = splat(parameters[2]);
+#define UNARY_CASE(name, meaning)                                                        \
+    case OP_##name:                                                                      \
+        for (i64 i = 0; rows > 0; rows--, in += stride, out += stride, i = 0) {          \
+            for (; i + 2 * LANES <= n; i += 2 * LANES) { /* two chains hide latency */   \
+                vf x = load(in + i), next = load(in + i + LANES);                        \
+                const vf y = meaning;                                                    \
+                x = next, next = meaning;                                                \
+                store(out + i, y), store(out + i + LANES, next);                         \
+            }                                                                            \
+            for (; i < n; i += LANES) {                                                  \
+                const vf x = load_n(in + i, n - i);                                      \
+                store_n(out + i, meaning, n - i);                                        \
+            }                                                                            \
+        }                                                                                \
         break;
     switch (op) { UNARY_MEANINGS(UNARY_CASE) }
 }
 
+INLINE void unary(i64 op, const float *in, float *out, i64 n, float alpha, float beta, float gamma) {
+    unary_rows(op, in, out, n, 1, 0, (const float[]){alpha, beta, gamma});
+}
+
 /* Applies an epilogue's activation, in place, to a block of results that is still in cache. */
-static void activate(i64 op, float *out, i64 rows, i64 columns, i64 stride) {
+INLINE void activate(i64 op, float *out, i64 rows, i64 columns, i64 stride) {
     if (columns == stride) columns *= rows, rows = 1;
-    for (i64 row = 0; op != OP_copy && row < rows; row++)
-        unary(op, out + row * stride, out + row * stride, columns, 0, 0, 0);
+    if (op != OP_copy) unary_rows(op, out, out, columns, rows, stride, (const float[]){0, 0, 0});
 }
 
 /* x is divided by its scale already. NaN gets code 0, as in the reference. */

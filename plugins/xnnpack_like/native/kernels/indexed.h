@@ -73,8 +73,12 @@ static void blend(const indexed_args *t, i64 task, const Worker *worker) {
 
 /* An 8-bit function of an 8-bit code. */
 static void lookup(const table_args *t, i64 task, const Worker *worker) {
-    const uint8_t *restrict table = t->table, *restrict x = t->x;
+    const uint8_t *restrict x = t->x, *restrict table = t->table;
     uint8_t *restrict out = t->out;
     const i64 end = min((task + 1) * t->block, t->count);
-    _Pragma("GCC unroll 4") for (i64 i = task * t->block; i < end; i++) out[i] = table[x[i]];
+    i64 i = task * t->block;
+#if PACKS
+    for (; i + VECTOR_BYTES <= end; i += VECTOR_BYTES) store(out + i, (vf)looked_up(table, (vb)load(x + i)));
+#endif
+    _Pragma("GCC unroll 8") for (; i < end; i++) out[i] = table[x[i]];
 }

@@ -1,4 +1,4 @@
-/* Elementwise ops and copies over strided operands. A task is a run of `block` elements of the dense result.
+/* Elementwise ops over strided operands. A task is a run of `block` elements of the dense result.
  * Operands that are not dense floats pass through small buffers, so one loop for each op serves every type. */
 
 enum { CHUNK = 256 };
@@ -202,50 +202,5 @@ static void i64_map(const map_args *m, i64 task, const Worker *worker) {
             else if (m->out_type == TYPE_int32) ((int32_t *)m->out)[done + i] = (int32_t)a[i];
             else ((uint8_t *)m->out)[done + i] = m->out_type == TYPE_bool ? a[i] != 0 : (uint8_t)a[i];
         }
-    }
-}
-
-/* Planes to pixels, for the few channels of an image. Fixed counts let the compiler use its shuffles. */
-#define DEFINE_INTERLEAVE(name, type, PLANES)                                                      \
-    static void name(type *restrict to, const type *restrict from, i64 plane, i64 n) {             \
-        for (; n >= 64; n -= 64, from += 64, to += 64 * PLANES)                                    \
-            for (int r = 0; r < 64; r++)                                                           \
-                UNROLL for (int i = 0; i < PLANES; i++) to[r * PLANES + i] = from[i * plane + r];  \
-        for (i64 r = 0; r < n; r++)                                                                \
-            UNROLL for (int i = 0; i < PLANES; i++) to[r * PLANES + i] = from[i * plane + r];      \
-    }
-DEFINE_INTERLEAVE(interleave_bytes, uint8_t, 3)
-DEFINE_INTERLEAVE(interleave_words, uint32_t, 3)
-
-/* Here the last axis is a row of its own, done whole, and `block` and `count` are in rows. Rows go several
- * at a time, so that a transposition uses the whole of each cache line that it touches. */
-static void copy(const copy_args *c, i64 task, const Worker *worker) {
-    if (c->x == c->out) return; /* state that is updated in place */
-    const i64 outer = c->rank - 1;
-    const i64 size = c->shape[outer], from_step = c->x_strides[outer], to_step = c->out_strides[outer];
-    const i64 last = outer - 1, from_row = c->x_strides[last], to_row = c->out_strides[last];
-    const int interleaves = size == 3 && from_row == 1 && to_row == 3 && to_step == 1;
-    i64 done = task * c->block;
-    const i64 end = min(done + c->block, c->count);
-    Cursor at = cursor_at(done, c->shape, outer);
-    for (i64 n; done < end; done += n, advance(&at, n, c->shape, outer)) {
-        n = min(min(interleaves ? c->block : size < 16 ? 256 : 16, end - done), c->shape[last] - at.index[last]);
-        const char *from = (const char *)c->x + offset_of(&at, c->x_strides, outer) * c->item_bytes;
-        char *to = (char *)c->out + offset_of(&at, c->out_strides, outer) * c->item_bytes;
-#define COPY_ITEMS(type)            \
-    for (i64 i = 0; i < size; i++)  \
-        for (i64 r = 0; r < n; r++) \
-    ((type *)to)[r * to_row + i * to_step] = ((const type *)from)[r * from_row + i * from_step]
-        if (from_step == 1 && to_step == 1)
-            for (i64 r = 0; r < n; r++)
-                memcpy(to + r * to_row * c->item_bytes, from + r * from_row * c->item_bytes,
-                       (size_t)(size * c->item_bytes));
-        else if (interleaves && c->item_bytes == 1)
-            interleave_bytes((uint8_t *)to, (const uint8_t *)from, from_step, n);
-        else if (interleaves && c->item_bytes == 4)
-            interleave_words((uint32_t *)to, (const uint32_t *)from, from_step, n);
-        else if (c->item_bytes == 1) COPY_ITEMS(uint8_t);
-        else if (c->item_bytes == 4) COPY_ITEMS(uint32_t);
-        else COPY_ITEMS(uint64_t);
     }
 }

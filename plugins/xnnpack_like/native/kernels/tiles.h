@@ -27,6 +27,8 @@ typedef struct {
 #define FOR_TILE_AT(pointer, stride_bytes)                                          \
     UNROLL for (int i = 0; i < rows; i++, pointer = stepped(pointer, stride_bytes)) \
         UNROLL for (int j = 0; j < vectors; j++)
+/* One vector's rows are too few to hide the multiplier's latency, so its odd steps have sums of their own. */
+#define CHAIN(step) sums[i][vectors == 1 ? (step) : j]
 #define WIDTH(rest) (j == vectors - 1 ? (rest) : LANES)
 
 /* The tile is copied to memory first, as its tail's calls would otherwise make the compiler spill everywhere. */
@@ -66,6 +68,7 @@ INLINE void finish_floats(const Strip *s, vf sums[][TILE_VECTORS], i64 row, int 
 INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors) {
     vf sums[TILE_ROWS][TILE_VECTORS];
     FOR_TILE sums[i][j] = s->bias ? load(s->bias + j * LANES) : splat(0);
+    UNROLL for (int i = 0; i < rows * (vectors == 1); i++) sums[i][1] = splat(-0.0f);
     const i64 stride = s->a_stride_bytes;
     const char *a = s->a + row * stride;
     const float *b = (const float *)s->b, *end = b + s->depth * PANEL;
@@ -73,7 +76,7 @@ INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const
     do {                                                                                                         \
         vf weights[TILE_VECTORS];                                                                                \
         UNROLL for (int j = 0; j < vectors; j++) weights[j] = load(b + (k) * PANEL + j * LANES);                 \
-        FOR_TILE sums[i][j] = multiply_add(splat(((const float *)(a + i * stride))[k]), weights[j], sums[i][j]); \
+        FOR_TILE CHAIN(k) = multiply_add(splat(((const float *)(a + i * stride))[k]), weights[j], CHAIN(k));     \
     } while (0)
     for (; b + PANEL < end; a += 8, b += 2 * PANEL, ahead += 2 * step) {
         __builtin_prefetch(ahead, 0, 2);
@@ -82,6 +85,7 @@ INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const
         F32_STEP(1);
     }
     if (b < end) F32_STEP(0);
+    UNROLL for (int i = 0; i < rows * (vectors == 1); i++) sums[i][0] += sums[i][1];
     finish_floats(s, sums, row, 0, rows, vectors);
 }
 
@@ -175,8 +179,17 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
     if (!(form & WIDE_WEIGHTS) && s->column_factors)
         FOR_TILE sums[i][j] += load_int(s->column_factors + j * LANES) * s->row_factors[row + i];
     const i64 stride = s->a_stride_bytes, b_step = (form & WIDE_WEIGHTS ? 8 : 4) * PANEL;
-    const char *a = s->a + row * stride, *b = s->b;
-    for (const char *end = b + s->depth / 4 * b_step; b < end; b += b_step, ahead += step) {
+    const char *a = s->a + row * stride, *b = s->b, *end = b + s->depth / 4 * b_step;
+#if !PAIRED
+    if (vectors == 1 && !(form & WIDE_WEIGHTS)) {
+        FOR_TILE CHAIN(1) = (vi){0};
+        for (; b + b_step < end; a += 8, b += 2 * b_step)
+            UNROLL for (int k = 0; k < 2; k++) FOR_TILE CHAIN(k) =
+                quad_products(CHAIN(k), splat_word(a + i * stride + 4 * k), load_int(b + k * b_step));
+        FOR_TILE CHAIN(0) += CHAIN(1);
+    }
+#endif
+    for (; b < end; b += b_step, ahead += step) {
         __builtin_prefetch(ahead, 0, 2);
 #if !PAIRED
         if (!(form & WIDE_WEIGHTS)) {
