@@ -10,6 +10,7 @@ from delegate_sdk import DelegateError
 from delegate_sdk.ir import Array, DType, Node, Value
 from delegate_xnnpack_like import _native, arena
 from delegate_xnnpack_like.engine import KERNELS, choose_isa
+from delegate_xnnpack_like.slabs import Slabs
 from delegate_xnnpack_like.views import Buffer, View, coalesce, dense_strides
 
 _Packed = TypeVar("_Packed")
@@ -47,6 +48,12 @@ class Machine:
     def __init__(self, threads: int) -> None:
         self.isa, self.threads, self.runtime = choose_isa(), threads, _native.Runtime(threads)
         self.weights: dict[Hashable, Any] = {}
+        self.slabs = Slabs()
+
+    def close(self) -> None:
+        self.runtime.close()
+        self.weights.clear()
+        self.slabs = Slabs()
 
 
 class Builder:

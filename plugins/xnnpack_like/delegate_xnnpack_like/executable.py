@@ -75,5 +75,4 @@ class Native(Executable):
         return spans
 
     def close(self) -> None:
-        self._machine.runtime.close()
-        self._machine.weights.clear()
+        self._machine.close()

@@ -1,6 +1,5 @@
 """Weight layouts for the kernels; native/kernels/tiles.h describes a panel."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,15 +7,8 @@ import numpy as np
 from delegate_sdk.ir import Array, Quantization
 from delegate_xnnpack_like.builder import Builder, blocks, round_up, table
 from delegate_xnnpack_like.engine import Isa
+from delegate_xnnpack_like.slabs import aligned_empty
 from delegate_xnnpack_like.views import View
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
-    """Vectors that straddle cache lines load at half the speed."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.__array_interface__["data"][0] % 64
-    return np.ndarray(shape, dtype, raw, start)
 
 
 def panels(lanes: Array, width: int) -> Array:
@@ -68,7 +60,7 @@ def run_packer(b: Builder, kernel: str, weights: Array, results: dict[str, Array
 
 def pack_floats(b: Builder, weights: Array) -> View:
     batches, columns, channels, taps = weights.shape
-    out = aligned_empty((batches, blocks(columns, b.isa.panel), channels * taps, b.isa.panel), np.float32)
+    out = b.machine.slabs.empty((batches, blocks(columns, b.isa.panel), channels * taps, b.isa.panel), np.float32)
     run_packer(b, "pack_floats", weights, {"out": out})
     return table(out)
 
@@ -76,7 +68,7 @@ def pack_floats(b: Builder, weights: Array) -> View:
 def pack_codes(b: Builder, codes: Array) -> PackedCodes:
     batches, columns, channels, taps = codes.shape
     count = blocks(columns, b.isa.panel)
-    out = aligned_empty((batches, count, blocks(channels * taps, 4), b.isa.panel), np.int32)
+    out = b.machine.slabs.empty((batches, count, blocks(channels * taps, 4), b.isa.panel), np.int32)
     sums, own = (np.empty((batches, count * b.isa.panel), np.int32) for _ in range(2))
     run_packer(b, "pack_codes", codes, {"out": out, "sums": sums, "own": own}, flip=-signed_shift(codes.dtype))
     return PackedCodes(table(out), sums, own)

@@ -19,7 +19,7 @@ enum { MAX_RANK = 8, MAX_WORDS = 64, MAX_ISAS = 4 };
     P(x) P(weight) P(bias) P(scale) P(weight_zero) P(initial) P(column_factor) P(row_scale) P(row_zero)       \
     I(rows) I(columns) I(depth) I(x_stride) I(out_stride) I(down) I(across) I(row_unit)                       \
     I(x_batch) I(weight_batch_bytes) I(column_batch) I(out_batch) I(x_type) I(x_zero) I(per_row) I(bits)      \
-    P(sums) I(group) I(gathers) GEOMETRY(I) EPILOGUE(P, I, F)
+    P(sums) I(layers) I(group) I(gathers) GEOMETRY(I) EPILOGUE(P, I, F)
 #define WINOGRAD_ARGS(P, I, F, A)                                                                             \
     P(x) P(weight) P(original) P(bias) P(scale) P(initial) I(images) I(columns) I(tile) I(down) I(across)     \
     I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F)

@@ -73,7 +73,17 @@ def assert_near(got, want):
     np.testing.assert_allclose(got[0], want[0], rtol=0, atol=1e-5 * np.abs(want[0][np.isfinite(want[0])]).max())
 
 
-SHAPES = [(1, 1, 1), (2, 7, 9), (3, 16, 15), (5, 17, 33), (7, 65, 49), (13, 31, 65), (6, 64, 64), (50, 130, 24)]
+SHAPES = [
+    (1, 1, 1),
+    (2, 7, 9),
+    (3, 16, 15),
+    (5, 17, 33),
+    (7, 65, 49),
+    (13, 31, 65),
+    (6, 64, 64),
+    (50, 130, 24),
+    (19, 1100, 70),
+]
 
 
 def test_float_linear(isa):

@@ -9,7 +9,7 @@ import numpy as np
 from delegate_sdk import ops
 from delegate_sdk.ir import Array, Decline, Node, Value
 from delegate_xnnpack_like import packing
-from delegate_xnnpack_like.builder import Builder, round_up
+from delegate_xnnpack_like.builder import Builder, blocks, round_up
 from delegate_xnnpack_like.engine import TYPES, Isa
 from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes
 from delegate_xnnpack_like.lowerings.elementwise import emit_map
@@ -20,6 +20,7 @@ from delegate_xnnpack_like.views import View
 MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)
 # A block of rows is read once for each panel, so it should stay in the second-level cache beside one.
 _ROW_BLOCK_BYTES = 192 << 10
+_LAYER_DEPTH = 512  # of the parts in which a deep float product is done
 _PRODUCTS_PER_ELEMENT = 8  # for weighing tasks against elementwise work
 
 
@@ -127,6 +128,9 @@ def call_gemm(b: Builder, kernel: str, rows: int, columns: int, depth: int, batc
         row_bytes, tile = depth * (1 if kernel == "qs4_gemm" else 4), isa.tile_rows
         row_scratch = 4 * depth // arguments["group"] if kernel == "qs4_gemm" else _gathered_bytes(row_bytes) * gathers
         scratch = 4 * isa.panel * round_up(depth, 8) if kernel == "weight_only_gemm" else 0
+    if kernel == "f32_gemm":
+        arguments["layers"] = blocks(depth, _LAYER_DEPTH) if rows > 2 * tile else 1
+        row_bytes //= 1 if gathers else arguments["layers"]
     # Each block of rows streams all the weights, and decodes them if they are stored in few bits.
     most = 256 if kernel == "weight_only_gemm" else max(min(_ROW_BLOCK_BYTES // row_bytes, 96), 48)
     # A task streams its columns' weights, and stages its rows.

@@ -49,13 +49,8 @@ def choose_tile(b: Builder, node: Node, out: View) -> int:
     assert isinstance(op, ops.Conv)
     channels, codes = weight.type.static_shape[1], gemm.is_integer(node)
     plain = weight.shape[2:] == (3, 3) and (op.stride, op.dilation, op.groups) == ((1, 1), (1, 1), 1)
-    if (
-        not b.winograd
-        or not plain
-        or channels < (1 + codes) * b.isa.lanes
-        or (codes and channels % 4)
-        or out.size >= 2**31
-    ):
+    fills_vectors = channels >= 2 * b.isa.lanes and channels % 4 == 0 if codes else channels >= b.isa.lanes
+    if not b.winograd or not plain or not fills_vectors or out.size >= 2**31:
         return 0
     if bool(weight.quant) != codes:
         return 0
@@ -91,7 +86,7 @@ def _pack(b: Builder, weight: Value, tile: int) -> tuple[View, View | None]:
     quant, (columns, channels) = weight.quant, weight.type.static_shape[:2]
     dtype = np.int16 if quant else np.float32
     count, points = blocks(columns, b.isa.panel), (tile + 2) ** 2
-    results = {"out": packing.aligned_empty((count, points, channels, b.isa.panel), dtype)}
+    results = {"out": b.machine.slabs.empty((count, points, channels, b.isa.panel), dtype)}
     if quant:
         results["own"] = np.empty((count, points, b.isa.panel), np.int32)
     packing.run_packer(

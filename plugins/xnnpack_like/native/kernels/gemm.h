@@ -39,12 +39,12 @@ INLINE void aim(Strip *s, const gemm_args *g, Block block, i64 column, i64 panel
     if (g->column_factor) s->column_factors = (const int32_t *)g->column_factor + channel;
 }
 
-INLINE void activate_block(const gemm_args *g, Block block) {
-    if (g->activation == OP_copy) return;
-    float *out = (float *)g->out + block.batch * g->out_batch + block.row * g->out_stride + block.column;
-    activate(g->activation, out, block.rows, block.end - block.column, g->out_stride);
+/* While the strip's results are in the first-level cache. */
+INLINE void activate_strip(const gemm_args *g, const Strip *s) {
+    activate(g->activation, s->out, s->rows, s->columns, s->out_stride);
 }
 
+/* The depth is done in `layers`, each added to the last, so that a deep block of rows still fits the cache. */
 static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     const Block block = block_of(g, task);
     Strip s = strip_of(g, block);
@@ -53,13 +53,25 @@ static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     s.a = g->gathers ? worker->scratch : x + block.row * s.a_stride_bytes;
     if (g->gathers) gather(g, x, block.row, block.rows, 4, 0, 0, worker->scratch);
     const int streams_rows = !g->gathers && g->depth * g->columns < 1 << 14 && g->x_stride == g->depth;
-    for (i64 column = block.column; column < block.end; column += PANEL) {
-        aim(&s, g, block, column, 4 * PANEL * g->depth);
-        if (streams_rows) /* then the weights are in cache, and the next block of rows is what is not */
-            s.next_bytes = block.rows * s.a_stride_bytes, s.next = column == block.column ? s.a + s.next_bytes : NULL;
-        f32_strip(&s);
+    const char *rows = s.a;
+    const int clamps = s.clamps;
+    for (i64 layer = 0; layer < g->layers; layer++) {
+        const Part part = part_of(layer, g->layers, g->depth, 16);
+        const int last = part.end == g->depth;
+        s.a = rows + 4 * part.first, s.depth = part.end - part.first, s.clamps = clamps && last;
+        for (i64 column = block.column; column < block.end; column += PANEL) {
+            aim(&s, g, block, column, 4 * PANEL * g->depth);
+            s.b += 4 * PANEL * part.first, s.next += 4 * PANEL * part.first;
+            if (layer) s.bias = NULL, s.residual = s.out;
+            if (!last && column + PANEL >= block.end) /* the next layer's first panel */
+                s.next = s.b + 4 * PANEL * s.depth - 4 * (column - block.column) * g->depth;
+            if (streams_rows) /* then the weights are in cache, and the next block of rows is what is not */
+                s.next_bytes = block.rows * s.a_stride_bytes,
+                s.next = column == block.column ? s.a + s.next_bytes : NULL;
+            f32_strip(&s);
+            if (last) activate_strip(g, &s);
+        }
     }
-    activate_block(g, block);
 }
 
 /* Exact int32 sums of 8-bit codes and int8 weights. Scratch: three words for each row, the staged rows, then
@@ -102,6 +114,6 @@ static void qs8_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     for (i64 column = block.column; column < block.end; column += PANEL) {
         aim(&s, g, block, column, PANEL * s.depth);
         multiply_codes(&s, g->out_type == TYPE_float32);
+        activate_strip(g, &s);
     }
-    activate_block(g, block);
 }

@@ -53,6 +53,7 @@ INLINE void weight_only_block(const gemm_args *g, Block block, float *scratch, c
             s.b = (const char *)scratch, s.next = NULL;
             f32_strip(&s);
         }
+        activate_strip(g, &s);
     }
 }
 
@@ -61,7 +62,6 @@ static void weight_only_gemm(const gemm_args *g, i64 task, const Worker *worker)
     const Block block = block_of(g, task);
     if (g->bits == 4) weight_only_block(g, block, (float *)worker->scratch, 4);
     else weight_only_block(g, block, (float *)worker->scratch, 8);
-    activate_block(g, block);
 }
 
 enum { NIBBLE_ROWS = VECTOR_BYTES == 64 ? 3 : 2 };
@@ -127,6 +127,6 @@ static void qs4_gemm(const gemm_args *g, i64 task, const Worker *worker) {
         for (; row + NIBBLE_ROWS <= block.rows; row += NIBBLE_ROWS)
             nibble_tile(g, &s, block, column, row, code_sums, NIBBLE_ROWS);
         for (; row < block.rows; row++) nibble_tile(g, &s, block, column, row, code_sums, 1);
+        activate_strip(g, &s);
     }
-    activate_block(g, block);
 }
