@@ -10,8 +10,10 @@ from delegate_xnnpack_like import executable, fusion, lowerings, schedule
 __all__: list[str] = []
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False, eq=False)
 class Options:
+    """For `lower`."""
+
     winograd: bool = True  # faster 3x3 convolutions, for more memory and, in float, more rounding
 
 

@@ -1,6 +1,6 @@
 """What the planner must know of the native engine: its ISAs, and its kernels' arguments."""
 
-import json
+import ast
 import os
 import struct
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ class Kernel:
         return self._struct.pack(self.number, tasks, self.words, self.pointers, *words)
 
 
-_layout = json.loads(_native.layout())
+_layout = ast.literal_eval(_native.layout())  # numpy has imported ast, and not json
 KERNELS = {
     name: Kernel(number, _layout[fields])
     for number, (name, fields) in enumerate(entry.split(":") for entry in _layout["kernels"].split())

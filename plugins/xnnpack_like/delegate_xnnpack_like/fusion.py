@@ -15,7 +15,7 @@ _LAYERS = ("linear", "dynamic_linear", "conv")
 _ARITHMETIC = ("add", "sub", "mul")
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Chain:
     """A node and what follows it in its kernel: a residual add, a clamp, then an activation."""
 
@@ -40,7 +40,7 @@ def is_bytes(value: Value) -> bool:
     quant = value.quant
     if quant is None or not quant.per_tensor or value.dtype.itemsize != 1:
         return False
-    return 0 <= quant.zero_point.item() + 128 * (value.dtype.kind == "i") <= 255
+    return 0 <= int(quant.zero_point) + 128 * (value.dtype.kind == "i") <= 255
 
 
 def is_lookup(node: Node) -> bool:

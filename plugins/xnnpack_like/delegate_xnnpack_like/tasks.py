@@ -19,7 +19,7 @@ class Axis(NamedTuple):
         return min(blocks(self.units, parts) * self.unit, self.size)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=64)
 def cut(rows: Axis, columns: Axis, batches: int, most_rows: int, threads: int) -> tuple[int, int]:
     """Into how many parts to cut each batch, down and across, so that the last of `threads` finishes soonest.
     A part has about `most_rows` at most, which is what the cache holds."""

@@ -3,23 +3,19 @@ which is how images stay channels-last between convolutions with no layout nodes
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from delegate_sdk.ir import Array, DType
 
 Ints = tuple[int, ...]
 
 
-@dataclass(eq=False)
 class Buffer:
     """Part of the arena, unless it is a constant's `array` or the delegate's input or output number `edge`."""
 
-    nbytes: int
-    array: Array | None = None
-    edge: int | None = None
-    first_call: int = 0
-    last_call: int = 0
-    start: int = 0
+    def __init__(self, nbytes: int, array: Array | None = None, edge: int | None = None) -> None:
+        self.nbytes, self.array, self.edge = nbytes, array, edge
+        self.first_call = self.last_call = self.start = 0
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Ints:
@@ -30,8 +26,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> I
     return tuple(strides)
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     buffer: Buffer
     dtype: DType
     shape: Ints

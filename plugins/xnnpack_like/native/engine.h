@@ -8,7 +8,8 @@ typedef int64_t i64;
 enum { MAX_RANK = 8, MAX_WORDS = 64, MAX_ISAS = 4 };
 
 /* Each kernel's arguments, listed once: Pointer, Integer, Float, or Array of MAX_RANK integers.
- * The planner fills them by name. Strides count elements unless they are called bytes. */
+ * The planner fills them by name. Strides count elements unless they are called bytes. A result is cut into tasks
+ * `down` its rows and `across` its columns. */
 #define GEOMETRY(I)                                                                                           \
     I(in_height) I(in_width) I(out_height) I(out_width) I(channels) I(window_height) I(window_width)          \
     I(stride_y) I(stride_x) I(dilation_y) I(dilation_x) I(top) I(left)
@@ -16,17 +17,17 @@ enum { MAX_RANK = 8, MAX_WORDS = 64, MAX_ISAS = 4 };
 #define EPILOGUE(P, I, F) P(out) P(residual) I(out_type) I(out_zero) F(low) F(high) I(activation)
 
 #define GEMM_ARGS(P, I, F, A)                                                                                 \
-    P(x) P(weight) P(bias) P(scale) P(weight_zero) P(initial) P(column_factor) P(row_scale) P(row_zero)       \
-    I(rows) I(columns) I(depth) I(x_stride) I(out_stride) I(down) I(across) I(row_unit)                       \
+    P(x) P(weight) P(bias) P(scale) P(weight_zero) P(initial) P(sums) P(column_factor) P(row_scale)           \
+    P(row_zero) I(rows) I(columns) I(depth) I(x_stride) I(out_stride) I(down) I(across) I(row_unit) I(layers) \
     I(x_batch) I(weight_batch_bytes) I(column_batch) I(out_batch) I(x_type) I(x_zero) I(per_row) I(bits)      \
-    P(sums) I(layers) I(group) I(gathers) GEOMETRY(I) EPILOGUE(P, I, F)
+    I(group) I(gathers) GEOMETRY(I) EPILOGUE(P, I, F)
 #define WINOGRAD_ARGS(P, I, F, A)                                                                             \
     P(x) P(weight) P(original) P(bias) P(scale) P(initial) I(images) I(columns) I(tile) I(down) I(across)     \
     I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F)
 #define WINDOW_ARGS(P, I, F, A)                                                                               \
-    P(x) P(weight) P(bias) P(scale) P(divisors) I(down) I(x_type) I(x_zero) GEOMETRY(I) EPILOGUE(P, I, F)     \
-    I(across) I(ring) I(refill) P(first_weight) P(first_bias) P(first_scale) P(first_initial)          \
-    I(first_depth) F(first_low) F(first_high) I(first_activation) P(first_sums) I(ring_zero) P(initial)
+    P(x) P(weight) P(bias) P(scale) P(initial) P(divisors) I(down) I(across) I(x_type) I(x_zero) GEOMETRY(I)  \
+    EPILOGUE(P, I, F) I(ring) I(refill) I(ring_zero) P(first_weight) P(first_bias) P(first_scale)             \
+    P(first_initial) P(first_sums) I(first_depth) F(first_low) F(first_high) I(first_activation)
 #define MAP_ARGS(P, I, F, A)                                                                                  \
     P(out) P(a) P(b) P(c) I(op) I(rank) I(count) I(block) A(shape) A(a_strides) A(b_strides) A(c_strides)     \
     I(a_type) I(b_type) I(c_type) I(out_type) F(a_scale) F(b_scale) F(c_scale) F(out_inverse) I(a_zero)       \

@@ -217,6 +217,12 @@ def test_convolutions_of_any_geometry(isa, monkeypatch):
         assert_right(graph, x, int(random.integers(1, 5)))
 
 
+def test_an_empty_image_convolves_to_its_bias(isa):
+    for size, groups, dtype in itertools.product([(0, 4), (5, 0)], (1, 32), (F32, I8)):
+        x, weight = np.zeros((2, 32, *size), dtype), codes(I8, 32, 32 // groups, 3, 3).astype(dtype)
+        assert_right(layer(conv(padding=2, groups=groups), x, weight, result=I8), x, 2)
+
+
 @pytest.mark.parametrize(("stride", "shared"), [(1, False), (2, False), (1, True)])
 def test_a_pointwise_convolution_runs_inside_the_depthwise_one_that_alone_reads_it(isa, stride, shared):
     for x in (noise(2, 5, 9, 26), codes(I8, 2, 5, 9, 26), codes(U8, 1, 35, 3, 24)):

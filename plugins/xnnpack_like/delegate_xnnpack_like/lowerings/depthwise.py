@@ -1,4 +1,4 @@
-"""Depthwise convolutions, alone or with the 1x1 convolution before them. See native/kernels/depthwise.h."""
+"""Depthwise convolutions, alone or with the 1x1 convolution before them. See native/kernels/ring.h."""
 
 import math
 from typing import Any
@@ -96,17 +96,15 @@ def _call(b: Builder, x: View, out: View, fused: bool, dots: bool, arguments: di
     (images, channels, height, _), (_, depth, in_height, width) = out.shape, x.shape
     stride, reach = arguments["stride_y"], (arguments["window_height"] - 1) * arguments["dilation_y"] + 1
     codes, slice_ = x.dtype.itemsize == 1, max(b.isa.panel, 16)
-    refill = min(blocks(_REFILL_PIXELS, width), in_height)
-    ring = round_up(min(reach + dots + refill - 1, in_height), refill) if codes or fused else 0
+    refill = max(min(blocks(_REFILL_PIXELS, width or 1), in_height), 1)
+    ring = round_up(min(reach + dots + refill - 1, in_height or 1), refill) if codes or fused else 0
     # The rows that neighbouring bands share are filled twice.
     shared = max(reach - stride, 0) / stride if ring else 0
-    most = max(_BAND_BYTES // (stride * width * depth * x.dtype.itemsize), math.ceil(12 * shared), 4)
+    most = max(_BAND_BYTES // (stride * width * depth * x.dtype.itemsize or 1), math.ceil(12 * shared), 4)
     tall, wide = Axis(height, 1, shared / 2), Axis(channels, slice_, 16)
     down, across = cut(tall, wide, images, most, b.threads_for(out.size * (3 + fused * depth / 8)))
-    band = tall.largest(down)
-    staged = (
-        min((band - 1) * stride + reach, in_height) * width * (gemm.staged_bytes(b.isa, depth) + 4) * (codes and fused)
-    )
+    pixels = min((tall.largest(down) - 1) * stride + reach, in_height) * width
+    staged = pixels * (gemm.staged_bytes(b.isa, depth) + 4) if codes and fused else 0
     line_bytes = width * slice_ * (1 if dots else 4)
     own = round_up(line_bytes if dots else 8 * arguments["window_height"], 64)
     b.call(

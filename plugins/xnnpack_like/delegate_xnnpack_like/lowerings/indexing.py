@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -129,6 +128,6 @@ def lower_gather(node: Node) -> Lowering | Decline:
             (grid * step for a, (grid, step) in enumerate(zip(grids, steps, strict=True)) if a != axis), np.int64(0)
         )
         offsets = _offsets(b, constant(start), [indices], [x.shape[axis]], [steps[axis]], wraps=False)
-        return take(b, replace(x, shape=(x.size,), strides=(1,)), 0, offsets)
+        return take(b, x._replace(shape=(x.size,), strides=(1,)), 0, offsets)
 
     return unless(changes_codes(node, node.inputs[:1]), lower)

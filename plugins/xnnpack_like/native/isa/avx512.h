@@ -38,6 +38,10 @@ INLINE vi pack_bytes(const vi x[4], int16_t zero, int8_t least) {
 INLINE vi in_order(vi packed) {
     return (vi)_mm512_permutexvar_epi32((raw)(vi){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, (raw)packed);
 }
+#define NIBBLE_TABLE 1
+INLINE vf signed_nibbles(vi x) { /* each lane's low four bits, less 8 */
+    return (vf)_mm512_permutexvar_epi32((raw)x, (raw)to_float(lane_numbers() - 8));
+}
 /* Permuting bytes would need VBMI, so this fetches the pair that holds each entry. */
 INLINE vuh entries_of(const uint8_t table[256], vuh index) {
     const raw pair = (raw)(index >> 1);

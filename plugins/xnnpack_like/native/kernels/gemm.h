@@ -6,10 +6,9 @@ typedef struct {
 } Block;
 
 INLINE Block block_of(const gemm_args *g, i64 task) {
-    const Part rows = part_of(task ? task / g->across % g->down : 0, g->down, g->rows, g->row_unit);
-    const Part columns = part_of(task ? task % g->across : 0, g->across, g->columns, PANEL);
-    return (Block){task ? task / g->across / g->down : 0, rows.first, rows.end - rows.first, columns.first,
-                   columns.end};
+    const Part rows = part_of(task / g->across % g->down, g->down, g->rows, g->row_unit);
+    const Part columns = part_of(task % g->across, g->across, g->columns, PANEL);
+    return (Block){task / g->across / g->down, rows.first, rows.end - rows.first, columns.first, columns.end};
 }
 
 INLINE Strip strip_of(const gemm_args *g, Block block) {
@@ -75,8 +74,8 @@ static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
 }
 
 /* Exact int32 sums of 8-bit codes and int8 weights. Scratch: three words for each row, the staged rows, then
- * the gathered ones. With `row_scale` the codes were quantized at run time, and column_factor holds the weights'
- * sums; otherwise it holds their negated zero points, if any is not 0. */
+ * the gathered ones. With `row_scale` the codes were quantized at run time, and on ISAs with a dot product
+ * column_factor holds the weights' sums; otherwise it holds their negated zero points, if any is not 0. */
 static void qs8_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     const Block block = block_of(g, task);
     Strip s = strip_of(g, block);

@@ -8,13 +8,18 @@ INLINE vf group_zero(const gemm_args *g, i64 at, const int bits) {
     return g->weight_zero ? to_float(widen((const uint8_t *)g->weight_zero + at, 0)) : splat(1 << (bits - 1));
 }
 
-INLINE vf unpack(vi word, int k, const int bits) {
-    return to_float((vi)((vu)word >> (k % 4 * 8 + k / 4 * 4)) & ((1 << bits) - 1));
+/* Input k's weight, with its zero point off; `middle` says that this is the middle code. */
+INLINE vf unpack(vi word, int k, vf zero, const int bits, const int middle) {
+    const vi shifted = (vi)((vu)word >> (k % 4 * 8 + k / 4 * 4));
+#if NIBBLE_TABLE
+    if (bits == 4 && middle) return signed_nibbles(shifted);
+#endif
+    return to_float(shifted & ((1 << bits) - 1)) - zero;
 }
 
 /* With `panel`, writes one panel's float weights there. Without, gives one row's sums, reading each weight once. */
 INLINE void decode_panel(const gemm_args *g, const Strip *s, i64 column, const float *x, float *panel, vf *sums,
-                         const int bits) {
+                         const int bits, const int middle) {
     const int per_lane = 32 / bits;
     const char *b = s->b;
     i64 at = column * blocks(g->depth, g->group);
@@ -26,7 +31,7 @@ INLINE void decode_panel(const gemm_args *g, const Strip *s, i64 column, const f
             __builtin_prefetch(b + 1024, 0, 2);
             UNROLL for (int t = 0; t < per_lane; t++)
                 UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-                    const vf weight = unpack(load_int(b + j * VECTOR_BYTES), t, bits) - zero[j];
+                    const vf weight = unpack(load_int(b + j * VECTOR_BYTES), t, zero[j], bits, middle);
                     if (panel) store(panel + (k + t) * PANEL + j * LANES, weight * scale[j]);
                     else partial[t % 2][j] = multiply_add(weight, splat(x[k + t]), partial[t % 2][j]);
                 }
@@ -36,7 +41,7 @@ INLINE void decode_panel(const gemm_args *g, const Strip *s, i64 column, const f
     }
 }
 
-INLINE void weight_only_block(const gemm_args *g, Block block, float *scratch, const int bits) {
+INLINE void weight_only_block(const gemm_args *g, Block block, float *scratch, const int bits, const int middle) {
     Strip s = strip_of(g, block);
     const float *x = (const float *)g->x + block.row * g->x_stride;
     s.a = (const char *)x, s.a_stride_bytes = 4 * g->x_stride;
@@ -45,11 +50,11 @@ INLINE void weight_only_block(const gemm_args *g, Block block, float *scratch, c
         if (g->rows == 1 && g->depth % g->group == 0) {
             vf sums[TILE_VECTORS];
             UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = load(s.bias + j * LANES);
-            decode_panel(g, &s, column, x, NULL, sums, bits);
+            decode_panel(g, &s, column, x, NULL, sums, bits, middle);
             finish_ragged(&s, (const float *)sums, 0, 1);
         } else {
             if (!scratch) __builtin_unreachable();
-            decode_panel(g, &s, column, NULL, scratch, NULL, bits);
+            decode_panel(g, &s, column, NULL, scratch, NULL, bits, middle);
             s.b = (const char *)scratch, s.next = NULL;
             f32_strip(&s);
         }
@@ -60,8 +65,10 @@ INLINE void weight_only_block(const gemm_args *g, Block block, float *scratch, c
 /* Float activations. Scratch: one float panel. */
 static void weight_only_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     const Block block = block_of(g, task);
-    if (g->bits == 4) weight_only_block(g, block, (float *)worker->scratch, 4);
-    else weight_only_block(g, block, (float *)worker->scratch, 8);
+    float *scratch = (float *)worker->scratch;
+    if (g->bits == 8) weight_only_block(g, block, scratch, 8, 0);
+    else if (g->weight_zero) weight_only_block(g, block, scratch, 4, 0);
+    else weight_only_block(g, block, scratch, 4, 1);
 }
 
 enum { NIBBLE_ROWS = VECTOR_BYTES == 64 ? 3 : 2 };
