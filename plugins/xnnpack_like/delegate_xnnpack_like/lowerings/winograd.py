@@ -27,7 +27,7 @@ _LARGEST_SUM = {2: 2**29, 4: 2**25}  # results come out times 4, or times 64, in
 # Products in the time of one float vector's, for direct and for transformed integer convolutions.
 _INTEGER_RATES = {"paired": (1.75, 1.5), "unsigned": (4.0, 2.0), "signed": (4.0, 0.7)}
 _TRANSFORM_COST = 5.0  # vector steps for one point of one vector of channels, going in or coming out
-_WEIGHT_BYTES_PER_STEP = 4  # what memory delivers meanwhile
+_WEIGHT_BYTES_PER_STEP = 3  # what memory delivers meanwhile
 _BLOCK_BYTES = 256 << 10  # of transformed inputs, which are read once for each panel, and their products
 
 
