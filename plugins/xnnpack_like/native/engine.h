@@ -27,7 +27,7 @@ enum { MAX_RANK = 8, MAX_WORDS = 64, MAX_ISAS = 4 };
 #define WINDOW_ARGS(P, I, F, A)                                                                               \
     P(x) P(weight) P(bias) P(scale) P(initial) P(divisors) I(down) I(across) I(x_type) I(x_zero) GEOMETRY(I)  \
     EPILOGUE(P, I, F) I(ring) I(refill) I(ring_zero) P(first_weight) P(first_bias) P(first_scale)             \
-    P(first_initial) P(first_sums) I(first_depth) F(first_low) F(first_high) I(first_activation)
+    P(first_initial) P(first_sums) I(first_depth) F(first_low) F(first_high) I(first_activation) I(group)
 #define MAP_ARGS(P, I, F, A)                                                                                  \
     P(out) P(a) P(b) P(c) I(op) I(rank) I(count) I(block) A(shape) A(a_strides) A(b_strides) A(c_strides)     \
     I(a_type) I(b_type) I(c_type) I(out_type) F(a_scale) F(b_scale) F(c_scale) F(out_inverse) I(a_zero)       \

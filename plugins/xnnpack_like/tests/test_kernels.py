@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from delegate_xnnpack_like import executable
+from delegate_xnnpack_like import engine, executable
 
 import delegate_sdk
 from delegate_sdk import ops
@@ -215,6 +215,24 @@ def test_convolutions_of_any_geometry(isa, monkeypatch):
             first = layer(conv(padding=0), x, weights(channels, depth, 1, 1), result=(I8, U8)[case % 2], relu=True)
             graph = chained(first, *depthwise, result)
         assert_right(graph, x, int(random.integers(1, 5)))
+
+
+@pytest.mark.parametrize("group", [2, 4, 8, 16])
+def test_narrow_groups(isa, group):
+    for case in range(4 if "-" in isa else 24):
+        (window, shape, size), dtype, groups = geometry(), (F32, I8)[case % 2], int(random.choice([2, 3, 9, 17]))
+        draw = noise if dtype == F32 else lambda *sizes: codes(I8, *sizes)
+        op, weight = ops.Conv(**shape, groups=groups), draw(groups * group, group, window, window)
+        x = draw(1, 5 if case % 4 > 1 else len(weight), *size)
+        if case % 4 > 1:
+            graph = chained(layer(conv(padding=0), x, draw(len(weight), 5, 1, 1), result=I8), op, weight, I8)
+        else:
+            graph = layer(op, x, weight, result=I8, zero_point=case % 3)
+        assert_right(graph, x, 2)
+    x = noise(1, 5 * group, 4, 9)
+    x[0, 0, 1, 1], x[0, -1, 3, 8] = np.inf, np.nan  # the neighbouring groups must not see them
+    kernels = assert_right(layer(conv(groups=5), x, noise(5 * group, group, 3, 3)), x, 1)
+    assert "depthwise" in kernels or group > engine.choose_isa().lanes
 
 
 def test_an_empty_image_convolves_to_its_bias(isa):

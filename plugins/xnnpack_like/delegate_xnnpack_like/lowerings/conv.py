@@ -65,7 +65,7 @@ def lower_conv(node: Node) -> Lowering | Decline:
         assert isinstance(op, ops.Conv)
         x, out, arguments = _operands(b, chain)
         arguments |= images.geometry(x, out, shape[2:], op.stride, op.dilation, op.before)
-        if depthwise.takes(node):
+        if depthwise.takes(b, chain):
             depthwise.emit(b, node, x, out, **arguments)
         elif tile := winograd.choose_tile(b, node, out):
             out = winograd.emit(b, chain, x, out, tile, arguments)

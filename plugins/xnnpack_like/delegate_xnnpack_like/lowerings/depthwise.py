@@ -1,4 +1,4 @@
-"""Depthwise convolutions, alone or with the 1x1 convolution before them. See native/kernels/ring.h."""
+"""Depthwise and narrowly grouped convolutions, alone or with the 1x1 one before them. See native/kernels/ring.h."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from delegate_sdk import ops
 from delegate_sdk.ir import Array, Node
 from delegate_xnnpack_like import packing
 from delegate_xnnpack_like.builder import Builder, Call, blocks, round_up, table
-from delegate_xnnpack_like.fusion import is_depthwise
+from delegate_xnnpack_like.fusion import Chain, is_depthwise
 from delegate_xnnpack_like.lowerings import gemm
 from delegate_xnnpack_like.tasks import Axis, cut
 from delegate_xnnpack_like.views import View
@@ -20,10 +20,13 @@ _BAND_BYTES = 256 << 10  # a band's input is read for each slice, so it should s
 _FIRST_LAYER = ("weight", "bias", "scale", "initial", "sums", "depth", "low", "high", "activation")
 
 
-def takes(node: Node) -> bool:
-    return is_depthwise(node) and (
-        math.prod(node.inputs[1].type.static_shape[2:]) <= _EXACT_TAPS or not gemm.is_integer(node)
-    )
+def takes(b: Builder, chain: Chain) -> bool:
+    node = chain.head
+    (outputs, group, *window), codes = node.inputs[1].type.static_shape, gemm.is_integer(node)
+    widest = min(b.isa.lanes, 8) if codes else b.isa.lanes  # past that, integer matrix products are faster
+    narrow = group in (2, 4, 8, 16) and group <= widest and group < outputs == node.inputs[0].shape[1]
+    exact = group * math.prod(window) <= _EXACT_TAPS or not codes
+    return (is_depthwise(node) or narrow) and exact and chain.residual is None
 
 
 def _feeding_call(b: Builder, x: View) -> Call | None:
@@ -45,16 +48,18 @@ def _float_operands(b: Builder, node: Node) -> dict[str, Any]:
 
     def pack() -> View:
         values = quant.centered(weight.data) if quant else gemm.real_data(weight)
+        lanes, passes = np.arange(len(values))[:, None], np.arange(values.shape[1])
+        values = values[lanes ^ passes ^ passes >> 1, lanes % len(passes)]
         return table(packing.panels(values.reshape(1, len(values), -1), b.isa.lanes))
 
     finish = gemm.requantization(b, node) if quant else {"bias": gemm.float_bias(b, bias)}
-    return {"weight": b.packed(weight, ("depthwise", quant is None), pack), **finish}
+    return {"weight": b.packed(weight, ("depthwise", quant is None), pack), "group": weight.shape[1], **finish}
 
 
 def _takes_dot_products(b: Builder, node: Node) -> bool:
     weight, op = node.inputs[1], node.op
     assert isinstance(op, ops.Conv)
-    plain = weight.shape[2:] == (3, 3) and op.dilation == (1, 1) and op.stride in ((1, 1), (2, 2))
+    plain = weight.shape[1:] == (1, 3, 3) and op.dilation == (1, 1) and op.stride in ((1, 1), (2, 2))
     codes = b.isa.codes != "paired" and plain and gemm.is_integer(node) and node.output.quant is not None
     return codes and weight.dtype == np.int8 and weight.quant is not None and not weight.quant.zero_point.any()
 
@@ -102,7 +107,8 @@ def _call(b: Builder, x: View, out: View, fused: bool, dots: bool, arguments: di
     shared = max(reach - stride, 0) / stride if ring else 0
     most = max(_BAND_BYTES // (stride * width * depth * x.dtype.itemsize or 1), math.ceil(12 * shared), 4)
     tall, wide = Axis(height, 1, shared / 2), Axis(channels, slice_, 16)
-    down, across = cut(tall, wide, images, most, b.threads_for(out.size * (3 + fused * depth / 8)))
+    work = out.size * (3 * arguments.get("group", 1) + fused * depth / 8)
+    down, across = cut(tall, wide, images, most, b.threads_for(work))
     pixels = min((tall.largest(down) - 1) * stride + reach, in_height) * width
     staged = pixels * (gemm.staged_bytes(b.isa, depth) + 4) if codes and fused else 0
     line_bytes = width * slice_ * (1 if dots else 4)

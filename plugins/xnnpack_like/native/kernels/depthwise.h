@@ -1,6 +1,9 @@
 /* Depthwise convolutions in float, of any window. Sums of codes are exact too; the planner checks.
  * Float inputs are read where they lie, unless a first layer makes them.
- * Weights are floats, as [vector of channels][tap][LANES]. */
+ *
+ * A `group` of 2, 4 or more channels that fits a vector takes as many passes. Between them the sums change lanes, by a
+ * Gray code, so that each meets every input of its group and ends where it began.
+ * Weights are floats, as [vector of channels][pass][tap][LANES]. */
 
 enum { RUN = 7, SHORT_RUN = 2 }; /* pixels computed at once */
 
@@ -13,15 +16,11 @@ typedef struct {
 /* `run` pixels from x on, of n channels from c on. A `taps` above 0 fixes the window's width, the stride and a dilation
  * of 1, so that neighbours share their loads; then at most half a window may hang over either side.
  * Otherwise only a single pixel may meet the padding. */
-INLINE void depthwise_run(const window_args *w, const Row *row, i64 x, i64 c, const i64 n, const int codes,
-                          const int run, const int taps, const int fixed_stride) {
+INLINE void add_windows(const window_args *w, const Row *row, vf sums[RUN], const float *weight, i64 x, i64 c,
+                        const i64 n, const int run, const int taps, const int fixed_stride) {
     const i64 across = taps ? taps : w->window_width, stride = taps ? fixed_stride : w->stride_x;
-    const i64 left = x * stride - w->left, pixel = row->pixel, channels = w->channels;
+    const i64 left = x * stride - w->left, pixel = row->pixel;
     const uint64_t width = (uint64_t)w->in_width;
-    const float *weight = (const float *)w->weight + (c * w->window_height + row->first_line * LANES) * across;
-    const vf bias = load((const float *)w->bias + c);
-    vf sums[RUN];
-    UNROLL for (int i = 0; i < run; i++) sums[i] = codes ? splat(0) : bias;
     for (i64 line = 0; line < row->line_count; line++, weight += across * LANES) {
         const float *from = row->lines[line] + c - row->channel + left * pixel;
         const int span = taps ? (run - 1) * fixed_stride + taps : 0;
@@ -41,6 +40,24 @@ INLINE void depthwise_run(const window_args *w, const Row *row, i64 x, i64 c, co
             UNROLL for (int i = 0; i < run; i++)
                 sums[i] = multiply_add(load_n(from + p * pixel + i * stride * pixel, n), tap, sums[i]);
         }
+    }
+}
+
+INLINE void depthwise_run(const window_args *w, const Row *row, i64 x, i64 c, const i64 n, const int codes,
+                          const int run, const int taps, const int fixed_stride, const int grouped) {
+    const i64 across = taps ? taps : w->window_width, channels = w->channels, group = grouped ? w->group : 1;
+    const float *weight = (const float *)w->weight + (c * group * w->window_height + row->first_line * LANES) * across;
+    const vf bias = load((const float *)w->bias + c);
+    vf sums[RUN];
+    UNROLL for (int i = 0; i < run; i++) sums[i] = codes ? splat(0) : bias;
+    for (i64 pass = 1;; pass++, weight += w->window_height * across * LANES) {
+        add_windows(w, row, sums, weight, x, c, n, run, taps, fixed_stride);
+        if (group == 1) break;
+        const i64 bit = pass < group ? pass & -pass : group / 2;
+#define SWAP_SUMS(d) \
+    if (d < LANES && bit == d) UNROLL for (int i = 0; i < run; i++) sums[i] = SWAPPED(sums[i], d % LANES);
+        SWAP_SUMS(1) SWAP_SUMS(2) SWAP_SUMS(4) SWAP_SUMS(8)
+        if (pass == group) break;
     }
     const vf low = splat((float)w->low), high = splat((float)w->high);
     const vf scale = codes ? load((const float *)w->scale + c) : splat(1);
@@ -64,9 +81,9 @@ static void any_channels(const window_args *w, const Row *row, i64 c) {
         for (i64 x = 0, n = row->end - c, run; x < w->out_width; x += run) {
             const i64 left = x * w->stride_x - w->left;
             run = x + RUN <= w->out_width && left >= 0 && left + span <= w->in_width ? RUN : 1;
-            if (run == 1) depthwise_run(w, row, x, c, n, codes, 1, 0, 1);
-            else if (n < LANES) depthwise_run(w, row, x, c, n, codes, RUN, 0, 1);
-            else depthwise_run(w, row, x, c, LANES, codes, RUN, 0, 1);
+            if (run == 1) depthwise_run(w, row, x, c, n, codes, 1, 0, 1, 1);
+            else if (n < LANES) depthwise_run(w, row, x, c, n, codes, RUN, 0, 1, 1);
+            else depthwise_run(w, row, x, c, LANES, codes, RUN, 0, 1, 1);
         }
 }
 
@@ -74,23 +91,23 @@ static void any_row(const window_args *w, const Row *row) { any_channels(w, row,
 
 /* A last run that does not fit steps back. The ring has whole vectors, where the input may end in part of one. */
 INLINE void fixed_row(const window_args *restrict w, const Row *restrict row, const int codes, const int taps,
-                      const int stride) {
+                      const int stride, const int grouped) {
     const i64 width = w->out_width, end = w->ring ? row->end : row->end - (row->end - row->channel) % LANES;
     i64 x = 0;
     for (; width >= RUN && x + 2 * SHORT_RUN < width; x += RUN)
         for (i64 c = row->channel; c < end; c += LANES)
-            depthwise_run(w, row, min(x, width - RUN), c, end - c, codes, RUN, taps, stride);
+            depthwise_run(w, row, min(x, width - RUN), c, end - c, codes, RUN, taps, stride, grouped);
     for (; x < width; x += SHORT_RUN)
         for (i64 c = row->channel; c < end; c += LANES)
-            depthwise_run(w, row, min(x, width - SHORT_RUN), c, end - c, codes, SHORT_RUN, taps, stride);
+            depthwise_run(w, row, min(x, width - SHORT_RUN), c, end - c, codes, SHORT_RUN, taps, stride, grouped);
     if (end < row->end) any_channels(w, row, end);
 }
 
-#define FIXED_WINDOWS(X) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1)
-#define DEFINE_ROW(taps, stride)                                              \
-    static void row_##taps##_##stride(const window_args *w, const Row *row) { \
-        if (w->x_type == TYPE_float32) fixed_row(w, row, 0, taps, stride);    \
-        else fixed_row(w, row, 1, taps, stride);                              \
+#define FIXED_WINDOWS(X) X(3, 1, 0) X(3, 2, 0) X(5, 1, 0) X(5, 2, 0) X(7, 1, 0) X(3, 1, 1) X(3, 2, 1)
+#define DEFINE_ROW(taps, stride, grouped)                                                 \
+    static void row_##taps##_##stride##_##grouped(const window_args *w, const Row *row) { \
+        if (w->x_type == TYPE_float32) fixed_row(w, row, 0, taps, stride, grouped);       \
+        else fixed_row(w, row, 1, taps, stride, grouped);                                 \
     }
 FIXED_WINDOWS(DEFINE_ROW)
 
@@ -99,8 +116,9 @@ typedef void (*RowKernel)(const window_args *w, const Row *row);
 INLINE RowKernel row_kernel(const window_args *w) {
     const i64 right = (w->out_width - 1) * w->stride_x + w->window_width - w->left - w->in_width;
     if (w->dilation_x != 1 || w->out_width < SHORT_RUN || max(w->left, right) > w->window_width / 2) return any_row;
-#define CHOOSE_ROW(taps, stride) \
-    if (w->window_width == taps && w->stride_x == stride) return row_##taps##_##stride;
+#define CHOOSE_ROW(taps, stride, grouped)                                            \
+    if (w->window_width == taps && w->stride_x == stride && (w->group > 1) == grouped) \
+        return row_##taps##_##stride##_##grouped;
     FIXED_WINDOWS(CHOOSE_ROW)
     return any_row;
 }
