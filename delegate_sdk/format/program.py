@@ -8,6 +8,7 @@ from dataclasses import field
 from typing import Any
 
 from delegate_sdk.errors import DelegateError, FormatError
+from delegate_sdk.format.blobs import as_loaded
 from delegate_sdk.hooks.answers import Payload
 from delegate_sdk.ir import Array, Graph, Value
 from delegate_sdk.ir.signature import Signature
@@ -80,7 +81,7 @@ class Program(Record):
         if method not in self.methods:
             raise DelegateError(f"the program has no method {method!r}; it has {', '.join(self.methods)}")
         steps = self.methods[method].variants[0].steps
-        return [(step.graph, step.payload) for step in steps if step.backend == backend]
+        return [(step.graph, as_loaded(step.payload)) for step in steps if step.backend == backend]
 
     def __repr__(self) -> str:
         steps = {name: [s.backend or "host" for s in m.variants[0].steps] for name, m in self.methods.items()}

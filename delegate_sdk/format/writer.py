@@ -113,7 +113,10 @@ class _Writer:
         )
 
     def blob(self, blob: Any) -> int:
-        return self.constants.add(blob if isinstance(blob, np.ndarray) else np.frombuffer(blob, UINT8), raw=True)
+        array = np.asarray(blob) if isinstance(blob, np.ndarray) else np.frombuffer(blob, UINT8)
+        if not array.dtype.isnative:  # a weight's bytes would be swapped; a blob's are the chip's
+            array = array.view(array.dtype.newbyteorder("="))
+        return self.constants.add(array, raw=True)
 
     def whole(self, graph: Graph) -> Any:
         return self.graph([*dict.fromkeys((*graph.values, *graph.outputs))], graph.nodes, graph.inputs, graph.outputs)

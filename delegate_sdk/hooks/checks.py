@@ -37,6 +37,10 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, int) and value >= 0
 
 
+def _is_blob(value: Any) -> bool:
+    return isinstance(value, _BYTES) or (isinstance(value, np.ndarray) and not value.dtype.hasobject)
+
+
 def _of(kind: type) -> tuple[str, Callable[[Any], bool]]:
     return f"a {kind.__name__}", lambda value: isinstance(value, kind)
 
@@ -68,10 +72,7 @@ _FIELDS: dict[type, dict[str, tuple[str, Callable[[Any], bool]]]] = {
     Decline: {"reason": _TEXT},
     Payload: {
         "data": ("bytes", lambda value: isinstance(value, _BYTES)),
-        "blobs": (
-            "a dict from name to bytes or an array",
-            lambda value: _is_named(value, lambda blob: isinstance(blob, _BYTES | np.ndarray)),
-        ),
+        "blobs": ("a dict from name to bytes or an array of numbers", lambda value: _is_named(value, _is_blob)),
         "target": _of(str),
     },
 }

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from delegate_sdk.errors import DelegateError, PluginError
+from delegate_sdk.format.blobs import as_loaded
 from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits
 from delegate_sdk.format.program import Program, Step
 from delegate_sdk.format.reader import read_program
@@ -165,7 +166,7 @@ class StepLoader:
                 "delegate_load",
                 f"the step that makes {step.outputs[0].name}",
                 graph=step.graph,
-                payload=step.payload,
+                payload=as_loaded(step.payload),
                 threads=self.threads,
                 options=build_options(plugin.name, plugin.backend.load_options, self._options.get(plugin.name)),
                 shared=self._shared[plugin.name],

@@ -11,6 +11,7 @@ from fake_backends import backend, codes, graph_of, load, lower, lowered, reason
 from delegate_sdk import DelegateError, PluginError, UnsupportedError, ops
 from delegate_sdk.hooks import Claim, Decline, Limits, Payload, Qdq, Tolerance, hookimpl
 from delegate_sdk.ir import Op
+from delegate_sdk.runtime.session import open_program
 
 
 class Homemade(Op):
@@ -50,6 +51,7 @@ WRONG = [
     ("serialize", lambda: "code", "must answer Payload"),
     ("serialize", lambda: Payload("code"), "Payload.data is 'code'; it must be bytes"),
     ("serialize", lambda: Payload(blobs={"w": [1]}), "Payload.blobs"),
+    ("serialize", lambda: Payload(blobs={"w": np.array([1, None])}), "Payload.blobs"),
     ("serialize", lambda graph: reshape_output(graph), "their types must stay"),
     ("load", lambda: print, "must answer Executable"),
 ]
@@ -116,6 +118,37 @@ def test_a_plugins_own_error_keeps_its_kind():
     with pytest.raises(TooLarge, match=r"plugin fake, in delegate_serialize .* 9 > 8") as caught:
         lower(graph_of("a = relu x"), backend(["relu"], serialize=serialize))
     assert caught.value.size == 9
+
+
+BLOBS = {
+    "bytes": b"abc",
+    "bytearray": bytearray(b"abc"),
+    "nothing": b"",
+    "scalar": np.array(3, np.uint32),
+    "empty": np.zeros((0, 3), np.float32),
+    "misaligned": np.arange(99, dtype=np.uint8)[1:],
+    "transposed": np.arange(6, dtype=np.float32).reshape(2, 3).T,
+    "big-endian": np.arange(6, dtype=">u4").reshape(2, 3).T,
+    "records": np.array([(1, 2)], [("opcode", ">u2"), ("address", "<u4")]),
+}
+
+
+@pytest.mark.parametrize("way", ["file", "memory", "payloads"])  # torch.compile loads from memory
+def test_blobs_reach_load_as_their_own_bytes(way):
+    seen = []
+    fake = backend(["relu"], serialize=lambda: Payload(blobs=BLOBS), load=lambda payload: seen.append(payload))
+    program = lower(graph_of("a = relu x"), fake)
+    {
+        "file": lambda: load(program, fake),
+        "memory": lambda: open_program(program, backends=[fake]),
+        "payloads": lambda: seen.append(program.payloads("fake")[0][1]),
+    }[way]()
+    for name, given in BLOBS.items():
+        blob = seen[0].blobs[name]
+        assert (blob.dtype, blob.ndim, blob.flags.writeable) == (np.uint8, 1, False), name
+        assert blob.tobytes() == (given.tobytes() if isinstance(given, np.ndarray) else given), name
+        assert not blob.size or blob.ctypes.data % 64 == 0, name
+    assert BLOBS["scalar"].flags.writeable
 
 
 def test_numpy_bools_and_none_are_answers():

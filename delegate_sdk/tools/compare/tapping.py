@@ -15,7 +15,6 @@ from delegate_sdk.format.program import Program, Step
 from delegate_sdk.hooks import Decline, Executable, Payload, Run
 from delegate_sdk.hooks.options import build_options
 from delegate_sdk.ir import Array, Graph, Value
-from delegate_sdk.ir.types import UINT8
 from delegate_sdk.runtime.reference import Reference
 from delegate_sdk.runtime.session import StepLoader
 from delegate_sdk.tools.calls import named_outputs, nest
@@ -106,7 +105,8 @@ def _inside(
         answer = plugin.call("delegate_serialize", "a graph with taps", graph=graph, options=settings)
         if isinstance(answer, Decline):
             return Decline(f"it refuses extra outputs: {answer.reason}")
-        payload = _as_loaded(answer)
+        payload = answer if isinstance(answer, Payload) else Payload(answer or b"")
+        payload = dataclasses.replace(payload, data=bytes(payload.data))
         executable = loader(dataclasses.replace(step, graph=graph, payload=payload))
         try:
             results = _run_tapped(executable, graph if sized is step.graph else _tapped(sized), operands)
@@ -120,12 +120,3 @@ def _inside(
             "if it was lowered with options, give them with --lowering-option"
         )
     return results
-
-
-def _as_loaded(answer: Payload | bytes | None) -> Payload:
-    """As a file would give it back."""
-    payload = answer if isinstance(answer, Payload) else Payload(bytes(answer or b""))
-    blobs = {
-        name: np.frombuffer(b.tobytes() if isinstance(b, np.ndarray) else b, UINT8) for name, b in payload.blobs.items()
-    }
-    return dataclasses.replace(payload, data=bytes(payload.data), blobs=blobs)
