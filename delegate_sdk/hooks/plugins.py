@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pluggy
@@ -45,7 +45,7 @@ class Plugin:
         except MemoryError:
             raise
         except Exception as error:
-            raise self.failure(hook, about, error) from error
+            self.blame(hook, about, error)
         answer = bool(answer) if isinstance(answer, np.bool_) else answer
         if problem := next(problems(hook, answer), None):
             raise self.fault(hook, about, problem)
@@ -54,13 +54,16 @@ class Plugin:
     def fault(self, hook: str, about: str, problem: str) -> PluginError:
         return PluginError(f"{self._where(hook, about)} gave a wrong answer: {problem}")
 
-    def failure(self, hook: str, about: str, error: Exception) -> DelegateError:
-        """What to raise for an exception from the plugin's code; a DelegateError keeps its class."""
+    def blame(self, hook: str, about: str, error: Exception) -> NoReturn:
+        """Raises for an exception from the plugin's code. A DelegateError goes on itself: a copy could lose parts."""
+        failed = f"{self._where(hook, about)} failed"
         if not isinstance(error, DelegateError):
-            return PluginError(f"{self._where(hook, about)} failed: {type(error).__name__}: {error}")
-        told = type(error).__new__(type(error), f"{self._where(hook, about)} failed: {error}")  # whatever its __init__
-        told.__dict__.update(error.__dict__)
-        return told
+            raise PluginError(f"{failed}: {type(error).__name__}: {error}") from error
+        if error.args == (str(error),) and failed not in str(error):  # the plugin may raise one object again
+            error.args = (f"{failed}: {error}",)
+        if failed not in str(error):  # its class makes its own message
+            error.add_note(failed)
+        raise error
 
     def _where(self, hook: str, about: str) -> str:
         return f"the plugin {self.name}, in {hook}{f' on {about}' if about else ''},"

@@ -90,7 +90,7 @@ class Offers:
         except GraphError as error:
             raise self.target.plugin.fault(f"its rule {rule.name}", node.name, str(error)) from error
         except Exception as error:
-            raise self.target.plugin.failure(f"its rule {rule.name}", node.name, error) from error
+            self.target.plugin.blame(f"its rule {rule.name}", node.name, error)
         return outcome is not None and self._try([node], *outcome, depth, _whole)
 
     def _offer_explicit(self, node: Node, depth: int) -> None:

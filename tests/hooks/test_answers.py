@@ -120,6 +120,35 @@ def test_a_plugins_own_error_keeps_its_kind():
     assert caught.value.size == 9
 
 
+class DriverError(DelegateError, OSError):
+    def __init__(self, code, unit):
+        super().__init__(code, f"{unit} is busy")
+
+
+class SlottedError(DelegateError):
+    __slots__ = ("code",)
+
+    def __new__(cls, code, unit):
+        return super().__new__(cls)
+
+    def __init__(self, code, unit):
+        self.code = code
+
+    def __str__(self):
+        return f"code {self.code}"
+
+
+@pytest.mark.parametrize("kind", [DriverError, SlottedError])
+def test_a_plugins_own_error_keeps_a_message_that_its_class_makes(kind):
+    def serialize():
+        raise kind(16, "dma")
+
+    with pytest.raises(kind) as caught:
+        lower(graph_of("a = relu x"), backend(["relu"], serialize=serialize))
+    assert str(caught.value) == str(kind(16, "dma"))
+    assert "plugin fake, in delegate_serialize" in caught.value.__notes__[0]
+
+
 BLOBS = {
     "bytes": b"abc",
     "bytearray": bytearray(b"abc"),
