@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
@@ -97,8 +98,10 @@ def interface(inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     return graph
 
 
-def check_path(path: object) -> None:
+def checked_path(path: object) -> str:
     """`open` would take an integer for a file descriptor, and close it."""
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        advice = "save the program, and load that file" if isinstance(path, Program) else "give a str or a Path"
-        raise FormatError(f"the path of a .dlg file is needed, not {path!r:.60}; {advice}")
+    with contextlib.suppress(UnicodeError):
+        if isinstance(path, str | os.PathLike) and (name := os.fsencode(path)) and 0 not in name:
+            return os.fsdecode(path)
+    advice = "save the program, and load that file" if isinstance(path, Program) else "give a str or a Path"
+    raise FormatError(f"the path of a .dlg file is needed, not {path!r:.60}; {advice}")

@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from delegate_sdk.errors import FormatError, GraphError, InputError
+from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError
 from delegate_sdk.format.constants import ConstantReader
 from delegate_sdk.format.container import Contents, read_file
 from delegate_sdk.format.decoder import Decoder
 from delegate_sdk.format.graph_reader import GraphReader, named
 from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits, check_arena, check_limits
 from delegate_sdk.format.meaning import check_method
-from delegate_sdk.format.program import Declined, Method, Program, Step, Variant, check_path
+from delegate_sdk.format.program import Declined, Method, Program, Step, Variant, checked_path
 from delegate_sdk.hooks.answers import Payload
 from delegate_sdk.ir import Array, Graph, Value
 from delegate_sdk.ir.signature import Guard, Signature, Tree
@@ -24,8 +24,10 @@ _MALFORMED = (GraphError, InputError, LookupError, ArithmeticError, TypeError, V
 def read_program(
     path: str | os.PathLike[str], *, check_weights: bool = True, limits: LoadLimits = DEFAULT_LIMITS
 ) -> Program:
-    check_path(path)
+    path = checked_path(path)
     check_limits(limits)
+    if not isinstance(check_weights, bool):  # a None that stands for "the default" must not skip the check
+        raise DelegateError(f"check_weights must be True or False, not {check_weights!r:.60}")
     try:
         return _Reader(read_file(path, check_weights), limits).program()
     except _MALFORMED as error:

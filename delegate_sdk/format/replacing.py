@@ -38,7 +38,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 def _mode_to_keep(path: str | os.PathLike[str]) -> int | None:
     try:
-        mode = os.stat(path).st_mode
+        mode = stat.S_IFDIR if os.fspath(path).endswith(os.sep) else os.stat(path).st_mode
     except FileNotFoundError:
         return None
     if not stat.S_ISREG(mode):

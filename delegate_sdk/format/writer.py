@@ -12,7 +12,7 @@ from delegate_sdk.errors import FormatError
 from delegate_sdk.format import program_generated as fb
 from delegate_sdk.format.constant_writer import ConstantWriter
 from delegate_sdk.format.container import HEADER_SIZE, aligned, header
-from delegate_sdk.format.program import Method, Program, Step, Variant, check_path
+from delegate_sdk.format.program import Method, Program, Step, Variant, checked_path
 from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Expr, Graph, Node, Op, Quantization, TensorType, Value, dims
 from delegate_sdk.ir.signature import Tree
@@ -23,7 +23,7 @@ Kind = fb.LiteralKind
 
 
 def write_program(program: Program, path: str | os.PathLike[str]) -> None:
-    check_path(path)
+    path = checked_path(path)
     writer = _Writer()
     methods = [writer.method(name, method) for name, method in program.methods.items()]
     state = [Value(name, TensorType(array.dtype, array.shape), array) for name, array in program.state.items()]

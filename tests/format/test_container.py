@@ -86,6 +86,31 @@ def test_what_is_not_a_regular_file_is_neither_read_nor_replaced(path, make):
     assert not other.is_file()
 
 
+@pytest.mark.parametrize("name", ["", "new/", "a\0.dlg", "\ud800.dlg"], ids=ascii)
+def test_what_cannot_name_a_file_is_refused(path, monkeypatch, name):
+    monkeypatch.chdir(path.parent)
+    with pytest.raises(FormatError, match=r"path of a \.dlg file is needed|it is a folder"):
+        read_program(path).save(name)
+    with pytest.raises(FormatError, match=r"path of a \.dlg file is needed|No such file"):
+        read_program(name)
+    assert os.listdir() == [path.name]
+
+
+@pytest.mark.parametrize("spell", [str, os.fsencode])
+def test_any_path_object_works_and_is_named_by_its_path(path, spell):
+    (entry,) = os.scandir(spell(path.parent))
+    read_program(entry).save(entry)
+    path.write_bytes(b"")
+    with pytest.raises(FormatError) as caught:
+        read_program(entry)
+    assert str(caught.value).startswith(f"{path} is empty")
+
+
+def test_none_does_not_skip_the_weights_checksum(path):
+    with pytest.raises(delegate_sdk.DelegateError, match="check_weights must be True or False, not None"):
+        delegate_sdk.load(path, check_weights=None)
+
+
 @pytest.mark.parametrize("mode", [0o600, 0o666], ids=oct)
 def test_saving_keeps_the_mode_and_the_link_and_open_sessions(path, mode):
     path.chmod(mode)
