@@ -19,8 +19,10 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     names: Any = signature.arguments.keys
     given = dict(zip(names[: signature.positional], args, strict=False))
     if len(given) < len(args):
+        ordered, named = names[: signature.positional], names[signature.positional :]
+        advice = f"; pass {_listed(named)} by keyword, as at export" if named else ""
         raise InputError(
-            f"the model takes {signature.positional} inputs by position {_listed(names)}, and got {len(args)}"
+            f"the model takes {len(ordered)} inputs by position {_listed(ordered)}, and got {len(args)}{advice}"
         )
     for name in kwargs:
         if name in given or name not in names:
@@ -95,11 +97,14 @@ def _to_numpy(value: Any, name: str, expected: TensorType) -> Array:
 
         try:
             tensor = value.detach().resolve_neg()
-            return np.asarray(
+            array = np.asarray(
                 tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
             )
         except (TypeError, RuntimeError) as error:
             raise InputError(f"the input {name} must be a dense tensor on the CPU: {error}") from None
+        if value.is_neg():  # a copy, so a model's change to it would be lost
+            array.flags.writeable = False
+        return array
     if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray) and masked.is_masked(value):
         raise InputError(f"the input {name} has masked elements, which the model would read; pass {name}.filled(...)")
     if isinstance(value, np.ndarray | np.generic):

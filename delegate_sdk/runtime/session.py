@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from delegate_sdk.errors import DelegateError, PluginError
 from delegate_sdk.format.blobs import as_loaded
@@ -58,7 +58,7 @@ class Session:
             raise
 
     def _offer(self, methods: Mapping[str, Callable[..., Any]]) -> None:
-        self.methods = MappingProxyType(methods)
+        self.methods = MappingProxyType(_Methods(methods))
         only = next(iter(methods.values())) if len(methods) == 1 else _ambiguous(list(methods))
         self.run = methods.get("forward", only)
 
@@ -87,6 +87,15 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class UnknownMethodError(DelegateError, KeyError):
+    __str__ = Exception.__str__  # KeyError's would quote the message
+
+
+class _Methods(dict[str, Callable[..., Any]]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise UnknownMethodError(f"the program has no method {name!r}; it has {', '.join(self)}")
 
 
 def _ambiguous(names: list[str]) -> Callable[..., Any]:

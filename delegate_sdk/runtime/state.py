@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
+from typing import NoReturn
 
 import numpy as np
 
@@ -52,6 +53,9 @@ class State:
         with contextlib.ExitStack() as closing:  # one that fails must not keep the others' threads alive
             for step in steps:
                 closing.callback(step.close)
+
+    def __reduce__(self) -> NoReturn:
+        raise DelegateError("a session cannot be pickled or copied; pass the file's path, and load it there")
 
     # Not weakref.finalize: an executable that keeps its shortcut's fallback would then keep us for ever.
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -190,6 +190,19 @@ def test_wrong_calls_are_named(args, kwargs, message):
         session.run(*args, **kwargs)
 
 
+def test_an_input_exported_by_keyword_is_asked_for_by_keyword():
+    x = randn(2)
+    session = reload(delegate_sdk.lower(export(module(lambda m, x, mask: x * mask), (x,), {"mask": randn(2)})))
+    with pytest.raises(InputError, match=r"by position \(x\), and got 2; pass \(mask\) by keyword"):
+        session.run(x, x)
+
+
+def test_a_change_to_a_lazily_negated_input_is_not_lost():
+    session = reload(delegate_sdk.lower(export(module(lambda m, x: x.add_(1) * 2), (randn(2),))))
+    with pytest.raises(InputError, match="changes its input x"):
+        session.run(torch.complex(randn(2), randn(2)).conj().imag)
+
+
 @on_every_backend
 def test_tied_weights_are_stored_once_and_unused_ones_never(backends, tmp_path):
     def forward(m, ids):

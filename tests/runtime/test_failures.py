@@ -1,5 +1,7 @@
 """A call that fails leaves the state as it was, or asks for a reset; never a wrong answer."""
 
+import copy
+import pickle
 import sys
 
 import numpy as np
@@ -177,3 +179,17 @@ def test_sizes_past_the_limit_are_refused_before_anything_is_copied(runner):
     with pytest.raises(DelegateError, match="arena_bytes"):
         session.run(np.broadcast_to(np.float32(0), (1 << 40, WIDTH)))
     assert_right(session.run, runner)
+
+
+def test_an_unknown_method_is_named_and_is_still_a_missing_key():
+    methods = serve(program("host")).methods
+    with pytest.raises(DelegateError, match=r"^the program has no method 'decode'; it has forward$") as caught:
+        methods["decode"]
+    assert isinstance(caught.value, KeyError) and "decode" not in methods and methods.get("decode") is None
+
+
+@each_runner
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy])
+def test_a_session_is_not_sent_to_another_process(runner, duplicate):
+    with serve(program(runner)) as session, pytest.raises(DelegateError, match="pass the file's path"):
+        duplicate(session)
