@@ -59,7 +59,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, subparsers = _parsers()
     if argv and argv[0] in subparsers:  # only a parser without subcommands lets files follow flags
-        return subparsers[argv[0]].parse_intermixed_args(argv[1:])
+        command = subparsers[argv[0]]
+        arguments = command.parse_intermixed_args(argv[1:])
+        for name, value in vars(arguments).items():
+            if value == "":  # as from an unset shell variable; commands would take it for the default
+                command.error(f"the value for {name} is empty; give one")
+        return arguments
     return parser.parse_args(argv or ["--help"])
 
 
@@ -77,6 +82,21 @@ def _fail(message: object, status: int = 1) -> int:
     return status
 
 
+def _drop_output() -> None:
+    """Python would report a failed write again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        _drop_output()
+        raise DelegateError(f"cannot write to standard output: {error.strerror}; redirect it elsewhere") from error
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
@@ -86,14 +106,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout), warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **how: note(str(message))
             report: Report = arguments.run(arguments)
-        print(json.dumps(_strict(report.data), indent=2) if arguments.json else printable(report.text), flush=True)
+        _show(json.dumps(_strict(report.data), indent=2) if arguments.json else printable(report.text))
     except DelegateError as error:
         return _fail(error)
     except MemoryError as error:
         return _fail(f"out of memory ({str(error) or 'no details'}); use smaller inputs, or a machine with more")
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
-    except BrokenPipeError:  # as under `| head`; Python would report it again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as under `| head`
+        _drop_output()
         return 141
     return report.status

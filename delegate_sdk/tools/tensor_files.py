@@ -111,6 +111,8 @@ def read_samples(path: str, slots: Sequence[Slot], note: Note) -> list[list[Arra
     arrays = read_inputs([path], slots, note)
     pairs = [(array, slot.type) for array, slot in zip(arrays, slots, strict=True)]
     if all(a.ndim == t.rank + 1 for a, t in pairs) and len({len(a) for a in arrays}) == 1:
+        if not len(arrays[0]):
+            raise InputError(f"{path} holds no samples: its first axis is empty; save a few typical inputs")
         return [[np.asarray(a[i]) for a in arrays] for i in range(len(arrays[0]))]
     if all(a.ndim == t.rank > 0 and isinstance(t.shape[0], int) and t.shape[0] > 0 for a, t in pairs):
         counts = {divmod(len(a), typing.cast(int, t.shape[0])) for a, t in pairs}

@@ -10,10 +10,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from delegate_sdk import ops
+from delegate_sdk import InputError, ops
 from delegate_sdk.cli import commands
 from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Graph, TensorType
+from delegate_sdk.tools.tensor_files import Slot, read_samples
 
 A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.full((2, 3), 0.5, np.float32)
 
@@ -167,6 +168,28 @@ def test_the_weights_checksum_can_be_skipped(delegate, save, command):
     model.write_bytes(model.read_bytes().replace(weight.tobytes(), (-weight).tobytes()))
     delegate(command, model, "x.npy", *runs).refused("damaged")
     assert delegate(command, model, "x.npy", *runs, "--no-check-weights").status == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"), [("run", "--output"), ("run", "--method"), ("compare", "--against"), ("bench", "--trace")]
+)
+def test_an_empty_value_is_not_taken_for_the_default(delegate, subtract, command, flag):
+    outcome = delegate(command, "model.dlg", "a.npy", "b.npy", flag, "")
+    assert (outcome.status, outcome.out) == (2, "") and f"{flag[2:]} is empty" in outcome.err
+
+
+def test_a_full_disk_under_standard_output_is_named():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "delegate_sdk.cli", "backends"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "cannot write to standard output: No space left" in done.stderr
+
+
+def test_a_calibration_file_with_no_samples_is_named(tmp_path):
+    np.save(path := str(tmp_path / "none.npy"), np.zeros((0, *A.shape), A.dtype))
+    with pytest.raises(InputError, match=r"none\.npy holds no samples"):
+        read_samples(path, [Slot("a", "a", TensorType(A.dtype, A.shape))], print)
 
 
 def test_outputs_never_clobber_inputs(delegate, subtract):
