@@ -180,6 +180,8 @@ def test_quantizes_only_the_ops_that_the_backend_names():
         ({"calibration": [(torch.full((32, 8), torch.nan),)]}, "finite"),
         ({"scheme": "dynamic", "skip": ["2.7"]}, "no such layer.*2.1"),
         ({"scheme": "dynamic", "skip": "0"}, "must be a list"),
+        ({"scheme": "dynamic", "skip": None}, "must be a list"),
+        ({"scheme": "dynamic", "skip": iter(["0"])}, "must be a list"),
         ({"scheme": "dynamic", "skip": ["*"]}, "nothing to quantize"),
         ({"scheme": "8da4w", "group_size": 0}, "group_size"),
         ({"scheme": "static_uint8", "backend": Takes(activation_dtypes=("int8",))}, "no uint8"),

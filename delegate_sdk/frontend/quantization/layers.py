@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,8 @@ def layer_kind(draft: Draft, node: Any) -> str | None:
 
 def skipper(draft: Draft, patterns: Sequence[str]) -> Callable[[Any], bool]:
     """Tells whether a node lies in one of the named layers."""
-    if isinstance(patterns, str) or not all(isinstance(pattern, str) for pattern in patterns):
+    listed = isinstance(patterns, Collection) and not isinstance(patterns, str)  # checking would use a generator up
+    if not listed or not all(isinstance(pattern, str) for pattern in patterns):
         raise DelegateError(f"skip must be a list of layer names, as in skip=['head'], not {patterns!r}")
     names = {name for node in draft.graph.nodes for name in _owners(node)}
     skipped: set[str] = set()
