@@ -29,7 +29,10 @@ def modules() -> Iterator[ModuleType]:
 
 
 def find_op(name: str) -> type[Op] | None:
-    return OPS.get(name) or next((OPS[name] for _ in modules() if name in OPS), None)
+    found = OPS.get(name) or next((OPS[name] for _ in modules() if name in OPS), None)
+    if found:  # waits for another thread that is still importing it, and so has yet to define the op's helpers
+        importlib.import_module(found.__module__)
+    return found
 
 
 def every_op() -> dict[str, type[Op]]:

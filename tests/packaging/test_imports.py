@@ -45,3 +45,32 @@ def test_the_search_for_an_op_reaches_every_module_and_name():
     assert defining == {module.__name__.rpartition(".")[2] for module in registry.modules()}
     for name in set(ops.__all__) - {"OPS", "rowwise"}:
         assert getattr(ops, name).__module__.startswith("delegate_sdk.ops.")
+
+
+HALF_IMPORTED = """
+import sys, threading
+from delegate_sdk.ops import registry
+
+register, whole = registry.register, []
+
+def look():
+    whole.append(hasattr(sys.modules[registry.find_op("layer_norm").__module__], "GroupNorm"))
+
+other = threading.Thread(target=look)
+
+def register_and_pause(definition):
+    register(definition)
+    if definition.name == "layer_norm":
+        other.start()
+        other.join(0.3)  # it must still be waiting for this import
+    return definition
+
+registry.register = register_and_pause
+registry.find_op("layer_norm")
+other.join()
+print(whole)
+"""
+
+
+def test_a_thread_gets_no_op_from_a_module_that_another_is_still_importing():
+    assert subprocess.check_output([sys.executable, "-c", HALF_IMPORTED], text=True).strip() == "[True]"
