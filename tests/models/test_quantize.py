@@ -191,3 +191,10 @@ def test_quantizes_only_the_ops_that_the_backend_names():
 def test_mistakes_are_named(mlp, arguments, message):
     with pytest.raises(DelegateError, match=message):
         delegate_sdk.quantize(mlp, **arguments)
+
+
+@pytest.mark.parametrize("scheme", ["dynamic", "8da4w"])
+def test_an_empty_example(scheme):
+    x = randn(0, 64)
+    quantized = delegate_sdk.quantize(export(nn.Sequential(nn.Linear(64, 9)), (x,)), scheme)
+    assert reload(delegate_sdk.lower(quantized)).run(x).shape == (0, 9)

@@ -6,7 +6,7 @@ from typing import Any
 from delegate_sdk import ops
 from delegate_sdk.frontend.builder import Builder, Converter, Operand, converts, per_axis
 from delegate_sdk.frontend.tensors import Refusal
-from delegate_sdk.ir import Op, Value
+from delegate_sdk.ir import Dim, Op, Value
 from delegate_sdk.ir.types import BOOL
 
 Ints = Sequence[int]
@@ -154,7 +154,27 @@ def _adaptive_avg_pool(axes: int) -> Converter:
     return convert
 
 
+def _adaptive_max_pool(axes: int) -> Converter:
+    def convert(b: Builder, x: Value, _: Any) -> Any:
+        sizes = b.result.shape[-axes:]
+        values, indices = b.routine("adaptive_max_pool", x, sizes)
+        # Backends take the plain ops, and the routine is pruned if nothing reads the indices.
+        window: Any = [n // size for n, size in zip(x.shape[-axes:], sizes, strict=True) if _divides(size, n)]
+        if all(size == 1 for size in sizes):
+            values = ops.reduce(b.graph, "max", x, tuple(range(x.type.rank - axes, x.type.rank)))
+        elif len(window) == axes:
+            values = spatial(b, ops.MaxPool(*window_of(axes, window, window, [0], [1]), False), axes, x)
+        return [values, indices]
+
+    return convert
+
+
+def _divides(part: Dim, whole: Dim) -> bool:
+    return isinstance(part, int) and isinstance(whole, int) and 0 < part <= whole and whole % part == 0
+
+
 for _axes in (1, 2, 3):
+    converts(f"adaptive_max_pool{_axes}d")(_adaptive_max_pool(_axes))
     converts(f"max_pool{_axes}d", f"max_pool{_axes}d_with_indices")(_max_pool(_axes))
     converts(f"avg_pool{_axes}d")(_avg_pool(_axes))
     converts(f"adaptive_avg_pool{_axes}d", f"_adaptive_avg_pool{_axes}d")(_adaptive_avg_pool(_axes))

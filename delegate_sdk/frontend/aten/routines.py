@@ -143,10 +143,6 @@ def _antialiased(mode: str) -> Converter:
 
 for _mode, _name in {"linear": "bilinear", "cubic": "bicubic", "lanczos": "lanczos"}.items():
     converts(f"_upsample_{_name}2d_aa", f"_upsample_{_name}2d_aa.vec")(_antialiased(_mode))
-for _axes in (1, 2, 3):
-    converts(f"adaptive_max_pool{_axes}d")(
-        lambda b, x, sizes, axes=_axes: b.routine("adaptive_max_pool", x, b.result.shape[-axes:])
-    )
 
 
 def _layout(b: Builder, x: Value, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None) -> tuple[Any, ...]:

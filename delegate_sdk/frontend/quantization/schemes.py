@@ -110,6 +110,8 @@ def _quantize_each_token(draft: Draft, layers: Iterable[Any]) -> None:
     torchao, rounded = torch.ops.torchao, {}
     for layer in layers:
         x = layer.args[0]
+        if any(isinstance(size, int) and size == 0 for size in x.meta["val"].shape):
+            continue  # nothing to round, and torchao fails on it
         if x not in rounded:
             block = [*[1] * (x.meta["val"].ndim - 1), int(layer.args[1].meta["val"].shape[1])]
             limits = (torch.int8, -128, 127)
