@@ -72,7 +72,9 @@ def check(name, load, calls, axes, backends, path):
     program.save(path)
     steps = program.describe()["steps"]
     on_host = sum(len(step["ops"]) for step in steps if step["backend"] is None)
-    right = True
+    right = backends != ["xnnpack_like"] or (len(steps), on_host) == (1, 0)
+    if not right:
+        print(f"SPLIT  {name}: xnnpack_like should take it as one step")
     with delegate_sdk.load(path) as session, torch.no_grad():
         for call in calls:
             error, shape = worst_error(session.run(**call), model(**call)), list(next(iter(call.values())).shape)

@@ -35,6 +35,11 @@ def test_generation_with_a_cache_gives_pytorchs_tokens(gpt2, backends):
         assert list(example["generate"](session, prompt, 10)) == expected
 
 
+def test_xnnpack_like_runs_each_method_of_a_language_model_as_one_step(gpt2):
+    program = delegate_sdk.lower(gpt2[2], ["xnnpack_like"], strict=True)
+    assert [len(method.variants[0].steps) for method in program.methods.values()] == [1, 1]
+
+
 def classify(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["classify.py", *map(str, arguments)])
     runpy.run_path(str(ROOT / "examples/classify.py"), run_name="__main__")

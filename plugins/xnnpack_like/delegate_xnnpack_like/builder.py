@@ -62,6 +62,7 @@ class Builder:
         self.views: dict[Value, View] = {}
         self.homes: dict[Value, View] = {}  # outputs that may be written in place
         self.read_once: set[Value] = set()
+        self.ranges: dict[Buffer, tuple[int, int]] = {}  # of integers, where the kernel that writes them says
         self.calls: list[Call] = []
         self.node: Node | None = None
         self._weights = machine.weights

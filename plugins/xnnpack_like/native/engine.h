@@ -61,7 +61,7 @@ enum { MAX_RANK = 8, MAX_WORDS = 64, MAX_ISAS = 4 };
 #define UNARY_OPS(X)                                                                                          \
     X(copy) X(clamp) X(sigmoid) X(silu) X(hardsigmoid) X(hardswish) X(gelu) X(gelu_tanh) X(tanh) X(erf)       \
     X(exp) X(log) X(sqrt) X(rsqrt) X(reciprocal) X(sin) X(cos) X(floor) X(ceil) X(round) X(trunc) X(abs)      \
-    X(neg) X(leaky_relu) X(elu)
+    X(neg) X(leaky_relu) X(elu) X(expm1) X(log1p)
 #define OTHER_OPS(X)                                                                                          \
     X(add) X(sub) X(mul) X(div) X(maximum) X(minimum) X(pow) X(eq) X(ne) X(lt) X(le) X(gt) X(ge) X(where)     \
     X(and) X(or) X(xor) X(not) X(index) X(mean)

@@ -124,7 +124,7 @@ def test_products_that_would_saturate_int16_are_exact(isa, spread):
         np.testing.assert_array_equal(got[0], want[0])
 
 
-@pytest.mark.parametrize(("dynamic", "bits", "group"), [*itertools.product((True, False), (4, 8), (None, 8, 64))])
+@pytest.mark.parametrize(("dynamic", "bits", "group"), [*itertools.product((True, False), (4, 8), (None, 4, 8, 64))])
 def test_low_bit_weights(isa, dynamic, bits, group):
     for (rows, depth, columns), zeros in zip(
         [(1, 128, 17), (5, 64, 70), (2, 64 if group else 37, 8)], (0, 0, 3), strict=True
@@ -145,6 +145,17 @@ def test_low_bit_weights(isa, dynamic, bits, group):
             else graph.add(ops.Linear(), source, weight, bias)
         ]
         assert_near(*run(graph, x)[:2])
+
+
+@pytest.mark.parametrize("zero_point", [-3, 40000, -(2**30)])
+def test_a_zero_point_that_is_given_at_run_time_may_be_anything(isa, zero_point):
+    for bits in (4, 8):
+        graph, limit = Graph(), 1 << bits - 1
+        inputs = codes(I8, 3, 128), np.array(0.01, F32), np.array(zero_point, np.int32)
+        x, *parameters = (graph.input("x", TensorType(given.dtype, given.shape)) for given in inputs)
+        weight = graph.constant(random.integers(-limit, limit, (9, 128)), I8, Quantization(0.01, 0, -limit, limit - 1))
+        graph.outputs = [graph.add(ops.DynamicLinear(), x, weight, graph.constant(noise(9)), *parameters)]
+        assert_near(*run(graph, *inputs)[:2])
 
 
 CONVS = {
@@ -352,8 +363,8 @@ def test_results_do_not_depend_on_the_thread_count():
 
 
 # Those above cover the matrix kernels; the kit's generated cases cover the rest.
-OTHERS = """add mul maximum lt where convert quantize dequantize sigmoid gelu tanh erf exp elu floor softmax layer_norm
-    rms_norm sum max max_pool avg_pool resize concat pad permute take put gather matmul choose_qparams"""
+OTHERS = """add mul maximum lt where convert quantize dequantize sigmoid gelu tanh erf exp expm1 log1p elu floor softmax
+    layer_norm rms_norm sum max max_pool avg_pool resize concat pad permute take put gather matmul choose_qparams"""
 
 
 def test_generated_cases(isa):

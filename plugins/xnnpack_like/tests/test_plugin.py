@@ -87,6 +87,13 @@ def test_a_transformer_block_is_one_step_at_every_size():
     assert len(steps(program)) == 1
 
 
+def test_adaptive_max_pools_and_softplus_are_taken():
+    def forward(m, x):
+        return F.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(x, (2, 3)), F.softplus(x), F.mish(x), F.selu(x)
+
+    assert len(steps(check(module(forward), 9 * torch.randn(2, 5, 8, 6), backends=BACKENDS, strict=True))) == 1
+
+
 def test_codes_cross_the_edges_with_no_kernel_but_the_layer_s():
     def forward(m, x):
         return quantize(F.linear(dequantize(x, 0.02, 3), dequantize(m.weight, 0.003)).relu(), 0.05, -7)
@@ -113,6 +120,13 @@ def test_a_quantized_linear_call_is_two_kernels_and_allocates_only_its_result(sc
 
 
 ACTIVATIONS = [F.relu, F.hardtanh, F.sigmoid, F.tanh, F.hardswish, F.hardsigmoid, F.elu, F.leaky_relu, F.gelu, F.silu]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda f: f.__name__)
+def test_a_quantized_layer_s_activation_is_a_table_or_nothing(activation):
+    net = module(lambda m, x: m.b(activation(m.a(x))), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    inner = kernels(lowered(net, torch.randn(4, 8), scheme="static"))[1:-1]  # less the edges' conversions
+    assert inner in (["qs8_gemm"] * 2, ["qs8_gemm", "lookup", "qs8_gemm"])
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda f: f.__name__)

@@ -16,9 +16,9 @@ from delegate_xnnpack_like.views import View, coalesce
 
 Operand = View | tuple[View, Quantization | None]
 _COMPARISONS = "eq ne lt le gt ge"
-_FLOAT_OPS = f"""sigmoid silu hardsigmoid hardswish gelu gelu_tanh tanh erf exp log sqrt rsqrt reciprocal sin cos
-    floor ceil round trunc abs neg relu clamp leaky_relu elu add sub mul div maximum minimum pow where
-    {_COMPARISONS}""".split()
+_FLOAT_OPS = f"""sigmoid silu hardsigmoid hardswish gelu gelu_tanh tanh erf exp expm1 log log1p sqrt rsqrt
+    reciprocal sin cos floor ceil round trunc abs neg relu clamp leaky_relu elu add sub mul div maximum minimum pow
+    where {_COMPARISONS}""".split()
 _INTEGER_OPS = f"add sub mul maximum minimum where and or xor not neg abs {_COMPARISONS}".split()
 _CHEAP = ("copy", "clamp", "add", "sub", "mul", "maximum", "minimum", "abs", "neg")
 

@@ -66,7 +66,7 @@ def float_bias(b: Builder, bias: Value, batches: int = 1) -> View:
 
 def float_operands(b: Builder, node: Node, form: Hashable, arrange: Callable[[Array], Array]) -> dict[str, Any]:
     """f32_gemm's constants. `arrange` makes the weight [batches, columns, channels, taps]."""
-    weight, bias = node.inputs[1:]
+    weight, bias = node.inputs[1:3]
     packed = b.packed(weight, ("floats", form), lambda: packing.pack_floats(b, arrange(real_data(weight))))
     return {"weight": packed, "bias": float_bias(b, bias, packed.shape[0])}
 

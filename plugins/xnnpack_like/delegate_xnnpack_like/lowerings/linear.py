@@ -43,7 +43,14 @@ def _group_operands(b: Builder, weight: Value, with_sums: bool) -> dict[str, Any
     return dict(zip(names, packed, strict=True))
 
 
-def pack(b: Builder, node: Node) -> tuple[str, dict[str, Any]]:
+def _is_among_codes(b: Builder, zero_point: Value, x: Value) -> bool:
+    """Whether a zero point is known to be within x's dtype; the integer kernels would overflow on a wild one."""
+    buffer, limits = b.view(zero_point).buffer, np.iinfo(x.dtype)
+    known = b.ranges.get(buffer) if buffer.array is None else (buffer.array.min(), buffer.array.max())
+    return known is not None and limits.min <= known[0] and known[1] <= limits.max
+
+
+def pack(b: Builder, node: Node, tame_zero_point: bool = True) -> tuple[str, dict[str, Any]]:
     """The kernel for a linear or dynamic_linear node, and its constant arguments. Neither depends on the shape."""
     x, weight, bias = node.inputs[:3]
     quant, dynamic = weight.quant, node.op.name == "dynamic_linear"
@@ -63,6 +70,7 @@ def pack(b: Builder, node: Node) -> tuple[str, dict[str, Any]]:
     if not (
         dynamic
         and symmetric
+        and tame_zero_point
         and quant.per_channel(weight.shape, 0)
         and weight.type.static_shape[1] <= gemm.MAX_INTEGER_DEPTH
     ):
@@ -83,7 +91,7 @@ def _lower_layer(b: Builder, chain: Chain) -> View:
     node = chain.head
     x, weight = node.inputs[:2]
     (columns, depth), rows = weight.type.static_shape, math.prod(x.type.static_shape[:-1])
-    kernel, arguments = pack(b, node)
+    kernel, arguments = pack(b, node, node.op.name == "linear" or _is_among_codes(b, node.inputs[4], x))
     takes_codes = kernel in ("qs8_gemm", "qs4_gemm")
     if node.op.name == "linear":
         source = b.view(x) if takes_codes else floats(b, x)
@@ -115,12 +123,8 @@ def lower_linear(node: Node) -> Lowering | Decline:
 @lowers("dynamic_linear")
 def lower_dynamic_linear(node: Node) -> Lowering | Decline:
     x, weight, bias = node.inputs[:3]
-    chosen = node.inputs[4].made_by("choose_qparams")
-    limits = np.iinfo(x.dtype)
-    if x.dtype.itemsize != 1 or (
-        chosen and not all(limits.min <= chosen.op.attributes[k] <= limits.max for k in ("qmin", "qmax"))
-    ):
-        return Decline(f"{x.name} is {x.dtype}; the kernel takes 8-bit codes and zero points")
+    if x.dtype.itemsize != 1:
+        return Decline(f"{x.name} is {x.dtype}; the kernel takes 8-bit codes")
     return unless(gemm.weight_problem(weight, bias), _lower_layer)
 
 

@@ -97,6 +97,7 @@ def lower_choose_qparams(node: Node) -> Lowering | Decline:
         values = (*node.outputs, *(member.output for member in chain.nodes[1:]))
         views = [b.new(value.dtype, value.type.static_shape, order) for value in values]
         arguments: dict[str, Any] = dict(zip(("scale", "zero", "out"), views, strict=False))
+        b.ranges[arguments["zero"].buffer] = op.qmin, op.qmax
         b.split(
             "quantize_rows", rows["rows"], 2 * rows["size"], x=x, qmin=op.qmin, qmax=op.qmax, eps=op.eps,
             symmetric=op.symmetric, **arguments, **rows,

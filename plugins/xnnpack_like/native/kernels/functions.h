@@ -90,6 +90,7 @@ INLINE vf round_down(vf x) {
 #define LANE_BY_LANE(name, call) \
     INLINE vf name(vf x) { for (int i = 0; i < LANES; i++) x[i] = call(x[i]); return x; }
 LANE_BY_LANE(logarithm, logf)
+LANE_BY_LANE(logarithm_past_one, log1pf)
 LANE_BY_LANE(sine, sinf)
 LANE_BY_LANE(cosine, cosf)
 
@@ -103,6 +104,7 @@ LANE_BY_LANE(cosine, cosf)
     X(sin, sine(x)) X(cos, cosine(x)) X(floor, round_down(x)) X(ceil, -round_down(-x))              \
     X(round, round_even(x)) X(trunc, with_sign(round_down(magnitude(x)), x)) X(abs, magnitude(x))   \
     X(neg, -x) X(leaky_relu, choose(x > 0, x, x * alpha))                                           \
+    X(expm1, expm1_of(x)) X(log1p, logarithm_past_one(x))                                           \
     X(elu, choose(x > 0, x * beta, expm1_of(x * gamma) * (alpha * beta)))
 
 /* out[i] = op(in[i]) for i < n, in rows that are `stride` apart; the two may be the same. */
