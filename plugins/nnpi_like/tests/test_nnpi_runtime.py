@@ -82,17 +82,19 @@ def test_callers_on_several_threads_get_their_own_results(graph, program):
         list(callers.map(lambda seed: assert_right(session, graph, seed), range(9)))
 
 
+@pytest.fixture
 def blas_threads():
-    return {entry["num_threads"] for entry in threadpoolctl.threadpool_info() if entry["user_api"] == "blas"}
+    blas._libraries.cache_clear()  # another test may have loaded scipy's BLAS since the search
+    return lambda: {entry["num_threads"] for entry in threadpoolctl.threadpool_info() if entry["user_api"] == "blas"}
 
 
 @pytest.mark.parametrize("failing", ["MainThread", "nnpi_like core"])
-def test_blas_is_held_in_a_call_and_a_failure_reaches_the_caller(failing, graph, program, monkeypatch):
+def test_blas_is_held_in_a_call_and_a_failure_reaches_the_caller(failing, graph, program, blas_threads, monkeypatch):
     real, broken, seen = _native.finish, [True], set()
 
     def finish(*arguments):
         if broken and threading.current_thread().name == failing:
-            seen.add(min(blas_threads(), default=1))
+            seen.update(blas_threads())
             raise RuntimeError("a core failed")
         real(*arguments)
 
@@ -106,7 +108,7 @@ def test_blas_is_held_in_a_call_and_a_failure_reaches_the_caller(failing, graph,
         assert_right(session, graph)
 
 
-def test_blas_is_held_whichever_thread_calls_and_others_may_still_limit_it(graph, program, monkeypatch):
+def test_blas_is_held_whichever_thread_calls_and_others_may_still_limit_it(graph, program, blas_threads, monkeypatch):
     real, seen = _native.finish, set()
     monkeypatch.setattr(_native, "finish", lambda *arguments: seen.update(blas_threads()) or real(*arguments))
 
