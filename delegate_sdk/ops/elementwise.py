@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from delegate_sdk.ir.graph import Graph, Node, Value
 from delegate_sdk.ir.op import Kernel, Op, to_real, to_stored
 from delegate_sdk.ir.types import BOOL, INT64, Array, DType, TensorType, broadcast_shapes, is_float, require
 from delegate_sdk.ops import special
-from delegate_sdk.ops.registry import common_dtype, find_op, register
+from delegate_sdk.ops.registry import ROWS, common_dtype, find_op, register
 
 
 class Elementwise(Op):
@@ -100,10 +101,13 @@ _TABLE: dict[tuple[int, str, bool], dict[str, Callable[..., Any]]] = {
     },
 }
 
-for (_arity, _kinds, _predicate), _rows in _TABLE.items():
-    for _name, _meaning in _rows.items():
-        _members = {"name": _name, "arity": _arity, "kinds": _kinds, "predicate": _predicate}
-        register(type(_name, (Elementwise,), {**_members, "evaluate": staticmethod(_meaning)}))
+
+def _define(name: str, meaning: Callable[..., Any], arity: int, kinds: str, predicate: bool) -> type[Op]:
+    members = {"name": name, "arity": arity, "kinds": kinds, "predicate": predicate}
+    return type(name, (Elementwise,), {**members, "evaluate": staticmethod(meaning)})
+
+
+ROWS.update({name: partial(_define, name, row, *key) for key, rows in _TABLE.items() for name, row in rows.items()})
 
 
 def elementwise(graph: Graph, name: str, *operands: Value | float) -> Value:

@@ -1,7 +1,7 @@
 """The table of core ops, and checks that their type rules share."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TypeVar
 
@@ -15,11 +15,12 @@ _MODULES = (
     "bags ordering rowwise routine"
 )
 OPS: dict[str, type[Op]] = {}  # those imported so far; `delegate_sdk.ops.OPS` has them all
+ROWS: dict[str, Callable[[], type[Op]]] = {}  # rows of a table, whose classes are made when first needed
 _Definition = TypeVar("_Definition", bound=type[Op])
 
 
 def register(definition: _Definition) -> _Definition:
-    assert definition.name not in OPS, definition.name
+    assert definition.name not in OPS and definition.name not in ROWS, definition.name
     OPS[definition.name] = definition
     return definition
 
@@ -29,6 +30,8 @@ def modules() -> Iterator[ModuleType]:
 
 
 def find_op(name: str) -> type[Op] | None:
+    if name in ROWS and name not in OPS:
+        OPS.setdefault(name, ROWS[name]())  # of two threads' classes, both get the first
     found = OPS.get(name) or next((OPS[name] for _ in modules() if name in OPS), None)
     if found:  # waits for another thread that is still importing it, and so has yet to define the op's helpers
         importlib.import_module(found.__module__)
@@ -38,6 +41,7 @@ def find_op(name: str) -> type[Op] | None:
 def every_op() -> dict[str, type[Op]]:
     """By name, whatever was imported first."""
     list(modules())
+    list(map(find_op, ROWS))
     return dict(sorted(OPS.items()))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from delegate_sdk import DelegateError
 from delegate_sdk.ir import Array, DType, Node, Value
 from delegate_xnnpack_like import _native, arena
-from delegate_xnnpack_like.engine import KERNELS, choose_isa
+from delegate_xnnpack_like.engine import choose_isa, kernel_named
 from delegate_xnnpack_like.slabs import Slabs
 from delegate_xnnpack_like.views import Buffer, View, coalesce, dense_strides
 
@@ -174,7 +174,9 @@ class Builder:
             base = constants.get(buffer, 1) if buffer.edge is None else 2 + buffer.edge
             return (base << 40) + buffer.start + value.offset * value.dtype.itemsize
 
-        words = (KERNELS[c.kernel].encode(c.tasks, {k: word(v) for k, v in c.arguments.items()}) for c in self.calls)
+        words = (
+            kernel_named(c.kernel).encode(c.tasks, {k: word(v) for k, v in c.arguments.items()}) for c in self.calls
+        )
         arrays = tuple(buffer.array for buffer in constants if buffer.array is not None)
         return Code(b"".join(words), arrays, arena_bytes, self._scratch_bytes)
 

@@ -1,6 +1,7 @@
 """What the planner must know of the native engine: its ISAs, and its kernels' arguments."""
 
 import ast
+import functools
 import os
 import struct
 from collections.abc import Mapping
@@ -59,9 +60,14 @@ class Kernel:
 
 
 _layout = ast.literal_eval(_native.layout())  # numpy has imported ast, and not json
-KERNELS = {
-    name: Kernel(number, _layout[fields])
+_KERNELS = {
+    name: (number, _layout[fields])
     for number, (name, fields) in enumerate(entry.split(":") for entry in _layout["kernels"].split())
 }
 TYPES = {np.dtype(name): number for number, name in enumerate(_layout["types"].split())}
 OPS = {name: number for number, name in enumerate(_layout["ops"].split())}
+
+
+@functools.cache
+def kernel_named(name: str) -> Kernel:
+    return Kernel(*_KERNELS[name])

@@ -1,15 +1,15 @@
 """The payload's own FlatBuffer."""
 
+import contextlib
 import struct
+from collections.abc import Iterator
+from itertools import zip_longest
 from typing import NamedTuple
-
-import flatbuffers
 
 from delegate_sdk import FormatError
 from delegate_sdk.hooks import Decline, Payload
 from delegate_sdk.ir import Graph
 from delegate_xnnpack_like import fusion, lowerings
-from delegate_xnnpack_like import schedule_generated as fb
 
 VERSION = 1
 
@@ -32,19 +32,49 @@ def _rules(graph: Graph) -> list[str]:
 
 
 def write(graph: Graph, winograd: bool) -> bytes:
+    import flatbuffers
+
+    from delegate_xnnpack_like import schedule_generated as fb
+
     builder = flatbuffers.Builder(256)
     builder.Finish(fb.ScheduleT(VERSION, winograd, _rules(graph)).Pack(builder), b"XNNL")
     return bytes(builder.Output())
 
 
+def _decode(data: bytes) -> tuple[int, bool, Iterator[bytes]]:
+    """The table's fields, read without the flatbuffers package, whose import would be a twentieth of start-up."""
+
+    def number(code: str, at: int) -> int:
+        if at < 0:
+            raise struct.error
+        return int(struct.unpack_from(code, data, at)[0])
+
+    def items(reference: int) -> tuple[int, int]:
+        """Where a vector's or a string's items start, and how many there are."""
+        at = reference + number("<I", reference)
+        return at + 4, number("<I", at)
+
+    def strings(reference: int) -> Iterator[bytes]:
+        first, count = items(reference)
+        for start, length in map(items, range(first, first + 4 * count, 4)):
+            yield data[start : start + length]
+
+    table = number("<I", 0)
+    vtable = table - number("<i", table)
+    version, winograd, rules = (number("<H", vtable + at) if at < number("<H", vtable) else 0 for at in (4, 6, 8))
+    return (
+        number("<I", table + version) if version else 0,
+        bool(winograd and number("<B", table + winograd)),
+        strings(table + rules) if rules else iter(()),
+    )
+
+
 def read(graph: Graph, payload: Payload) -> Schedule:
-    try:
-        table = fb.Schedule.GetRootAs(payload.data)
-        if payload.data[4:8] == b"XNNL" and table.Version() > VERSION:
-            raise FormatError(f"the payload has schedule version {table.Version()}; upgrade delegate-xnnpack-like")
-        whole = payload.data[4:8] == b"XNNL" and payload.keep_graph and table.RulesLength() == len(graph.nodes)
-        if whole and all(table.Rules(i) == name.encode() for i, name in enumerate(_rules(graph))):
-            return Schedule(bool(table.Winograd()))
-    except (struct.error, TypeError, ValueError, IndexError):
-        pass
+    if payload.data[4:8] == b"XNNL":
+        with contextlib.suppress(struct.error):
+            version, winograd, rules = _decode(payload.data)
+            if version > VERSION:
+                raise FormatError(f"the payload has schedule version {version}; upgrade delegate-xnnpack-like")
+            if payload.keep_graph and all(a == b for a, b in zip_longest(rules, map(str.encode, _rules(graph)))):
+                return Schedule(winograd)
     raise FormatError("the xnnpack_like schedule does not match its graph; lower the model again")
