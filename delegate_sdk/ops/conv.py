@@ -64,6 +64,7 @@ class ConvTranspose(_Convolution):
         channels = weight.shape[1] * self.groups
         self.check(x, weight, bias, weight.shape[0], channels)
         require(min(*self.stride, *self.dilation) > 0 and min(self.before) >= 0, "a stride or padding is invalid")
+        require(0 not in (*x.shape[2:], *weight.shape[2:]), "a spatial axis of the input or the weight is empty")
         axes = zip(x.shape[2:], weight.shape[2:], self.stride, self.dilation, self.before, self.after, strict=True)
         sizes = [(n - 1) * s + d * (k - 1) + 1 - a - b for n, k, s, d, a, b in axes]
         return TensorType(common_dtype(x, weight, bias, kinds="iuf"), (x.shape[0], channels, *sizes))

@@ -9,7 +9,7 @@ import torch
 from helpers import check, module, reload
 from torch.nn import functional as F
 
-from delegate_sdk import InputError, ops
+from delegate_sdk import GraphError, InputError, lower, ops
 from delegate_sdk.ir import Graph, TensorType
 from delegate_sdk.ir.types import FLOAT32
 
@@ -71,6 +71,22 @@ def test_a_singular_matrix_is_an_input_error():
     session = reload(check(module(lambda m, x: torch.linalg.inv(x)), torch.eye(2)))
     with pytest.raises(InputError, match="Singular"):
         session.run(torch.zeros(2, 2))
+
+
+@pytest.mark.parametrize("backends", [[], ["xnnpack_like"]])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_transposed_convolution_refuses_an_empty_axis_as_pytorch_does(backends, stride):
+    net, length = torch.nn.ConvTranspose1d(2, 2, 5, stride), torch.export.Dim("length", min=0, max=64)
+    session = reload(lower(torch.export.export(net, (torch.randn(1, 2, 9),), dynamic_shapes=[{2: length}]), backends))
+    with pytest.raises(InputError, match=r"spatial axis .* is empty"):
+        session.run(torch.zeros(1, 2, 0))
+    x = torch.randn(1, 2, 1)
+    np.testing.assert_allclose(session.run(x), net(x).detach(), atol=1e-5)
+
+
+def test_a_transposed_convolution_refuses_an_empty_window():
+    with pytest.raises(GraphError, match=r"spatial axis .* is empty"):
+        ops.ConvTranspose((2,), (0,), (0,), (1,)).infer(*(TensorType(FLOAT32, s) for s in [(1, 2, 4), (2, 2, 0), (2,)]))
 
 
 def test_group_norm_equals_its_expansion():
