@@ -7,6 +7,7 @@ shape. tokens: distilgpt2's decoding rate. Files are made once, in the folder; e
 """
 
 import argparse
+import gc
 import importlib.util
 import json
 import statistics
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -156,28 +158,26 @@ def shapes(folder):
 
 
 def tokens(folder):
+    import decoders
     import generate
-    import torch
-
-    import delegate_sdk
 
     model, tokenizer = generate.load_model()
     prompt, count = tokenizer.encode(generate.PROMPT), 64
+    expected = generate.generate_with_pytorch(model, prompt, count)
     for scheme in (None, "8da4w", "weight_int4"):
-        path = folder / f"distilgpt2-{scheme or 'fp32'}.dlg"
-        if not path.exists():
-            delegate_sdk.lower(generate.export_methods(model, 128, scheme), BACKENDS, strict=True).save(path)
+        starts = decoders.engines(model, scheme, folder, {name: partial(opener, name) for name in peers()})
         for threads in (1, 2):
-            with delegate_sdk.load(path, threads=threads) as session:
-                stream = generate.generate(session, prompt, count)
-                step = statistics.median(seconds(next, stream) for _ in range(count))
-            print(f"ours         distilgpt2 {scheme or 'fp32':12} {threads} threads: {1 / step:6.1f} tokens/s")
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        with torch.inference_mode():
-            cache = model(torch.tensor([prompt])).past_key_values
-            step = statistics.median(seconds(model, torch.tensor([[100]]), cache) for _ in range(count))
-        print(f"PyTorch      distilgpt2 {'fp32':12} {threads} threads: {1 / step:6.1f} tokens/s")
+            runs = {name: [] for name in starts}
+            # One engine is alive at a time, since some spin while they are idle.
+            for name in [*starts] * 5:
+                runs[name].append(decoders.decode(starts[name](threads), prompt, expected))
+                gc.collect()
+            for name, rows in runs.items():
+                rates, same = zip(*rows, strict=True)
+                print(
+                    f"{name:12} distilgpt2 {scheme or 'fp32':12} {threads} threads: {statistics.median(rates):6.1f} "
+                    f"tokens/s ({min(rates):.0f} to {max(rates):.0f}), {min(same)} of {count} as PyTorch's"
+                )
 
 
 def peak(folder):

@@ -1,5 +1,5 @@
 .PHONY: bench-deployment
 
-# It includes ONNX Runtime and OpenVINO if they and onnx are installed in $(VENV).
+# It includes the peers that are installed in $(VENV). ONNX Runtime and OpenVINO need onnx and onnx-ir too.
 bench-deployment: $(READY) ## load time, memory, new shapes and tokens a second
 	$(BIN)/python benchmarks/deployment.py $(ARGS)
