@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from delegate_sdk.errors import InputError
+from delegate_sdk.errors import GraphError, InputError
 from delegate_sdk.ir.dims import Dim
+from delegate_sdk.ir.graph import Node
 from delegate_sdk.ir.op import Op
 from delegate_sdk.ir.types import Array, DType, TensorType, require
 from delegate_sdk.ops.registry import register
@@ -23,7 +24,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
     return FUNCTIONS
 
 
-def _filled(argument: Any, operands: Iterator[Array]) -> Any:
+def _filled(argument: Any, operands: Iterator[Array | TensorType]) -> Any:
     if isinstance(argument, tuple):
         return tuple(_filled(item, operands) for item in argument)
     return next(operands) if argument == OPERAND else argument
@@ -54,6 +55,19 @@ class Routine(Op):
         require(self.function in _functions(), "the function is unknown; upgrade delegate-sdk")
         require(_count(self.arguments) == len(operands), f"it has {_count(self.arguments)} operands")
         return [TensorType(*pair) for pair in zip(self.dtypes, self.shapes, strict=True)]
+
+    def arithmetic(self, node: Node) -> Dim:
+        from delegate_sdk.ops.routines.counts import COUNTS, ONE_PASS
+
+        if self.function in ONE_PASS:
+            return super().arithmetic(node)
+        arguments = _filled(self.arguments, (value.type for value in node.inputs))
+        try:
+            return COUNTS[self.function](node.outputs[0].type, *arguments)
+        except (TypeError, ValueError, LookupError, AttributeError) as error:  # `infer` does not check the arguments
+            raise GraphError(
+                f"{node.name}: {self.function} cannot take its arguments; lower the model again"
+            ) from error
 
     def evaluate(self, *operands: Array) -> Any:
         shapes: Any = self.shapes
