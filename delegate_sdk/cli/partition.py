@@ -5,7 +5,7 @@ from typing import Any
 
 from delegate_sdk.cli import text
 
-_KINDS_SHOWN = 6
+_KINDS_SHOWN, _PLACES_SHOWN = 6, 5
 
 
 def overview(report: dict[str, Any], variant: dict[str, Any]) -> str:
@@ -49,11 +49,29 @@ def edges(report: dict[str, Any], variant: dict[str, Any]) -> str:
     return text.table((">step", "edge", "value", "type", ">bytes", "quantization"), rows)
 
 
-def host_nodes(report: dict[str, Any], variant: dict[str, Any]) -> str:
+def causes(report: dict[str, Any], variant: dict[str, Any]) -> str:
+    """Each cause once, with the source lines at which it leaves the most arithmetic on the host."""
+    steps = {index: report["steps"][index] for index in variant["steps"]}
+    by_name = {node["node"]: node | {"step": index} for index, step in steps.items() for node in step["host_nodes"]}
     lines = []
-    for index in variant["steps"]:
-        for node in report["steps"][index]["host_nodes"]:
-            lines.append(f"  {node['node']} ({node['op']}), step {index}")
-            lines += [f"      {entry['backend']}: {entry['reason']}" for entry in node["reasons"]]
-            lines += [f"      at {node['line']}"] if node["line"] else []
-    return "\n".join(["On the host:", *lines]) if lines else ""
+    for cause in variant["causes"]:
+        share = text.share(cause["arithmetic"] / max(variant["arithmetic"], 1))
+        lines.append(f"On the host: {text.plural(len(cause['nodes']), 'node')}, with {share} of the arithmetic")
+        lines += [f"  {entry['backend']}: {entry['reason']}" for entry in cause["reasons"]]
+        lines += _places([by_name[name] for name in cause["nodes"]])
+    return "\n".join(lines)
+
+
+def _places(nodes: list[dict[str, Any]]) -> list[str]:
+    places: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for node in nodes:
+        places.setdefault((node["op"], node["line"]), []).append(node)
+    ranked = sorted(places.values(), key=lambda place: -sum(node["arithmetic"] for node in place))
+    lines = []
+    for first, *others in ranked[:_PLACES_SHOWN]:
+        more = f", and {len(others)} more" if others else ""
+        where = f", at {first['line']}" if first["line"] else ""
+        lines.append(f"    {first['node']} ({first['op']}) in step {first['step']}{more}{where}")
+    if rest := sum(map(len, ranked[_PLACES_SHOWN:])):
+        lines.append(f"    and {text.plural(rest, 'other node')}, which --json and --html list")
+    return lines

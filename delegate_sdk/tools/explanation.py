@@ -6,6 +6,7 @@ from typing import Any
 from delegate_sdk.format.program import Method, Program, Step, Variant
 from delegate_sdk.ir import Dim, Node, dims
 from delegate_sdk.tools.calls import check_sizes, example_sizes
+from delegate_sdk.tools.causes import group_by_cause
 
 
 def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[str, Any]:
@@ -27,6 +28,8 @@ def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[st
             host = [entry for entry in entries.values() if entry["backend"] is None]
             all_delegated = bool(entries) and not host
             delegated = total - sum(entry["arithmetic"] for entry in host)
+            on_host = (node for step in variant.steps if step.backend is None for node in step.graph.nodes)
+            causes = group_by_cause({node: at(node.op.arithmetic(node), counted_at) for node in on_host}, reasons)
             report["variants"].append(
                 {
                     "method": name,
@@ -36,6 +39,7 @@ def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[st
                     "arithmetic": total,
                     "delegated_share": delegated / total if total else float(all_delegated),
                     "uncounted_steps": [index for index, entry in entries.items() if entry["arithmetic"] is None],
+                    "causes": causes,
                 }
             )
     return report

@@ -26,9 +26,59 @@ def test_inspect_counts_arithmetic_and_bytes_and_gives_reasons(delegate, save, m
     assert {edge["bytes"] for step in report["steps"] for edge in step["inputs"] + step["outputs"]} == {4 * 8 * 4}
     out = delegate("inspect", "model.dlg").out
     assert "counted at batch=1" in out
-    assert "squash (tanh), step 1\n      toy: no kernel for tanh\n      at net.py:16: x = self.squash(x)" in out
+    assert "toy: no kernel for tanh\n    squash (tanh) in step 1, at net.py:16: x = self.squash(x)" in out
     delegate("inspect", "model.dlg", "--size", "batch=65").refused("from 1 to 64")
     delegate("inspect", "model.dlg", "--size", "length=2").refused("length", "batch")
+
+
+FUSSY = """
+from delegate_sdk.hooks import Backend, Decline, hookimpl
+
+@hookimpl
+def delegate_backend():
+    return Backend("fussy", "1")
+
+@hookimpl
+def delegate_partition(node):
+    made = node.output
+    return Decline(f"no kernel for {node.op.name}" if made.dtype == "float32" else f"{made.name} is {made.type}")
+
+@hookimpl
+def delegate_serialize(graph):
+    return b""
+"""
+
+
+def test_inspect_gives_each_cause_once_whichever_values_the_reasons_name(delegate, install, save):
+    install("fussy", FUSSY)
+    graph = Graph()
+    for size, (dtype, names) in enumerate(
+        [
+            ("float32", ["tanh", "sin", "tanh_1"]),  # as export names them
+            ("float16", ["cos", *(f"cos_{index}" for index in range(1, 40))]),
+            ("float16", ["exp", "log", "erf", "tan", "sinh", "cosh"]),
+            ("float64", ["sqrt"]),
+        ],
+        1,
+    ):
+        x = graph.input(f"x{size}", TensorType(np.dtype(dtype), (size,)))
+        for name in names:
+            with graph.deriving(name, [Source(name)]):
+                x = graph.add(ops.OPS[name.partition("_")[0]](), x)
+        graph.outputs = [*graph.outputs, x]
+    save(graph, backends=["fussy"])
+    causes = delegate("inspect", "model.dlg", "--json").data["variants"][0]["causes"]
+    assert [(cause["reasons"][0]["reason"], len(cause["nodes"]), cause["arithmetic"]) for cause in causes] == [
+        ("... is float16[...]", 46, 40 * 2 + 6 * 3),
+        ("sqrt is float64[4]", 1, 4),
+        ("no kernel for tanh", 2, 2),
+        ("no kernel for sin", 1, 1),
+    ]
+    out = delegate("inspect", "model.dlg").out
+    assert (
+        "46 nodes, with 93.3% of the arithmetic\n  fussy: ... is float16[...]\n    cos (cos) in step 0, and 39" in out
+    )
+    assert out.count("fussy:") == 4 and "and 2 other nodes" in out
 
 
 def test_inspect_does_not_guess_an_opaque_steps_arithmetic(delegate, save, mlp):

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> Report:
     report = explain(program, dict(arguments.size))
     parts = []
     for variant in report["variants"]:
-        parts += [part(report, variant) for part in (partition.overview, partition.edges, partition.host_nodes)]
+        parts += [part(report, variant) for part in (partition.overview, partition.edges, partition.causes)]
     if report["state"]:
         parts.append(text.table(("state", "type"), [(name, text.tensor(t)) for name, t in report["state"].items()]))
     if arguments.html:
