@@ -23,6 +23,7 @@ from delegate_sdk.ir import Graph, Node
 class Options:
     wrong: str = ""  # the node whose result is 1% off
     shy: bool = False  # the fault hides when that result is an output, as an arena's would
+    nudge: float = 0  # added to that result's first element instead
     opaque: bool = False
 
 @hookimpl
@@ -58,7 +59,15 @@ def delegate_load(payload):
                 kernel = node.op.kernel(node)
                 if node.name != options["wrong"] or (options["shy"] and graph.is_output(node.output)):
                     return kernel
-                return lambda *operands: [kernel(*operands)[0] * np.float32(1.01)]
+
+                def wrong(*operands):
+                    result = kernel(*operands)[0].copy()
+                    if not options["nudge"]:
+                        return [result * np.float32(1.01)]
+                    result.flat[0] += options["nudge"]
+                    return [result]
+
+                return wrong
 
             def run(inputs, outputs):
                 for output, result in zip(outputs, ops.interpreter(graph, kernel_for)(*inputs), strict=True):

@@ -1,5 +1,6 @@
 """The two comparisons, as plain data."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ from delegate_sdk.errors import InputError
 from delegate_sdk.format.program import Program
 from delegate_sdk.ir import Array, Node, Value
 from delegate_sdk.ir.types import is_float
-from delegate_sdk.ops import Fused, interpreter
+from delegate_sdk.ops import interpreter
 from delegate_sdk.runtime.session import StepLoader
+from delegate_sdk.tools.compare.excuses import excused, members
 from delegate_sdk.tools.compare.flat import Flat, run_node
 from delegate_sdk.tools.compare.matching import counterparts, is_layer
 from delegate_sdk.tools.compare.measures import error, real, within
@@ -16,16 +18,11 @@ from delegate_sdk.tools.compare.tapping import Call, Observed
 from delegate_sdk.tools.explanation import label, source_line
 from delegate_sdk.tools.timing import step_numbers
 
-# A code that rounds the other way inside a chain moves its result by more than any tolerance for one op,
-# but leaves the noise below this.
+# A code that rounds the other way inside a chain leaves the noise below this, so more noise has no excuse.
 _INNER_ROUNDING_DB = 30.0
 ROUNDED_SNR_DB, FLOAT_SNR_DB = 12.0, 60.0
 # Layers of a sound int8 ResNet-50 dip to 8 dB, and its logits are at 32. So a dip that heals counts only below this.
 _RUINED_DB = 6.0
-
-
-def _members(nodes: Sequence[Node]) -> list[Node]:
-    return [m for node in nodes for m in (_members(node.op.body.nodes) if isinstance(node.op, Fused) else [node])]
 
 
 def _rounds(value: Value) -> bool:
@@ -67,6 +64,7 @@ def against_reference(program: Program, call: Call, loader: StepLoader) -> dict[
             continue
         tolerance, graph = loader.plugin(seen.step).backend.tolerance, seen.graph
         wanted: dict[Value, Array] = {}
+        excuses = functools.lru_cache(1)(functools.partial(excused, values=seen.values, tolerance=tolerance))
         if seen.untapped:
             wanted.update(zip(graph.outputs, interpreter(graph)(*(seen.values[v] for v in graph.inputs)), strict=True))
         for value, node in _visible(seen):
@@ -74,10 +72,12 @@ def against_reference(program: Program, call: Call, loader: StepLoader) -> dict[
                 wanted = dict(zip(node.outputs, _rerun(node, seen), strict=False))
             if value not in wanted:
                 continue
-            got, members = seen.values[value], _members([node] if node else graph.nodes)
+            got, inside = seen.values[value], members([node] if node else graph.nodes)
             own = error(real(got, value.type), real(wanted[value], value.type))
-            rounds_inside = any(_rounds(v) for member in members for v in member.outputs if v.users)
-            fine = within(got, wanted[value], value, tolerance, max(len(members), 1))
+            agrees = functools.partial(within, got, wanted[value], value, tolerance, max(len(inside), 1))
+            rounds = any(_rounds(v) for member in inside for v in member.outputs)
+            faint = own.snr_db >= (_INNER_ROUNDING_DB if rounds else FLOAT_SNR_DB)
+            fine = agrees() or (faint and agrees(excuses(node or graph)[value]))
             twin = flat.twins[value]
             total = error(
                 real(got, value.type), real(twin.data if twin.is_constant else from_the_start[twin], value.type)
@@ -85,7 +85,7 @@ def against_reference(program: Program, call: Call, loader: StepLoader) -> dict[
             layers.append(
                 _row(numbers[id(seen.step)], seen, value, node)
                 | {**own._asdict(), "accumulated_snr_db": total.snr_db}
-                | {"wrong": not (fine or (rounds_inside and own.snr_db >= _INNER_ROUNDING_DB))}
+                | {"wrong": not fine}
             )
     return {
         "layers": layers,
