@@ -40,6 +40,32 @@ def test_weights_are_constants_and_never_stale(lowerings):
     assert (step["backend"], step["ops"], len(step["inputs"])) == ("toy", ["conv", "relu"], 1)
 
 
+@pytest.mark.parametrize(
+    "norm", [torch.nn.BatchNorm1d(3), torch.nn.InstanceNorm1d(3, track_running_stats=True)], ids=str
+)
+def test_version_checks_see_statistics_that_a_training_call_changed(lowerings, norm):
+    fast, x = compiled(norm.eval(), check_weights="version"), torch.randn(4, 3, 5) + 10
+    fast(x)
+    norm.train()(x)
+    norm.eval()
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), norm(x))
+    assert len(lowerings) == 2
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_version_checks_see_a_fused_optimizers_step(lowerings, kind):
+    net, x = torch.nn.Linear(3, 2, bias=False), torch.randn(2, 3)
+    fast, optimizer = compiled(net, check_weights="version"), kind(net.parameters(), 0.5, fused=True)
+    fast(x)
+    optimizer.step()  # with no gradient, it changes nothing
+    fast(x)
+    net.weight.grad = torch.ones(2, 3)
+    optimizer.step()
+    torch.testing.assert_close(fast(x), net(x))
+    assert len(lowerings) == 2
+
+
 def test_instances_keep_their_own_weights_and_restless_ones_become_inputs(lowerings):
     nets, x = [torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)], torch.randn(2, 3)
     fast = compiled(lambda net, x: net(x), check_weights="version")

@@ -84,8 +84,7 @@ class Compiled:
     def _model(self, args: Sequence[Any]) -> _Model:
         key = tuple([args[index].data_ptr() for index in self._weights])
         if (model := self._models.get(key)) is not None:
-            by_content = self._settings.check_weights == "content"
-            changed = [i for i, frozen in model.weights.items() if not frozen.matches(args[i], by_content)]
+            changed = [i for i, frozen in model.weights.items() if not frozen.matches(args[i])]
             self._streaks = {index: self._streaks.get(index, 0) + 1 for index in changed}
             if not changed:
                 return model
@@ -100,7 +99,8 @@ class Compiled:
                 self._models.clear()
                 return self._model(args)
         alive = {k: m for k, m in self._models.items() if not any(w.is_orphaned for w in m.weights.values())}
-        model = _Model({index: Frozen(args[index]) for index in self._weights if can_freeze(args[index])})
+        by_content = self._settings.check_weights == "content"
+        model = _Model({index: Frozen(args[index], by_content) for index in self._weights if can_freeze(args[index])})
         self._models = alive | {key: model}
         return model
 
