@@ -39,6 +39,7 @@ def pixels(image):
 
 
 def load_model(name):
+    import huggingface_hub
     import transformers
 
     # transformers imports torchao, which reports the GPU extensions that a CPU build cannot load.
@@ -51,9 +52,10 @@ def load_model(name):
         reason = str(error).strip().partition("\n")[0]
         if name != MODEL:
             sys.exit(f"Cannot load {name}: {reason}\n--model takes a folder with config.json and the weights.")
+        remedy = "Unset HF_HUB_OFFLINE" if huggingface_hub.is_offline_mode() else "Check the network and the disk"
         sys.exit(
-            f"Cannot download {MODEL}; the network seems to be unreachable ({reason})\n"
-            "Copy the model's folder (config.json and model.safetensors) to this machine, then run\n"
+            f"Cannot download {MODEL}: {reason}\n"
+            f"{remedy}, or copy the model's folder (config.json and model.safetensors) to this machine and run\n"
             '    make demo ARGS="--model path/to/resnet-50"'
         )
 
