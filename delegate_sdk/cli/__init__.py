@@ -10,16 +10,15 @@ import importlib
 import io
 import json
 import math
-import os
 import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO, cast
 
 import delegate_sdk
 from delegate_sdk.cli import commands
-from delegate_sdk.cli.text import note, printable
+from delegate_sdk.cli.text import Unfailing, note, printable, silence
 from delegate_sdk.errors import DelegateError
 
 
@@ -82,25 +81,24 @@ def _fail(message: object, status: int = 1) -> int:
     return status
 
 
-def _drop_output() -> None:
-    """Python would report a failed write again when it flushes at exit."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def _show(text: str) -> None:
     try:
         print(text, flush=True)
     except BrokenPipeError:
         raise
     except OSError as error:
-        _drop_output()
+        silence(sys.stdout)
         raise DelegateError(f"cannot write to standard output: {error.strerror}; redirect it elsewhere") from error
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
-    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    with contextlib.redirect_stderr(cast(TextIO, Unfailing(sys.stderr))):
+        return _run(_parse(sys.argv[1:] if argv is None else argv))
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         # What a plugin prints must not spoil the JSON.
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout), warnings.catch_warnings():
@@ -114,6 +112,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
     except BrokenPipeError:  # as under `| head`
-        _drop_output()
+        silence(sys.stdout)
         return 141
     return report.status
