@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from delegate_sdk.cli.text import note
+from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Method
 from delegate_sdk.ir import Array
 from delegate_sdk.tools.calls import input_slots
@@ -50,8 +51,28 @@ def named_size(text: str) -> tuple[str, int]:
 
 
 def add_sizes(parser: argparse.ArgumentParser) -> None:
-    text = "the size of a dynamic dimension (default: its least); repeatable"
+    text = "the size of a dynamic dimension (default: a small one that the model takes); repeatable"
     parser.add_argument("--size", type=named_size, action="append", default=[], metavar="NAME=SIZE", help=text)
+
+
+def _limit(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    if name not in LoadLimits._fields:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=N, where NAME is one of {', '.join(LoadLimits._fields)}"
+        )
+    if not value.isdecimal() or not 0 < int(value) < 2**63:
+        raise argparse.ArgumentTypeError(f"{name} must be a positive integer under 2**63, not {value!r}")
+    return name, int(value)
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    text = f"a bound on what the file may ask for: {', '.join(LoadLimits._fields)}; repeatable"
+    parser.add_argument("--limit", type=_limit, action="append", default=[], metavar="NAME=N", help=text)
+
+
+def limits(arguments: argparse.Namespace) -> LoadLimits:
+    return LoadLimits(**dict(arguments.limit))
 
 
 def add_call(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +82,7 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--method", help="the method to call (default: forward, or the only one)")
     parser.add_argument("--threads", type=positive, help="default: every CPU that the process may use")
     add_options(parser, "--option", "a backend's load option")
+    add_limits(parser)
 
 
 def add_reference(parser: argparse.ArgumentParser) -> None:

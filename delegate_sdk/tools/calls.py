@@ -9,7 +9,7 @@ import numpy as np
 
 from delegate_sdk.errors import DelegateError, InputError
 from delegate_sdk.format.program import Method, Program
-from delegate_sdk.ir import Array, TensorType, dims
+from delegate_sdk.ir import Array, TensorType
 from delegate_sdk.ir.signature import Tree
 from delegate_sdk.ir.types import INT64, is_float
 from delegate_sdk.runtime.arguments import unflatten
@@ -74,26 +74,6 @@ def named_outputs(method: Method, result: Any, inputs: Sequence[Array]) -> dict[
             raise DelegateError(f"a backend returned a {type(leaf).__name__}; drop the option that keeps results there")
         arrays.append(np.asarray(leaf))
     return dict(zip(output_names(method), [*arrays, *(inputs[i] for i in method.signature.mutates)], strict=True))
-
-
-def dimensions(method: Method) -> dict[str, dims.Symbol]:
-    return {symbol.name: symbol for value in method.inputs for dim in value.shape for symbol in dims.symbols(dim)}
-
-
-def check_sizes(methods: Sequence[Method], given: Mapping[str, int]) -> None:
-    known = [symbol for method in methods for symbol in dimensions(method).values()]
-    for name, size in given.items():
-        if not (named := [symbol for symbol in known if symbol.name == name]):
-            names = ", ".join(dict.fromkeys(symbol.name for symbol in known)) or "none"
-            raise InputError(f"the model has no dimension called {name}; it has {names}")
-        if not any(symbol.low <= size and (symbol.high is None or size <= symbol.high) for symbol in named):
-            low, high = named[0].low, named[0].high
-            raise InputError(f"{name} must be {f'at least {low}' if high is None else f'from {low} to {high}'}")
-
-
-def example_sizes(method: Method, given: Mapping[str, int]) -> dict[str, int]:
-    """A size for each named dimension: as given, or else the least that is not empty."""
-    return {name: given.get(name, max(symbol.low, 1)) for name, symbol in dimensions(method).items()}
 
 
 def example_inputs(method: Method, sizes: Mapping[str, int]) -> list[Array]:

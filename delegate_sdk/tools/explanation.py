@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from delegate_sdk.format.program import Method, Program, Step, Variant
+from delegate_sdk.format.program import Program, Step, Variant
 from delegate_sdk.ir import Dim, Node, dims
-from delegate_sdk.tools.calls import check_sizes, example_sizes
 from delegate_sdk.tools.causes import group_by_cause
+from delegate_sdk.tools.sizes import check_sizes, choose_sizes
 
 
 def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[st
     report["variants"] = []
     for name, method in program.methods.items():
         for variant in method.variants:
-            counted_at = variant_sizes(method, variant, sizes or {})
+            counted_at, _ = choose_sizes(method, variant, sizes or {})
             entries = dict(next(described) for _ in variant.steps)
             reasons = reasons_by_node(variant)
             for step, entry in zip(variant.steps, entries.values(), strict=True):
@@ -43,10 +43,6 @@ def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[st
                 }
             )
     return report
-
-
-def variant_sizes(method: Method, variant: Variant, given: Mapping[str, int]) -> dict[str, int]:
-    return example_sizes(method, {**given, **variant.sizes})
 
 
 def reasons_by_node(variant: Variant) -> dict[str, list[dict[str, str]]]:

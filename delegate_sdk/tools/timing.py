@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Method, Program, Step
 from delegate_sdk.hooks import Executable, Run, Span
 from delegate_sdk.ir import Array, Graph
@@ -34,11 +35,17 @@ def _calls(session: Session, name: str, method: Method, inputs: Sequence[Array])
 
 
 def measure(
-    program: Program, name: str, inputs: Sequence[Array], loader: StepLoader, runs: int | None, warmup: int
+    program: Program,
+    name: str,
+    inputs: Sequence[Array],
+    loader: StepLoader,
+    limits: LoadLimits,
+    runs: int | None,
+    warmup: int,
 ) -> dict[str, Any]:
     """With `runs` None, as many as fit in two seconds, and at least ten."""
     began = time.perf_counter_ns()
-    with Session(program, loader) as session:
+    with Session(program, loader, limits) as session:
         load_ms = (time.perf_counter_ns() - began) / 1e6
         calls = ((end - start) / 1e6 for start, end in _calls(session, name, program.methods[name], inputs))
         first_ms, *_ = [next(calls) for _ in range(warmup)]
@@ -72,7 +79,7 @@ def step_numbers(program: Program) -> dict[int, int]:
 
 
 def profile(
-    program: Program, name: str, inputs: Sequence[Array], loader: StepLoader, runs: int, warmup: int
+    program: Program, name: str, inputs: Sequence[Array], loader: StepLoader, limits: LoadLimits, runs: int, warmup: int
 ) -> list[CallTime]:
     numbers, log = step_numbers(program), list[StepTime]()
 
@@ -88,7 +95,7 @@ def profile(
         return timed
 
     calls = []
-    with watched_session(program, name, loader, watch) as session:
+    with watched_session(program, name, loader, limits, watch) as session:
         for _, times in zip(range(warmup + runs), _calls(session, name, program.methods[name], inputs), strict=False):
             calls.append(CallTime(*times, log.copy()))
             log.clear()

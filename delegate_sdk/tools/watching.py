@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Program, Step
 from delegate_sdk.hooks import Executable, Run
 from delegate_sdk.ir import Graph
@@ -25,7 +26,9 @@ class _Watched(Executable):
         self._inner.close()
 
 
-def watched_session(program: Program, method: str, load_step: Callable[[Step], Executable], watch: Watch) -> Session:
+def watched_session(
+    program: Program, method: str, load_step: Callable[[Step], Executable], limits: LoadLimits, watch: Watch
+) -> Session:
     """`watch(step, executable, graph)` does each step's planning in the executable's place."""
     alone = Program({method: program.methods[method]}, program.state)
-    return Session(alone, lambda step: _Watched(step, load_step(step), watch))
+    return Session(alone, lambda step: _Watched(step, load_step(step), watch), limits)

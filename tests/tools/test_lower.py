@@ -1,12 +1,15 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import module, rounded
+
+import delegate_sdk
 
 
 def export(net, *args, path="model.pt2", **how):
@@ -113,3 +116,59 @@ def test_compare_finds_the_layer_that_quantization_ruins(delegate, outlier):
     report = delegate("compare", "model.dlg", "x.npy", "--against", "model.pt2", "--json").data
     assert [layer["op"] for layer in report["layers"]] == ["quantize", "relu", "conv", "linear", "dequantize"]
     assert (report["first_wrong"] or {}).get("op") == ("conv" if outlier else None)
+
+
+def cut_off(path):
+    export(torch.nn.ReLU(), torch.ones(2))
+    path.write_bytes(Path("model.pt2").read_bytes()[:200])
+
+
+OTHER_FILES = {
+    "is an ONNX model": lambda path: path.write_bytes(b"\x08\x0a\x12\x07pytorch\x1a\x032.9"),
+    "is a checkpoint": lambda path: torch.save({"weight": torch.ones(2)}, path),
+    "is a pickle": lambda path: torch.save({}, path, _use_new_zipfile_serialization=False),
+    "is a TorchScript": lambda path: torch.jit.trace(torch.nn.ReLU(), torch.ones(2)).save(str(path)),
+    "only weights": lambda path: path.write_bytes(b"\x08" + bytes(7) + b'{"a":{}}'),
+    "already lowered": lambda path: delegate_sdk.lower(torch.export.export(torch.nn.ReLU(), (torch.ones(2),))).save(
+        path
+    ),
+    "is a zip archive": lambda path: zipfile.ZipFile(path, "w").writestr("notes.txt", ""),
+    "is not an exported program": lambda path: path.write_text("import torch"),
+    "is empty": Path.touch,
+    "is cut off or damaged": cut_off,
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("words", OTHER_FILES)
+def test_another_kind_of_file_is_named_and_not_called_damaged(delegate, words):
+    OTHER_FILES[words](Path("given"))
+    outcome = delegate("lower", "given")
+    outcome.refused(words)
+    assert ("damaged" in outcome.err) == ("damaged" in words)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "net",
+    [
+        torch.nn.Sequential(
+            torch.nn.Conv2d(3, 2, 3, 2, 1), torch.nn.MaxPool2d(3, 2, 1), torch.nn.Conv2d(2, 2, 3, 2, 1)
+        ),
+        module(lambda self, x: x.reshape(x.shape[0], 3, -1, 16, x.shape[3]).sum(3)),
+    ],
+    ids=["strides", "patches"],
+)
+def test_bench_and_inspect_pick_sizes_that_a_dynamic_image_model_takes(delegate, net):
+    export(net, torch.ones(2, 3, 64, 48), dynamic_shapes=(dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO),))
+    assert delegate("lower", "model.pt2").status == 0
+    outcome = delegate("bench", "model.dlg", "--runs=1", "--json")
+    shape = outcome.data["inputs"][0]["shape"]
+    assert net(torch.ones(shape)).numel() and shape[0] <= 2 and max(shape) <= 32 and "--size" in outcome.err
+    counted_at = delegate("inspect", "model.dlg", "--json").data["variants"][0]["counted_at"]
+    assert list(counted_at.values()) == [shape[axis] for axis in (0, 2, 3)]
+    height = list(counted_at)[1]
+    assert (
+        delegate("bench", "model.dlg", "--runs=1", f"--size={height}=80", "--json").data["inputs"][0]["shape"][2] == 80
+    )
+    delegate("bench", "model.dlg", f"--size={height}=3").refused(f"{height}=3", "--size")

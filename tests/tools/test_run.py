@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import pkgutil
@@ -13,7 +14,7 @@ import pytest
 from delegate_sdk import InputError, ops
 from delegate_sdk.cli import commands
 from delegate_sdk.format.replacing import replacing
-from delegate_sdk.ir import Graph, TensorType
+from delegate_sdk.ir import Graph, TensorType, symbol
 from delegate_sdk.tools.tensor_files import Slot, read_samples
 
 A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.full((2, 3), 0.5, np.float32)
@@ -184,6 +185,38 @@ def test_a_full_disk_under_standard_output_is_named():
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "cannot write to standard output: No space left" in done.stderr
+
+
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
+def test_a_standard_error_that_cannot_be_written_stops_nothing(echo, redirection):
+    def run(*arguments):
+        command = ["sh", "-c", f'"$@" {redirection}', "sh", sys.executable, "-m", "delegate_sdk.cli", "run"]
+        return subprocess.run([*command, *arguments], stdout=subprocess.PIPE, text=True, check=False)
+
+    echo("float32")
+    np.save("x.npy", np.float64([0.1, 2]))  # which is rounded, with a note
+    done = run("model.dlg", "x.npy", "-o", "y.npy", "--json")
+    assert (done.returncode, json.loads(done.stdout)["file"]) == (0, "y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), np.float32([0.1, 2]))
+    assert [(done.returncode, done.stdout) for done in (run("absent.dlg"), run("--absent"))] == [(1, ""), (2, "")]
+
+
+@pytest.mark.parametrize("command", ["run x.npy", "compare x.npy", "bench x.npy --runs=1", "bench --runs=1", "inspect"])
+def test_limits_bound_the_file_and_the_call(delegate, save, mlp, x, command):
+    save(mlp(symbol("batch", 1, 8)))
+    name, *rest = command.split()
+    assert delegate(name, "model.dlg", *rest, "--limit=nodes=100", "--limit=arena_bytes=10000").status == 0
+    delegate(name, "model.dlg", *rest, "--limit=nodes=3").refused("over the limit of 3")
+    if rest:
+        np.save("x.npy", np.tile(x, (4, 1)))
+        sized = [] if "x.npy" in rest else ["--size=batch=8"]
+        delegate(name, "model.dlg", *rest, *sized, "--limit=arena_bytes=500").refused("'batch': 8", "limit of 500")
+
+
+@pytest.mark.parametrize(("given", "words"), [("size=1", "arena_bytes"), ("nodes=0", "positive"), ("rank=1e3", "1e3")])
+def test_a_malformed_limit_is_named(delegate, given, words):
+    outcome = delegate("inspect", "model.dlg", "--limit", given)
+    assert outcome.status == 2 and words in outcome.err
 
 
 def test_a_calibration_file_with_no_samples_is_named(tmp_path):

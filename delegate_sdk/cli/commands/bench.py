@@ -8,7 +8,8 @@ import json
 from typing import Any
 
 from delegate_sdk.cli import Report, flags, text
-from delegate_sdk.errors import DelegateError
+from delegate_sdk.errors import DelegateError, InputError
+from delegate_sdk.format.limits import check_arena
 from delegate_sdk.format.program import Method
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.format.replacing import replacing
@@ -17,6 +18,7 @@ from delegate_sdk.progress import stage
 from delegate_sdk.runtime.session import StepLoader
 from delegate_sdk.tools import calls, timing
 from delegate_sdk.tools.files import check_output
+from delegate_sdk.tools.sizes import check_sizes, choose_sizes
 
 EXAMPLE = "delegate bench model.dlg --threads 2 --profile --trace trace.json"
 _PROFILED_RUNS, _NODES_SHOWN = 20, 10
@@ -37,8 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Report:
     if arguments.trace:
         check_output(arguments.trace, flags.files_read(arguments))
+    limits = flags.limits(arguments)
     with stage(f"reading {arguments.model}"):
-        program = read_program(arguments.model, check_weights=arguments.check_weights)
+        program = read_program(arguments.model, check_weights=arguments.check_weights, limits=limits)
     name = calls.choose_method(program, arguments.method)
     inputs = _inputs(arguments, program.methods[name])
 
@@ -56,12 +59,12 @@ def run(arguments: argparse.Namespace) -> Report:
         "generated_inputs": not arguments.inputs,
     }
     with stage(f"timing {name}"):
-        report |= timing.measure(program, name, inputs, loader(), arguments.runs, arguments.warmup)
+        report |= timing.measure(program, name, inputs, loader(), limits, arguments.runs, arguments.warmup)
     parts = [_latency(report)]
     if arguments.profile or arguments.trace:
         with stage(f"profiling {name}"):
             runs = min(report["runs"], _PROFILED_RUNS)
-            profiled = timing.profile(program, name, inputs, loader(), runs, arguments.warmup)
+            profiled = timing.profile(program, name, inputs, loader(), limits, runs, arguments.warmup)
         report["profile"] = timing.summarize(profiled)
         parts += _profile(report["profile"])
     if arguments.trace:
@@ -77,11 +80,19 @@ def _inputs(arguments: argparse.Namespace, method: Method) -> list[Array]:
     if arguments.inputs:
         return flags.inputs(arguments, method)
     given = dict(arguments.size)
-    calls.check_sizes([method], given)
-    buckets = (
-        variant.sizes for variant in method.variants if all(variant.sizes.get(k, n) == n for k, n in given.items())
-    )
-    return calls.example_inputs(method, calls.example_sizes(method, {**next(buckets, {}), **given}))
+    check_sizes([method], given)
+    variant = next((v for v in method.variants if all(v.sizes.get(k, n) == n for k, n in given.items())), None)
+    if variant is None:
+        buckets = "; ".join(text.assignments(dict(variant.sizes)) for variant in method.variants)
+        raise InputError(f"the file was lowered for these sizes only: {buckets}. Give one of them with --size")
+    sizes, problem = choose_sizes(method, variant, given)
+    if problem:
+        failure = f"cannot run with {text.assignments(given)}" if given else "found no sizes to run with"
+        raise InputError(f"{failure}: {problem}; set {', '.join(sizes)} with --size NAME=SIZE, or give input files")
+    if chosen := {name: size for name, size in sizes.items() if name not in given}:
+        text.note(f"timing with {text.assignments(chosen)}; --size NAME=SIZE sets other sizes")
+    check_arena(variant, sizes, flags.limits(arguments))  # before the inputs are made
+    return calls.example_inputs(method, sizes)
 
 
 def _latency(report: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ import delegate_sdk
 from delegate_sdk.api import require_torch
 from delegate_sdk.cli import Report, flags, text
 from delegate_sdk.errors import DelegateError, InputError
+from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Program, Step
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Executable
@@ -41,14 +42,15 @@ def run(arguments: argparse.Namespace) -> Report:
     for flag, given in (("--min-snr", arguments.min_snr is not None), ("--reference", arguments.reference)):
         if given and not arguments.against:
             raise DelegateError(f"{flag} has no use without --against; add that, or drop {flag}")
-    program = read_program(arguments.model)
+    limits = flags.limits(arguments)
+    program = read_program(arguments.model, limits=limits)
     name = calls.choose_method(program, arguments.method)
     inputs = flags.inputs(arguments, program.methods[name])
     loader = StepLoader(program, arguments.threads, arguments.reference, flags.options(arguments.option))
     options = flags.options(arguments.lowering_option)
     check_option_owners(options, {step["backend"] for step in program.describe()["steps"]} - {None})
     with stage(f"running {arguments.model}"):
-        call = observe(program, name, inputs, loader, options)
+        call = observe(program, name, inputs, loader, limits, options)
     if arguments.against:
         baseline = _baseline(arguments, program, name, inputs, call)
         with stage("comparing layers"):
@@ -72,9 +74,9 @@ class _BaselineLoader(StepLoader):
         return Reference() if step.payload.keep_graph else super().__call__(step)
 
 
-def _read_baseline(path: str) -> Program:
+def _read_baseline(path: str, limits: LoadLimits) -> Program:
     if not path.lower().endswith(".pt2"):
-        return read_program(path)
+        return read_program(path, limits=limits)
     serialized_graphs(path)
     require_torch("reading a .pt2 file")
     with stage(f"reading {path}"):
@@ -84,7 +86,8 @@ def _read_baseline(path: str) -> Program:
 
 
 def _baseline(arguments: argparse.Namespace, program: Program, name: str, inputs: list[Array], call: Call) -> Call:
-    other = _read_baseline(arguments.against)
+    limits = flags.limits(arguments)
+    other = _read_baseline(arguments.against, limits)
     method = next(iter(other.methods)) if len(other.methods) == 1 else calls.choose_method(other, name)
     ours, theirs = calls.input_slots(program.methods[name]), calls.input_slots(other.methods[method])
     mismatch = f"{arguments.against} is not the same model as {arguments.model}"
@@ -96,7 +99,7 @@ def _baseline(arguments: argparse.Namespace, program: Program, name: str, inputs
     ]
     try:
         with stage(f"running {arguments.against}"):
-            baseline = observe(other, method, inputs, _BaselineLoader(other, arguments.threads), {})
+            baseline = observe(other, method, inputs, _BaselineLoader(other, arguments.threads), limits, {})
     except InputError as error:
         raise InputError(f"{mismatch}: {error}") from None
     shapes = [[list(array.shape) for array in each.outputs.values()] for each in (baseline, call)]

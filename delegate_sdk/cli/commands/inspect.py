@@ -17,6 +17,7 @@ EXAMPLE = "delegate inspect model.dlg --size batch=8 --html model.html"
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .dlg file")
     flags.add_sizes(parser)
+    flags.add_limits(parser)
     parser.add_argument("--html", metavar="FILE", help="also write the graph as one self-contained page")
 
 
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace) -> Report:
     if arguments.html:
         check_output(arguments.html, [arguments.model])
     with stage(f"reading {arguments.model}"):
-        program = read_program(arguments.model)
+        program = read_program(arguments.model, limits=flags.limits(arguments))
     report = explain(program, dict(arguments.size))
     parts = []
     for variant in report["variants"]:

@@ -10,7 +10,7 @@ from delegate_sdk.format.reader import read_program
 from delegate_sdk.ir import Array
 from delegate_sdk.ir.types import FLOAT64, is_float
 from delegate_sdk.progress import stage
-from delegate_sdk.runtime.session import open_program
+from delegate_sdk.runtime.session import Session, StepLoader
 from delegate_sdk.tools import calls
 from delegate_sdk.tools.files import check_output
 from delegate_sdk.tools.tensor_files import check_suffix, write_outputs
@@ -27,8 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Report:
+    limits = flags.limits(arguments)
     with stage(f"reading {arguments.model}"):
-        program = read_program(arguments.model, check_weights=arguments.check_weights)
+        program = read_program(arguments.model, check_weights=arguments.check_weights, limits=limits)
     name = calls.choose_method(program, arguments.method)
     method = program.methods[name]
     if arguments.output:
@@ -36,8 +37,8 @@ def run(arguments: argparse.Namespace) -> Report:
         check_suffix(arguments.output, len(calls.output_names(method)))
     inputs = flags.inputs(arguments, method)
     args, kwargs = calls.nest(method, inputs)
-    options = flags.options(arguments.option)
-    with stage(f"running {name}"), open_program(program, arguments.threads, arguments.reference, options) as session:
+    loader = StepLoader(program, arguments.threads, arguments.reference, flags.options(arguments.option))
+    with stage(f"running {name}"), Session(program, loader, limits) as session:
         outputs = calls.named_outputs(method, session.methods[name](*args, **kwargs), inputs)
     if arguments.output:
         write_outputs(arguments.output, outputs, text.note)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate_sdk.errors import DelegateError
+from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Program, Step
 from delegate_sdk.hooks import Decline, Executable, Payload, Run
 from delegate_sdk.hooks.options import build_options
@@ -40,7 +41,9 @@ class Call(NamedTuple):
     results: list[Value]  # the variant's value for each output
 
 
-def observe(program: Program, name: str, inputs: Sequence[Array], loader: StepLoader, options: Options) -> Call:
+def observe(
+    program: Program, name: str, inputs: Sequence[Array], loader: StepLoader, limits: LoadLimits, options: Options
+) -> Call:
     """Runs one call. `options` are those that the program was lowered with."""
     steps: list[Observed] = []
 
@@ -65,7 +68,7 @@ def observe(program: Program, name: str, inputs: Sequence[Array], loader: StepLo
 
     method, arrays = program.methods[name], [array.copy() for array in inputs]
     args, kwargs = nest(method, arrays)
-    with watched_session(program, name, loader, watch) as session:
+    with watched_session(program, name, loader, limits, watch) as session:
         outputs = named_outputs(method, session.run(*args, **kwargs), arrays)
     ran = {id(seen.step) for seen in steps}
     variant = next(each for each in method.variants if {id(step) for step in each.steps} == ran)
