@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from delegate_sdk.frontend.tensors import Refusal
 
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class Decomposition(NamedTuple):
@@ -47,7 +47,7 @@ class _Literal(NamedTuple):
 
 
 def is_composite(op: Any) -> bool:
-    return bool(op.has_kernel_for_dispatch_key(_COMPOSITE))
+    return bool(op.has_kernel_for_dispatch_key(COMPOSITE))
 
 
 def mutates(node: Any) -> bool:
@@ -86,7 +86,7 @@ def refusal_reason(op: Any) -> str | None:
     if is_composite(op):
         return None
     if torch.Tag.nondeterministic_seeded in op.tags or op.name() in ("prims::uniform", "prims::normal"):
-        return "it draws random numbers; call model.eval() before export, or pass the noise as an input"
+        return "it draws random numbers; pass the noise as an input, or leave the draw out when exporting"
     if torch.Tag.dynamic_output_shape in op.tags:
         return "its result's size depends on the data; use a fixed-size form, such as a mask with torch.where"
     if meaning_of(op) is not None:

@@ -2,12 +2,13 @@
 
 import copy
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from delegate_sdk.errors import UnsupportedError
-from delegate_sdk.frontend.decompose import mutates
+from delegate_sdk.frontend.aliases import Aliases, is_region, written_by
 
 # In-place ops that are common in models, and whose pure overload takes the same arguments.
 _PURE_TWINS = {
@@ -16,9 +17,6 @@ _PURE_TWINS = {
 }  # fmt: skip
 # Ops whose result never shares memory with an operand, and that are commonly changed in place.
 _FRESH = {"conv1d", "conv2d", "conv3d", "convolution", "linear", "addmm", "batch_norm", "layer_norm", *_PURE_TWINS}
-# Their schemas hide that they update running statistics: (the statistics' position, the training flag's).
-_HIDDEN_WRITERS = dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm", "_batch_norm_impl_index"), (3, 5))
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
 def functional_twin(node: Any) -> Any:
@@ -46,33 +44,39 @@ def _is_tensor(node: Any) -> bool:
 
 
 def _needs_retracing(node: Any) -> bool:
-    if node.op != "call_function":
-        return False
     if not isinstance(node.target, torch._ops.OpOverload):
-        return getattr(node.target, "__name__", "").startswith("wrap_with")
-    if node.target._opname in _HIDDEN_WRITERS:
-        statistics, training = _HIDDEN_WRITERS[node.target._opname]
-        return len(node.args) <= training or (node.args[statistics] is not None and bool(node.args[training]))
-    return node.target.namespace == "export" or (mutates(node) and functional_twin(node) is None)
+        return is_region(node)
+    return node.target.namespace == "export" or (bool(written_by(node)) and functional_twin(node) is None)
 
 
-def _is_idle_dropout(node: Any) -> bool:
-    return op_name(node) in _DROPOUTS and len(node.args) == 3 and not (node.args[1] and node.args[2])
-
-
-def _with_dropouts_as_aliases(exported: Any) -> Any:
-    """Outside training a dropout returns its very operand. Retracing would make it a copy, and lose later writes."""
-    if not any(map(_is_idle_dropout, exported.graph.nodes)):
-        return exported
-    graph = copy.deepcopy(exported.graph)
-    for node, original in zip(graph.nodes, exported.graph.nodes, strict=True):
+def _retargeted(module: Any, targets: Mapping[Any, Any]) -> Any:
+    graph = copy.deepcopy(module.graph)
+    for node, original in zip(graph.nodes, module.graph.nodes, strict=True):
         node.name = original.name  # the signature's; copying renames those that shadow builtins
-        if _is_idle_dropout(node):
-            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
-    edited = copy.copy(exported)
-    edited._graph_module = torch.fx.GraphModule(exported.graph_module, graph)
-    edited._graph_module.meta.update(exported.graph_module.meta)
+        node.target = targets.get(original, node.target)
+    edited = torch.fx.GraphModule(module, graph)
+    edited.meta.update(module.meta)
+    for name, child in list(edited.named_children()):
+        setattr(edited, name, _retargeted(child, targets))
     return edited
+
+
+def _with_views_declared(exported: Any, aliases: Aliases) -> Any:
+    aliases.check_broadcasts()
+    if targets := aliases.declared_targets():
+        exported = copy.copy(exported)
+        exported._graph_module = _retargeted(exported.graph_module, targets)
+    return exported
+
+
+def _retracing_failure(exported: Any, aliases: Aliases, error: Exception) -> str:
+    constants = exported.graph_signature.inputs_to_lifted_tensor_constants
+    if names := sorted(constants[node.name] for node in aliases.written if node.name in constants):
+        return (
+            f"the model changes {names[0]} in place, which export recorded as a constant and not as a buffer; "
+            "export with strict=True, as a Hugging Face static cache needs, or hold the tensor with register_buffer"
+        )
+    return f"PyTorch cannot remove the model's in-place operations: {error}"
 
 
 def make_functional(exported: Any) -> Any:
@@ -83,12 +87,13 @@ def make_functional(exported: Any) -> Any:
     )
     if not subclassed and not any(map(_needs_retracing, exported.graph.nodes)):
         return exported
+    aliases = Aliases(exported.graph_module)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own use of its deprecated tree types
-            functional = _with_dropouts_as_aliases(exported).run_decompositions({})
+            functional = _with_views_declared(exported, aliases).run_decompositions({})
     except Exception as error:
-        raise UnsupportedError(f"PyTorch cannot remove the model's in-place operations: {error}") from error
+        raise UnsupportedError(_retracing_failure(exported, aliases, error)) from error
     # A program that was loaded from a file holds its guards only as text, which retracing drops.
     functional._guards_code = list(dict.fromkeys((*exported._guards_code, *functional._guards_code)))
     return functional

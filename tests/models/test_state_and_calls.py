@@ -62,6 +62,17 @@ def test_a_buffer_that_views_state_is_refused():
         delegate_sdk.lower(programs)
 
 
+def test_a_cache_that_only_strict_export_records_as_state():
+    class Cache:
+        total = torch.zeros(3)
+
+    net = module(lambda m, x: m.cache.total.add_(x) * 1, total=Cache.total, cache=Cache())
+    session = reload(delegate_sdk.lower(export(net, (randn(3),), strict=True)))
+    assert [session.run(torch.ones(3))[0] for _ in range(2)] == [1, 2]
+    with pytest.raises(UnsupportedError, match="export with strict=True"):
+        delegate_sdk.lower(export(net, (randn(3),)))
+
+
 def test_a_refused_call_leaves_state_alone():
     session = reload(delegate_sdk.lower(export(module(accumulate, total=torch.zeros(3)), (randn(3),))))
     with pytest.raises(InputError):

@@ -214,7 +214,7 @@ def _attention(
     scale: Operand | None, enable_gqa: bool,
 ) -> Value:  # fmt: skip
     if dropout:
-        raise Refusal("attention has dropout; call model.eval() before export")
+        raise Refusal("attention has dropout; pass dropout_p=0 unless self.training, and export in eval mode")
     width = query.shape[-1]
     if scale is None:
         scale = max(width, 1) ** -0.5 if isinstance(width, int) else b.apply("rsqrt", width, dtype=b.wide)

@@ -46,7 +46,7 @@ def _native_dropout(b: Builder, x: Value, probability: float, training: bool | N
 @converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 def _dropout(b: Builder, x: Value, probability: float, training: bool) -> Value:
     if training and probability:
-        raise Refusal("dropout is in training mode; call model.eval() before export")
+        raise Refusal("dropout is on; F.dropout needs training=self.training, and the model must be in eval mode")
     return x
 
 

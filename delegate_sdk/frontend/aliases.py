@@ -1,0 +1,178 @@
+"""Finds the views that a program's writes pass through, so that removing mutation loses none of them.
+
+PyTorch believes an op's schema. Some schemas promise a new tensor, yet the op may return a view or its very
+operand: einsum("ii->i"), meshgrid, or a dropout outside training. So the ops near a write are tried on fake tensors.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from delegate_sdk.frontend.decompose import COMPOSITE, is_composite
+from delegate_sdk.frontend.tensors import Refusal
+
+aten = torch.ops.aten
+# Views that are not made of other ops, each with a twin whose schema admits to it.
+_DECLARED_TWINS = {
+    aten._unsafe_view.default: aten.view.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+    aten.unsafe_chunk.default: aten.chunk.default,
+    aten.lift.default: aten.alias.default,
+    aten.data.default: aten.alias.default,
+}
+# Their schemas hide that they update running statistics: (the statistics' position, the training flag's).
+_HIDDEN_WRITERS = dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm", "_batch_norm_impl_index"), (3, 5))
+
+
+def is_region(node: Any) -> bool:
+    """Whether the node runs a subgraph under no_grad or autocast."""
+    return node.op == "call_function" and getattr(node.target, "__name__", "").startswith("wrap_with")
+
+
+def written_by(node: Any) -> list[Any]:
+    """The operands that the node changes in place."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    parameters = node.target._schema.arguments
+    given = {**dict(zip((p.name for p in parameters), node.args, strict=False)), **node.kwargs}
+    written = [p for p in parameters if p.alias_info and p.alias_info.is_write]
+    if node.target._opname in _HIDDEN_WRITERS:
+        first, training = _HIDDEN_WRITERS[node.target._opname]
+        written = parameters[first : first + 2] if given.get(parameters[training].name, True) else []
+    return [x for x in pytree.tree_leaves([given.get(p.name) for p in written]) if isinstance(x, torch.fx.Node)]
+
+
+class Aliases:
+    def __init__(self, module: Any) -> None:
+        self._passed: dict[Any, Any] = {}  # a tensor that enters or leaves a region: its node on the other side
+        self._nodes = list(self._flattened(module))
+        self._mode = FakeTensorMode()
+        self._viewed = functools.cache(self._try)
+        self._writes = [(node, self._chain(target)) for node in self._nodes for target in written_by(node)]
+
+    @property
+    def written(self) -> set[Any]:
+        """The nodes that own the memory that is written."""
+        return {chain[-1] for _, chain in self._writes}
+
+    def declared_targets(self) -> dict[Any, Callable[..., Any]]:
+        """For each undeclared view of memory that is written, a target that makes it with declared views."""
+        shared, targets = self.written, {}
+        for node in self._nodes:
+            if node not in self._passed and shared.isdisjoint(node.all_input_nodes):
+                continue
+            if self._passed.get(node) in shared or not shared.isdisjoint(self._viewed(node)):
+                shared.add(node)
+                if isinstance(node.target, torch._ops.OpOverload) and not _declares_view(node.target):
+                    targets[node] = _DECLARED_TWINS.get(node.target) or _opened(node.target)
+        return targets
+
+    def check_broadcasts(self) -> None:
+        """PyTorch turns a write to a broadcast view into a sum of differences, which rounds, and counts twice."""
+        for node, chain in self._writes:
+            exact = not _overlaps(chain[0]) and _is_integer(chain[0])
+            if not exact and (view := next(filter(_overlaps, chain[:-1]), None)):
+                raise Refusal(
+                    f"{node.name} writes through {view.name}, a broadcast view whose elements share memory; "
+                    "clone the view first, or write to the tensor that was broadcast"
+                )
+
+    def _flattened(self, module: Any) -> Iterator[Any]:
+        for node in module.graph.nodes:
+            if not is_region(node):
+                yield node
+                continue
+            body = getattr(module, next(x.target for x in node.all_input_nodes if x.op == "get_attr"))
+            inputs, results = body.graph.find_nodes(op="placeholder"), body.graph.output_node().args[0]
+            self._passed.update(zip(inputs[::-1], node.args[::-1], strict=False))
+            self._passed.update({user: results[user.args[1]] for user in node.users if user.target is operator.getitem})
+            yield from self._flattened(body)
+
+    def _chain(self, node: Any) -> list[Any]:
+        """The node, the one whose memory it views, and so on to the memory's owner."""
+        chain = [node]
+        while isinstance(base := self._base(chain[-1]), torch.fx.Node):
+            chain.append(base)
+        return chain
+
+    def _base(self, node: Any) -> Any:
+        if node in self._passed:
+            return self._passed[node]
+        whole, index = node.args if node.target is operator.getitem else (node, 0)
+        return dict(enumerate(self._viewed(whole))).get(index)
+
+    def _try(self, node: Any) -> list[Any]:
+        """For each of the node's results, the operand whose memory it shares, or None."""
+        op, recorded = node.target, pytree.tree_leaves(node.meta.get("val"))
+        if op is operator.getitem:
+            return [node.args[0]] if self._base(node) else []
+        if not isinstance(op, torch._ops.OpOverload):
+            return []
+        if op._schema.is_mutable:
+            return written_by(node)
+        if is_composite(op) and op not in _DECLARED_TWINS:
+            try:
+                with self._mode:
+                    operands = {x: pytree.tree_map(_typical, x.meta["val"]) for x in node.all_input_nodes}
+                    args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
+                    results = pytree.tree_leaves(op(*args, **kwargs))
+                owners = {_memory(x): operand for operand, x in operands.items() if isinstance(x, torch.Tensor)}
+                # Under autocast, the recorded result may be a copy in another dtype.
+                pairs = zip(results, recorded, strict=True)
+                return [owners.get(_memory(x)) if x.dtype == old.dtype else None for x, old in pairs]
+            except Exception:
+                pass  # it needs data, or gives no tensor; its schema is all that there is to go by
+        return [node.args[0]] * len(recorded) if _declares_view(op) or op in _DECLARED_TWINS else []
+
+
+def _declares_view(op: Any) -> bool:
+    return any(result.alias_info for result in op._schema.returns)
+
+
+def _opened(op: Any) -> Callable[..., Any]:
+    """`op` as the ops that its C++ is made of. PyTorch's Python version, where it has one, may copy."""
+
+    def view(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # or the tracer's mode would call the op itself again
+            result = op._op_dk(COMPOSITE, *args, **kwargs)
+        if _memories(result).isdisjoint(_memories((args, kwargs))):
+            raise Refusal(f"{op} returns a view that its schema does not declare; clone it before any write")
+        return result
+
+    return view
+
+
+def _memory(tensor: Any) -> int:
+    inner = tensor.elem if isinstance(tensor, FunctionalTensor) else tensor  # each wrapper has a storage of its own
+    return int(inner.untyped_storage()._cdata)
+
+
+def _memories(tree: Any) -> set[int]:
+    return {_memory(x) for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)}
+
+
+def _typical(example: Any) -> Any:
+    """The example with the sizes that it had at export, and memory of its own."""
+    if isinstance(example, torch.Tensor):
+        shape, strides = ([*map(_typical, sizes)] for sizes in (example.shape, example.stride()))
+        return torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
+    return example.node.hint if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool) else example
+
+
+def _overlaps(node: Any) -> bool:
+    example = node.meta.get("val")
+    axes = zip(example.shape, example.stride(), strict=True) if isinstance(example, torch.Tensor) else ()
+    return any(_typical(stride) == 0 and _typical(size) not in (0, 1) for size, stride in axes)
+
+
+def _is_integer(node: Any) -> bool:
+    dtype = node.meta["val"].dtype
+    return not dtype.is_floating_point and dtype != torch.bool
