@@ -12,10 +12,11 @@ from torch.utils import _pytree as pytree
 
 from delegate_sdk import ops
 from delegate_sdk.errors import DelegateError, PluginError
-from delegate_sdk.frontend.aten.rowwise import repair_metadata  # importing the package also fills CONVERTERS
+from delegate_sdk.frontend import aten  # noqa: F401  (it fills CONVERTERS)
 from delegate_sdk.frontend.builder import CONVERTERS, Builder
 from delegate_sdk.frontend.decompose import decompose, mutates, refusal_reason
 from delegate_sdk.frontend.functional import functional_twin
+from delegate_sdk.frontend.metadata import repair_metadata
 from delegate_sdk.frontend.scalars import NUMBER_DTYPES, compute
 from delegate_sdk.frontend.tensors import Refusal, Sizes, to_array
 from delegate_sdk.ir import Graph, Source, TensorType, Value

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from delegate_sdk.errors import GraphError, UnsupportedError
 from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.metadata import is_misrecorded
 from delegate_sdk.frontend.tensors import Refusal, Sizes
 from delegate_sdk.ir import Dim, Graph, dims
 from delegate_sdk.ir.signature import Guard
@@ -43,7 +44,7 @@ def small_size_guards(program: Any, sizes: Sizes, graph: Graph) -> Iterator[Guar
 def _may_differ(node: Any) -> bool:
     if node.op != "call_function" or op_name(node) in _REGULAR or node.meta.get("val") is None:
         return False
-    if torch.Tag.pointwise in getattr(node.target, "tags", ()):
+    if torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_misrecorded(node):
         return False
     leaves = pytree.tree_leaves([operand.meta.get("val") for operand in node.all_input_nodes])
     return any(isinstance(x, torch.SymInt) or getattr(x, "_has_symbolic_sizes_strides", False) for x in leaves)

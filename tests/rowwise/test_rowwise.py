@@ -1,5 +1,7 @@
 """The rowwise ops against known bytes, PyTorch and, where it is installed, FBGEMM."""
 
+import importlib.util
+import os
 from fractions import Fraction
 
 import numpy as np
@@ -114,10 +116,15 @@ def test_what_would_differ_from_pytorch_is_refused(forward, message):
         delegate_sdk.lower(torch.export.export(module(forward), (torch.randn(2, 8),)))
 
 
-def test_fbgemms_conversions_import():
-    pytest.importorskip("fbgemm_gpu")
-    fbgemm = torch.ops.fbgemm
+@pytest.fixture
+def fbgemm():
+    if not importlib.util.find_spec("fbgemm_gpu"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("install fbgemm-gpu-cpu")
+    importlib.import_module("fbgemm_gpu")
+    return torch.ops.fbgemm
 
+
+def test_fbgemms_conversions_import(fbgemm):
     def forward(self, x):
         wide = fbgemm.FloatOrHalfToFused8BitRowwiseQuantized(x)
         results = [wide, fbgemm.Fused8BitRowwiseQuantizedToFloat(wide), fbgemm.Fused8BitRowwiseQuantizedToHalf(wide)]
@@ -127,3 +134,24 @@ def test_fbgemms_conversions_import():
         return results
 
     check(module(forward), finite_rows(24), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("columns", [1, 7, 10, "any"])
+def test_fbgemms_8_bit_rows_are_not_padded(fbgemm, columns):
+    def forward(self, x):
+        packed = fbgemm.FloatToFused8BitRowwiseQuantized(x)
+        back = fbgemm.Fused8BitRowwiseQuantizedToFloat(packed)
+        half = fbgemm.Fused8BitRowwiseQuantizedToFloatOrHalf(fbgemm.HalfToFused8BitRowwiseQuantized(x.half()), 1)
+        return packed, packed[1:, :-8], back, back.amax(1), torch.cat([back, x], 1).flatten(), half
+
+    if columns == "any":
+        shapes, more = ({1: torch.export.Dim.AUTO},), [(torch.randn(3, n),) for n in (5, 8, 10)]
+        check(module(forward), torch.randn(3, 7), dynamic_shapes=shapes, more=more, rtol=0, atol=0)
+    else:
+        check(module(forward), torch.randn(3, columns), rtol=0, atol=0)
+
+
+def test_a_model_that_fits_only_padded_rows_is_refused(fbgemm):
+    net = module(lambda self, packed: fbgemm.Fused8BitRowwiseQuantizedToFloat(packed).view(3, 2, 4))
+    with pytest.raises(delegate_sdk.UnsupportedError, match="padded rows"):
+        delegate_sdk.lower(torch.export.export(net, (torch.zeros(3, 15, dtype=torch.uint8),)))

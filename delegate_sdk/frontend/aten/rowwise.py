@@ -3,43 +3,12 @@
 from functools import partial
 from typing import Any
 
-import torch
-from torch.fx.node import map_arg
-
 from delegate_sdk import ops
-from delegate_sdk.errors import UnsupportedError
 from delegate_sdk.frontend.builder import Builder, converts
 from delegate_sdk.frontend.tensors import Refusal
 from delegate_sdk.ir import Value
 from delegate_sdk.ir.types import FLOAT32
 from delegate_sdk.ops.rowwise import DequantizeRowwise, Layout, QuantizeRowwise
-
-_MISTYPED = "quantized::embedding_bag_byte_prepack"
-
-
-def repair_metadata(module: Any) -> None:
-    """Export records float32 for the byte prepack's uint8 result. Corrects that, and all that follows from it."""
-    repaired = set()
-    for node in module.graph.nodes:
-        if not isinstance(node.target, torch._ops.OpOverload):
-            continue
-        name, example = node.target.name(), node.meta.get("val")
-        if name == _MISTYPED:
-            node.meta["val"] = example.to(torch.uint8)
-            repaired.add(node)
-        elif not repaired.isdisjoint(node.all_input_nodes):
-            # Export drops or misreads a cast from the wrong dtype, and the pieces of a split would keep it.
-            if not isinstance(example, torch.Tensor | torch.SymInt | int):
-                raise UnsupportedError(
-                    f"{node.name} casts or splits the result of {_MISTYPED}, whose dtype torch.export records "
-                    "wrongly; return the packed rows, and do that outside the model"
-                )
-            if isinstance(example, torch.Tensor) and node.target.namespace not in ("quantized", "fbgemm"):
-                args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
-                with example.fake_mode:
-                    node.meta["val"] = node.target(*args, **kwargs)
-                if node.meta["val"].dtype == torch.uint8:
-                    repaired.add(node)
 
 
 def _prepack(bits: int, b: Builder, x: Value, optimized: bool = False, *search: Any) -> Value:
