@@ -105,6 +105,52 @@ def test_torchao_on_16_bit_activations():
     run_case(lambda: Case(module(forward), (randn(3, 8).bfloat16(),), steps=1), [])
 
 
+HALVES = pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+
+
+@HALVES
+@pytest.mark.parametrize("narrow_input", [False, True], ids=["float32", "16-bit"])
+@pytest.mark.parametrize("held", [True, False], ids=["constant", "run-time"])
+def test_16_bit_scales_give_pytorchs_codes(half, narrow_input, held):
+    register_ops()
+    torch.manual_seed(0)
+
+    def forward(m, x, s):
+        s, z, affine = m.s if held else s, m.z, torch.ops.torchao.quantize_affine
+        return (
+            affine(x, [1, 128], s, z, torch.int8),
+            affine(x, [8, 256], s[0, 0], z[0, 0], torch.int8),
+            QD.quantize_per_channel(x, s[:, 0], z[:, 0], 0, *INT8),
+            QD.quantize_per_channel(x, s[:, 0], z[:, 0].to(half) / 4, 0, *INT8),
+            QD.quantize_per_tensor.tensor(x, s[0, 0], z[0, 0], *INT8),
+            QD.quantize_per_token(x, s[:, :1], z[:, :1], *INT8),
+            QD.quantize_per_channel_group(x, s, z, *INT8, 128),
+        )
+
+    x, s = randn(8, 256), (torch.rand(8, 2) / 50 + 0.01).to(half)
+    exact(forward, x.to(half) if narrow_input else x, s, s=s.clone(), z=torch.randint(-9, 9, (8, 2)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("choose", ["choose_qparams_per_token", "choose_qparams_per_token_asymmetric"])
+def test_per_token_parameters_and_codes_are_pytorchs(choose, dtype):
+    def forward(m, x):
+        s, z = getattr(QD, choose)(x, torch.int8)
+        return s, z, s * 3, QD.quantize_per_token(x, s, z, *INT8)
+
+    torch.manual_seed(0)
+    x, other = (randn(rows, 256).to(dtype) for rows in (16, 1))
+    check(module(forward), x, dynamic_shapes=({0: torch.export.Dim.AUTO},), more=[(other,)], rtol=0, atol=0)
+
+
+@HALVES
+@pytest.mark.parametrize("choose", [QD.choose_qparams.tensor, QD.choose_qparams_symmetric.tensor], ids=str)
+def test_parameters_of_a_16_bit_tensor_are_pytorchs(choose, half):
+    torch.manual_seed(0)
+    x, *more = ((randn(64).to(half) + shift,) for shift in range(-3, 4))
+    check(module(lambda m, x: choose(x, -128, 127, 1e-6, torch.int8)), *x, more=more, rtol=0, atol=0)
+
+
 def test_quantization_aware_training():
     register_ops()
     from torchao.quantization.pt2e import move_exported_model_to_eval

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from delegate_sdk import ops
-from delegate_sdk.frontend.builder import Builder, Operand, axis_of, converts, known
+from delegate_sdk.frontend.builder import Builder, Operand, axis_of, converts, known, widened
 from delegate_sdk.frontend.tensors import Refusal, to_dtype
 from delegate_sdk.ir import Dim, DType, Op, Quantization, Value, dims
-from delegate_sdk.ir.types import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, is_float
+from delegate_sdk.ir.types import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, is_float, is_half
 
 Blocks = Sequence[Dim]  # the parameters' shape: for each axis, how many blocks it has
 
@@ -36,7 +36,7 @@ def _static(scale: Operand, zero_point: Operand | None, blocks: Blocks, qmin: in
 def _is_integral(zero_point: Operand | None) -> bool:
     if not isinstance(zero_point, Value) or not is_float(zero_point.dtype):
         return True
-    data = known(zero_point)
+    data = known(filled.inputs[0] if (filled := zero_point.made_by("expand")) else zero_point)
     return data is not None and bool((data == np.rint(data)).all())
 
 
@@ -60,17 +60,30 @@ def _dynamic(b: Builder, op: Op) -> Callable[..., Value]:
     return lambda x, scale, zero_point: b.add(op, x, b.cast(scale, FLOAT32), b.cast(zero_point, INT32))
 
 
+def _promoted(dtype: DType, other: DType) -> DType:
+    """The dtype of PyTorch's arithmetic on a float tensor and another."""
+    if dtype == other or not is_float(other):
+        return dtype
+    return FLOAT64 if FLOAT64 in (dtype, other) else FLOAT32
+
+
+def _scaled(b: Builder, x: Value, scale: Value) -> Value:
+    """x * (1 / scale), each step rounded to the dtype that it has in PyTorch."""
+    inverse = b.apply("reciprocal", scale, dtype=scale.dtype if is_float(scale.dtype) else FLOAT32)
+    return b.apply("mul", x, inverse, dtype=_promoted(inverse.dtype, x.dtype))
+
+
 def _in_floats(b: Builder, qmin: int, qmax: int, shift_first: bool) -> Callable[..., Value]:
     """Quantizing as plain arithmetic, for what the quantize ops do not mean."""
 
     def compute(x: Value, scale: Value, zero_point: Value) -> Value:
-        dtype = FLOAT64 if FLOAT64 in (x.dtype, scale.dtype) else FLOAT32
-        scaled = b.apply("mul", x, b.apply("reciprocal", scale), dtype=dtype)
+        scaled = _scaled(b, x if shift_first else b.cast(x, widened(x.dtype)), scale)
+        dtype = _promoted(scaled.dtype, zero_point.dtype)
         if shift_first:
-            codes = b.apply("round", b.apply("add", scaled, zero_point))
+            codes = b.apply("round", b.apply("add", scaled, zero_point, dtype=dtype))
         else:
-            codes = b.apply("add", b.apply("round", scaled), zero_point)
-        return b.apply("minimum", b.apply("maximum", codes, qmin), qmax)
+            codes = b.apply("add", b.apply("round", scaled), zero_point, dtype=dtype)
+        return b.apply("minimum", b.apply("maximum", codes, qmin, dtype=widened(dtype)), qmax)
 
     return compute
 
@@ -88,6 +101,9 @@ def quantize(
     dtype = dtype or b.result.dtype
     if not _is_integral(zero_point):
         return _blockwise(b, _in_floats(b, qmin, qmax, shift_first=False), x, scale, zero_point, blocks)
+    if isinstance(scale, Value) and is_half(scale.dtype):  # PyTorch rounds 1 / scale to 16 bits, and our ops do not
+        x = _blockwise(b, lambda part, s, _: _scaled(b, part, s), b.cast(x, FLOAT32), scale, None, blocks)
+        scale = b.graph.constant(np.ones((), FLOAT32))
     quant = _static(scale, zero_point, blocks, qmin, qmax)
     if quant is None:
         return _blockwise(b, _dynamic(b, ops.QuantizeDynamic(dtype, qmin, qmax)), x, scale, zero_point, blocks)
@@ -176,6 +192,7 @@ for _name, _convert in (("quantize", quantize), ("dequantize", dequantize)):
         bounds = [known(bound) if isinstance(bound, Value) else bound for bound in (qmin, qmax)]
         if any(bound is None for bound in bounds):
             raise Refusal("the quantized range is computed at run time; make it a constant")
+        s = b.cast(s, widened(s.dtype)) if isinstance(s, Value) else s  # PyTorch makes it a Python number
         return convert(b, x, s, z, [1] * x.type.rank, *(np.asarray(bound).item() for bound in bounds))
 
     @converts(*_overloads(f"{_name}_per_channel"))
@@ -252,8 +269,23 @@ def _convert_element_type(b: Builder, x: Value, _: Any) -> Value:
 
 
 def _choose(b: Builder, x: Value, op: ops.ChooseQParams) -> list[Value]:
-    outputs = b.graph.add_node(op, [x]).outputs
+    outputs = _choose_in_16_bits(b, x, op) if is_half(x.dtype) else b.graph.add_node(op, [x]).outputs
     return [b.reshape(value, result.shape) for value, result in zip(outputs, b.results, strict=True)]
+
+
+def _extremes(b: Builder, x: Value, axes: tuple[int, ...]) -> list[Value]:
+    """The ends of the least range that holds x and zero."""
+    return [b.apply(f"{end}imum", ops.reduce(b.graph, end, x, axes), 0) for end in ("min", "max")]
+
+
+def _choose_in_16_bits(b: Builder, x: Value, op: ops.ChooseQParams) -> list[Value]:
+    """`op`, but with the range and the scale rounded to x's dtype, as PyTorch has them."""
+    low, high = _extremes(b, x, op.axes)
+    span = b.apply("maximum", b.apply("neg", low), high) if op.symmetric else b.apply("sub", high, low)
+    scale = b.cast(b.apply("div", span, (op.qmax - op.qmin) / (1 + op.symmetric), dtype=FLOAT32), x.dtype)
+    scale = b.apply("maximum", scale, op.eps, dtype=FLOAT32)
+    zero_point = b.apply("sub", op.qmin, b.apply("round", b.apply("div", low, scale, dtype=FLOAT32)))
+    return [scale, b.apply("minimum", b.apply("maximum", zero_point, op.qmin), op.qmax)]
 
 
 @converts("quantized_decomposed::choose_qparams.tensor")
@@ -269,14 +301,14 @@ def _choose_qparams_symmetric(b: Builder, x: Value, qmin: int, qmax: int, eps: f
 
 @converts(*_overloads("choose_qparams_per_token"))
 def _choose_per_token(b: Builder, x: Value, _: Any) -> list[Value]:
-    largest = ops.reduce(b.graph, "max", b.apply("abs", x, dtype=FLOAT32), (x.type.rank - 1,))
+    largest = ops.reduce(b.graph, "max", b.apply("abs", x, dtype=b.result.dtype), (x.type.rank - 1,))
     scale = b.apply("div", b.apply("maximum", largest, 1e-5), 127)
-    return [scale, b.full(scale.shape, 0, INT64)]
+    return [scale, b.full(scale.shape, 0, scale.dtype)]
 
 
 @converts(*_overloads("choose_qparams_per_token_asymmetric"), *_overloads("_choose_qparams_per_token_asymmetric_impl"))
 def _choose_per_token_asymmetric(b: Builder, x: Value, _: Any) -> list[Value]:
-    low, high = (b.apply(f"{end}imum", ops.reduce(b.graph, end, x, (x.type.rank - 1,)), 0) for end in ("min", "max"))
+    low, high = _extremes(b, x, (x.type.rank - 1,))
     scale = b.apply("maximum", b.apply("div", b.apply("sub", high, low), 255), 2.0**-23)
     low, high = b.apply("div", low, scale), b.apply("div", high, scale)
     from_low = b.apply("gt", b.apply("add", b.apply("add", low, -128), b.apply("add", high, 127)), 0)
