@@ -98,10 +98,10 @@ def constant_folder(allowance_bytes: float) -> Rule:
             return Decline("it depends on a size that is known only at run time")
         # A reshape's bytes are its operand's, which the file stores once.
         if node.op.name not in ("reshape", "reinterpret") or node.output.dtype != node.inputs[0].dtype:
-            freed = sum(_nbytes(v) for v in set(node.inputs) if graph.sole_user(v))
+            freed = sum(stored_bytes(v) for v in set(node.inputs) if graph.sole_user(v))
             # Whoever stored a weight in four bits wants it small, and as floats it is eight times the size.
             unpacks = not node.output.quant and any(v.quant and v.quant.qmax - v.quant.qmin < 16 for v in node.inputs)
-            if sum(map(_nbytes, node.outputs)) - freed > allowance_bytes / (64 if unpacks else 1):
+            if sum(map(stored_bytes, node.outputs)) - freed > allowance_bytes / (64 if unpacks else 1):
                 return Decline("the result is much larger than its operands")
         try:
             with np.errstate(all="ignore"):
@@ -113,7 +113,7 @@ def constant_folder(allowance_bytes: float) -> Rule:
     return fold_constants
 
 
-def _nbytes(value: Value) -> int:
+def stored_bytes(value: Value) -> int:
     return int(np.prod(value.type.static_shape)) * value.dtype.itemsize
 
 
@@ -135,7 +135,7 @@ def merge_duplicates(graph: Graph) -> bool:
 def _identity(value: Value) -> object:
     if not value.is_constant:
         return value
-    return value.type, value.data.tobytes() if _nbytes(value) <= 64 else id(value.storage)
+    return value.type, value.data.tobytes() if stored_bytes(value) <= 64 else id(value.storage)
 
 
 CLEANUP_RULES = (drop_identity, merge_reshapes, merge_permutes, drop_round_trip)

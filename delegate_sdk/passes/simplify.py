@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from delegate_sdk.ir import Graph, Node
+from delegate_sdk.passes.chains import fold_chains
 from delegate_sdk.passes.cleanup import CLEANUP_RULES, FOLDING_ALLOWANCE_BYTES, constant_folder, merge_duplicates
 from delegate_sdk.passes.conversions import CONVERSION_RULES
 from delegate_sdk.passes.engine import Replacement, Rule, rewrite, rule
@@ -38,6 +39,8 @@ def simplify(graph: Graph, after: Callable[[str], None] = lambda name: None) -> 
     after("merge_duplicates")
     rules = (*CLEANUP_RULES, fold_constants, *WEIGHT_RULES, *QDQ_RULES, recognize_gelu)
     optimize(graph, rules)
+    if fold_chains(graph):
+        optimize(graph, rules)
     after("fold_qdq")
     settle_edges(graph)
     after("settle_edges")

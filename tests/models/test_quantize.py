@@ -125,6 +125,14 @@ def test_norms_after_shared_layers_are_not_folded_into_each_other():
         assert relative_error(torch.tensor(got), want) < 0.03
 
 
+@pytest.mark.parametrize("scheme", ["dynamic", "8da4w"])
+@pytest.mark.parametrize("shape", [(8, 1), (2, 3, 1), (1,)])
+def test_a_layer_with_one_input_feature(scheme, shape):
+    net, x = nn.Linear(1, 32).eval(), randn(shape)
+    quantized = delegate_sdk.quantize(export(net, (x,)), scheme)
+    assert_close(reload(delegate_sdk.lower(quantized)).run(x), net(x))  # one weight for each scale rounds to itself
+
+
 def test_masks_and_indices_are_not_rounded():
     def forward(m, ids, mask):
         x = m.fc(m.table(ids + 1))

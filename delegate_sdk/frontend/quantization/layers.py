@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch.fx.node import map_arg
 
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.frontend.functional import op_name
@@ -19,6 +20,7 @@ _KINDS = {
     **{f"conv{n}d": "conv" for n in (1, 2, 3)},
     **{f"conv_transpose{n}d": "conv_transpose" for n in (1, 2, 3)},
 }
+_PRODUCTS = ("addmm", "mm", "matmul")
 
 
 def arguments(node: Any) -> dict[str, Any]:
@@ -59,10 +61,49 @@ def _owners(node: Any) -> list[str]:
     return [".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)]
 
 
+def fold_computed_weights(draft: Draft) -> None:
+    """linear(x, f(v, ...)) -> linear(x, w), where w replaces a weight v of its size, as under weight_norm."""
+    for node in list(draft.graph.nodes):
+        if op_name(node) in _PRODUCTS:
+            weight = node.args[-1]
+        elif op_name(node) in (*_KINDS, "convolution"):
+            weight = arguments(node)["weight"]
+        else:
+            continue
+        if draft.constant(weight) is not None or (steps := _computation(draft, weight)) is None:
+            continue
+        held = {x: t for step in steps for x in step.all_input_nodes if (t := draft.constant(x)) is not None}
+        example = weight.meta["val"]
+        if any((tensor.dtype, tensor.numel()) == (example.dtype, example.numel()) for tensor in held.values()):
+            for step in steps:
+                args, kwargs = map_arg((step.args, step.kwargs), held.__getitem__)
+                held[step] = step.target(*args, **kwargs)
+            weight.replace_all_uses_with(draft.add_buffer("computed_weight", held[weight]))
+
+
+def _computation(draft: Draft, result: Any) -> list[Any] | None:
+    """The nodes that compute `result` from constants, in order, if it is the same on every call."""
+    steps, pending = set(), [result]
+    while pending:
+        node = pending.pop()
+        if node in steps or draft.constant(node) is not None:
+            continue
+        is_plain = op_name(node) and "quantize" not in op_name(node)  # a weight that is rounded already stays so
+        if node.target is not operator.getitem and (not is_plain or _is_random(node)):
+            return None
+        steps.add(node)
+        pending += node.all_input_nodes
+    return sorted(steps)
+
+
+def _is_random(node: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in node.target.tags and bool(arguments(node).get("train", True))
+
+
 def spell_products_as_linear(draft: Draft) -> None:
     """addmm(b, x, w), as in GPT-2, and x @ w -> linear(x, w^T, b)"""
     for node in list(draft.graph.nodes):
-        if op_name(node) not in ("addmm", "mm", "matmul"):
+        if op_name(node) not in _PRODUCTS:
             continue
         bias, x, matrix = (None, *node.args)[-3:]
         weight = draft.constant(matrix)

@@ -11,7 +11,13 @@ import torch
 from delegate_sdk.errors import DelegateError, UnsupportedError
 from delegate_sdk.frontend.quantization.calibration import quantize_activations
 from delegate_sdk.frontend.quantization.draft import Draft
-from delegate_sdk.frontend.quantization.layers import fold_batch_norms, layer_kind, skipper, spell_products_as_linear
+from delegate_sdk.frontend.quantization.layers import (
+    fold_batch_norms,
+    fold_computed_weights,
+    layer_kind,
+    skipper,
+    spell_products_as_linear,
+)
 from delegate_sdk.frontend.quantization.quantizer import StaticQuantizer
 from delegate_sdk.frontend.quantization.weights import Weights
 from delegate_sdk.hooks import QuantizationNeeds
@@ -81,6 +87,7 @@ def quantize_program(exported: Any, scheme: Scheme, calibration: Iterable[Any] |
             suits = not static or kind is None or scheme.needs.ops is None or kind in scheme.needs.ops
             return suits and not skipped(node)
 
+        fold_computed_weights(draft)
         spell_products_as_linear(draft)
         if static:
             fold_batch_norms(draft)
@@ -112,8 +119,10 @@ def _quantize_each_token(draft: Draft, layers: Iterable[Any]) -> None:
         x = layer.args[0]
         if any(isinstance(size, int) and size == 0 for size in x.meta["val"].shape):
             continue  # nothing to round, and torchao fails on it
+        if (width := int(layer.args[1].meta["val"].shape[1])) == 1:
+            continue  # a scale for each number would lose nothing, and torchao takes such a block for the whole tensor
         if x not in rounded:
-            block = [*[1] * (x.meta["val"].ndim - 1), int(layer.args[1].meta["val"].shape[1])]
+            block = [*[1] * (x.meta["val"].ndim - 1), width]
             limits = (torch.int8, -128, 127)
             chosen = draft.call(layer, torchao.choose_qparams_affine.default, x, "ASYMMETRIC", block, *limits)
             parameters = [draft.call(layer, operator.getitem, chosen, index) for index in (0, 1)]
