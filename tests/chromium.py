@@ -14,6 +14,12 @@ FLAGS = [
     *("--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"),
     "--remote-debugging-pipe",
 ]
+# What the browser's own handling of a key needs.
+_KEYS = {
+    "ArrowDown": {"windowsVirtualKeyCode": 40},
+    "Tab": {"windowsVirtualKeyCode": 9},
+    "Enter": {"windowsVirtualKeyCode": 13, "text": "\r"},
+}
 
 
 class Chromium:
@@ -30,7 +36,7 @@ class Chromium:
         self._session = self._send("Target.attachToTarget", **target, flatten=True)
         for domain in ("Page", "Runtime", "Network", "Log"):
             self._send(f"{domain}.enable")
-        self._send("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
+        self.resize(width, height)
 
     def __enter__(self):
         return self
@@ -69,6 +75,9 @@ class Chromium:
     def requests(self):
         return [event["request"]["url"] for event in self._seen("Network.requestWillBeSent")]
 
+    def resize(self, width, height):
+        self._send("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
+
     def open(self, path):
         self._events.clear()
         self._send("Page.navigate", url=path.absolute().as_uri())
@@ -76,24 +85,42 @@ class Chromium:
             self._receive()
 
     def evaluate(self, expression):
-        answer = self._send("Runtime.evaluate", expression=expression, returnByValue=True)
+        answer = self._send("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
         assert "exceptionDetails" not in answer, (answer, self.errors)
         return answer["result"].get("value")
 
     def text(self, selector):
         return self.evaluate(f"document.querySelector({json.dumps(selector)}).textContent")
 
+    def settle(self):
+        """Waits until the page has heard of scrolling and resizing, and has drawn what follows from them."""
+        self.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    def box(self, selector):
+        return self.evaluate(f"document.querySelector({json.dumps(selector)}).getBoundingClientRect().toJSON()")
+
+    def drag(self, start, *path):
+        """Presses the mouse at (x, y), moves it along `path`, and lets go."""
+        events = [("mousePressed", start), *(("mouseMoved", at) for at in path), ("mouseReleased", [start, *path][-1])]
+        for kind, (x, y) in events:
+            buttons = int(kind != "mouseReleased")
+            self._send("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", buttons=buttons, clickCount=1)
+
     def click(self, selector):
-        box = self.evaluate(f"document.querySelector({json.dumps(selector)}).getBoundingClientRect().toJSON()")
-        place = {"x": box["x"] + box["width"] - 30, "y": box["y"] + box["height"] / 2}
-        for kind in ("mousePressed", "mouseReleased"):
-            self._send("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
+        self.evaluate(f"document.querySelector({json.dumps(selector)}).scrollIntoView({{block: 'nearest'}})")
+        box = self.box(selector)
+        self.drag((box["right"] - 30, box["y"] + box["height"] / 2))
+
+    def wheel(self, selector, pixels):
+        box = self.box(selector)
+        place = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        self._send("Input.dispatchMouseEvent", type="mouseWheel", deltaX=0, deltaY=pixels, **place)
 
     def press(self, key):
-        self._send("Input.dispatchKeyEvent", type="keyDown", key=key)
+        self._send("Input.dispatchKeyEvent", type="keyDown", key=key, **_KEYS.get(key, {}))
 
     def type(self, text):
         self._send("Input.insertText", text=text)
 
     def screenshot(self, path):
-        path.write_bytes(base64.b64decode(self._send("Page.captureScreenshot")["data"]))
+        path.write_bytes(base64.b64decode(self._send("Page.captureScreenshot", optimizeForSpeed=True)["data"]))

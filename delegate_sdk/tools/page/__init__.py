@@ -26,9 +26,9 @@ def render(title: str, program: Program, report: dict[str, Any]) -> str:
         }
         for (method, variant), summary in zip(variants, report["variants"], strict=True)
     ]
-    html, style, script = (
-        resources.files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    names = ("page.html", "page.css", "wires.js", "page.js")
+    html, style, *scripts = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in names)
+    script = "\n".join(scripts)
     return Template(html).substitute(
         style=style,
         script=script,

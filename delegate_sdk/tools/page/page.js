@@ -1,7 +1,5 @@
-"use strict";
-// One row for each node, in running order, with the edges in lanes beside them.
+// One row for each node, in running order, with a summary and the selected node's details.
 // Whatever comes from the model is set with textContent or append, never as markup.
-const ROW = 27, LANE = 15, MARGIN = 20, MAX_LANES_WIDTH = 240;
 const HOST = "#c2570c", INPUT = "#7b8494";
 const PALETTE = ["#2563eb", "#0f8577", "#7c3aed", "#be2a7b", "#4d7c0f", "#0e7490"];
 
@@ -9,7 +7,7 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const scroller = byId("scroller"), search = byId("search");
 const backends = [...new Set(data.views.flatMap((view) => view.steps.map((step) => step.backend)))].filter(Boolean);
-let view, rowCount, selected, matches = [];
+let view, selected, matches = [];
 
 const colourOf = (backend) => (backend ? PALETTE[backends.indexOf(backend)] ?? INPUT : HOST);
 const sum = (items, key) => items.reduce((total, item) => total + item[key], 0);
@@ -32,19 +30,19 @@ function element(tag, className, ...children) {
   return made;
 }
 
-function shape(tag, attributes) {
-  const made = document.createElementNS(byId("wires").namespaceURI, tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  return made;
-}
-
 function tinted(made, colour) {
   made.style.setProperty("--colour", colour);
   return made;
 }
 
+// The tooltip has what a narrow column cuts off.
+const cell = (className, text) => Object.assign(element("span", className, text), { title: text });
+const section = (title, items) => (items.length ? [element("h2", "", title), ...items] : []);
+const reason = (declined) => tinted(
+  element("div", "card reason", element("b", "", declined.backend), element("p", "", declined.reason)), colourOf(declined.backend));
+
 function entry(colour, text, aside, action) {
-  const made = tinted(element("button", "entry", text, element("span", "faint", aside)), colour);
+  const made = tinted(element("button", "entry", element("span", "", text), element("span", "faint", aside)), colour);
   made.onclick = action;
   return made;
 }
@@ -55,75 +53,57 @@ function fill(id, children) {
   byId(id).replaceChildren(fragment);
 }
 
-// A result keeps its lane until its last reader, so no edge runs through a node.
-function layOut() {
-  const lanes = [];
-  let step = -1, widest = 1;
-  rowCount = 0;
-  for (const node of view.nodes) Object.assign(node, { users: [], wires: [] });
-  for (const node of view.nodes) for (const index of node.reads) view.nodes[index].users.push(node);
+function annotate() {
+  const causes = new Map(view.causes.flatMap((cause, index) => cause.nodes.map((name) => [name, index + 1])));
   for (const node of view.nodes) {
-    if (node.step !== step) view.steps[(step = node.step)].row = rowCount++;
-    node.row = rowCount++;
-    node.runsOn = node.input ? "" : view.steps[step].backend ?? "host";
-    node.colour = node.input ? INPUT : colourOf(view.steps[step].backend);
-    const ending = node.reads.map((index) => view.nodes[index]).filter((source) => source.users.at(-1) === node);
-    for (const source of ending) lanes[source.lane] = null;
-    node.lane = lanes.includes(null) ? lanes.indexOf(null) : lanes.length;
-    lanes[node.lane] = node.users.length ? node : null;
-    widest = Math.max(widest, lanes.length);
+    Object.assign(node, { sources: node.reads.map((index) => view.nodes[index]), users: [] });
+    for (const source of node.sources) source.users.push(node);
+    const backend = view.steps[node.step]?.backend, onHost = !node.input && !backend;
+    node.runsOn = node.input ? "" : backend ?? "host";
+    node.colour = node.input ? INPUT : colourOf(backend);
+    node.cause = onHost ? causes.get(node.name) : undefined;
     const tensors = [...node.results, ...node.weights].flatMap((tensor) => [tensor.name, tensor.type]);
     const reasons = node.reasons.map((declined) => declined.reason);
+    node.why = onHost ? [...new Set(reasons)] : [];
+    node.type = node.results.map((result) => result.type).join(", ");
     node.text = [node.op, ...tensors, ...node.returns, ...node.lines, ...reasons].join("\n").toLowerCase();
   }
-  return widest;
-}
-
-function drawWires(laneCount) {
-  const pitch = Math.min(LANE, MAX_LANES_WIDTH / laneCount), width = 2 * MARGIN + (laneCount - 1) * pitch;
-  const x = (node) => MARGIN + node.lane * pitch, y = (node) => (node.row + 0.5) * ROW;
-  const paths = view.nodes.flatMap((source) => source.users.map((user) => {
-    const bend = y(user) - ROW, middle = y(user) - ROW / 2;
-    const d = `M${x(source)} ${y(source)}V${bend}C${x(source)} ${middle} ${x(user)} ${middle} ${x(user)} ${y(user)}`;
-    const path = tinted(shape("path", { d, class: source.step === user.step ? "" : "crossing" }), source.colour);
-    source.wires.push(path);
-    user.wires.push(path);
-    return path;
-  }));
-  const dots = view.nodes.map((node) =>
-    tinted(shape("circle", { cx: x(node), cy: y(node), r: 5.5, class: node.input ? "input" : "" }), node.colour));
-  fill("wires", [...paths, ...dots]);
-  byId("wires").setAttribute("width", width);
-  byId("wires").setAttribute("height", rowCount * ROW);
-  byId("graph").style.setProperty("--lanes", `${width}px`);
-  byId("graph").style.setProperty("--row", `${ROW}px`);
 }
 
 function band(step) {
   const work = step.share === null ? "opaque payload" : `${operations(step.arithmetic)} (${percent(step.share)})`;
   const edges = `${bytes(sum(step.inputs, "bytes"))} in, ${bytes(sum(step.outputs, "bytes"))} out`;
   const name = element("b", "", `Step ${step.index} \u00b7 ${step.backend ?? "host"}`);
-  return tinted(element("div", "band", name, element("span", "faint", `${work} \u00b7 ${edges}`)), colourOf(step.backend));
+  return tinted(element("div", "band", name, cell("faint", `${work} \u00b7 ${edges}`)), colourOf(step.backend));
 }
 
-const pill = (node) => tinted(element("span", node.input ? "pill input" : "pill", node.op), node.colour);
+const pill = (node) => tinted(cell(node.input ? "pill input" : "pill", node.op), node.colour);
+
+function sizeColumns() {
+  // Characters enough for that share of the rows: one long name must not take the room of every other column.
+  for (const [key, share, most] of [["op", 1, 16], ["name", 0.95, 32], ["type", 1, 36]]) {
+    const lengths = view.nodes.map((node) => node[key].length).sort((a, b) => a - b);
+    const needed = lengths[Math.ceil(share * (lengths.length - 1))] ?? 0;
+    byId("graph").style.setProperty(`--${key}`, `${Math.min(needed, most) + 0.5}ch`);
+  }
+}
 
 function drawRows() {
   const rows = [], most = view.nodes.reduce((most, node) => Math.max(most, node.work), 1);
-  for (const node of view.nodes) {
-    if (rows.length < node.row) rows.push(band(view.steps[node.step]));
+  view.nodes.forEach((node, index) => {
+    if (node.step !== (view.nodes[index - 1]?.step ?? -1)) rows.push(band(view.steps[node.step]));
     const work = element("div", "work");
     work.title = operations(node.work);
     work.style.width = `${(100 * node.work) / most}%`;
-    const remark = node.runsOn === "host" && node.reasons.length
-      ? element("span", "why", [...new Set(node.reasons.map((declined) => declined.reason))].join("; "))
-      : element("span", "faint", node.returns.length ? `\u2192 ${node.returns.join(", ")}` : node.lines[0] ?? "");
-    const type = element("span", "code faint", node.results.map((result) => result.type).join(", "));
-    node.element = tinted(element("div", "row", pill(node), element("span", "code", node.name), type, work, remark), node.colour);
-    node.element.onclick = () => select(node);
+    const remark = node.returns.length ? `\u2192 ${node.returns.join(", ")}` : node.lines[0] ?? "";
+    const cells = [pill(node), cell("name", node.name), cell("type faint", node.type), work, cell("remark faint", remark)];
+    node.element = tinted(element("div", "row", ...cells, ...node.why.map((reason) => cell("why", reason))), node.colour);
+    Object.assign(node.element, { id: `row-${index}`, role: "option", onclick: () => select(node) });
+    node.element.style.height = `${node.height}px`;
     rows.push(node.element);
-  }
+  });
   fill("rows", rows);
+  sizeColumns();
 }
 
 function drawSummary() {
@@ -140,20 +120,30 @@ function drawSummary() {
   }));
   fill("legend", used.map(([backend]) => {
     const name = backend ?? "host", nodes = view.nodes.filter((node) => node.runsOn === name);
-    return entry(colourOf(backend), name, plural(nodes.length, "node"), () => find((search.value = `on:${name}`)));
+    return entry(colourOf(backend), name, plural(nodes.length, "node"), () => searchFor(`on:${name}`));
   }));
-  fill("steps", view.steps.map((step) => entry(
+  fill("causes", section("Why on the host", view.causes.map((cause, index) => {
+    const extent = `${plural(cause.nodes.length, "node")} \u00b7 ${percent(cause.arithmetic / Math.max(view.arithmetic, 1))}`;
+    const reasons = cause.reasons.length ? cause.reasons.map(reason) : ["No backend gave a reason"];
+    const made = element("button", "cause", ...reasons, element("p", "faint", extent));
+    made.onclick = () => searchFor(`cause:${index + 1}`);
+    return made;
+  })));
+  fill("steps", view.steps.map((step, index) => entry(
     colourOf(step.backend), `${step.index} ${step.backend ?? "host"}`, step.share === null ? "opaque" : percent(step.share),
-    () => { scroller.scrollTop = step.row * ROW; })));
+    () => {
+      scroller.scrollTop = step.top;
+      select(view.nodes.find((node) => node.step === index));
+    })));
 }
 
 function drawOverview() {
   const canvas = byId("overview"), context = canvas.getContext("2d");
   [canvas.width, canvas.height] = [canvas.clientWidth, canvas.clientHeight];
-  const unit = (canvas.height * ROW) / scroller.scrollHeight;
+  const unit = canvas.height / scroller.scrollHeight;
   const paint = (nodes, colour, left, width) => nodes.forEach((node) => {
     context.fillStyle = colour ?? node.colour;
-    context.fillRect(left, node.row * unit, width, Math.max(unit + 0.5, 2));
+    context.fillRect(left, node.top * unit, width, Math.max(node.height * unit + 0.5, 2));
   });
   paint(view.nodes, null, 6, 6);
   paint(view.nodes.filter((node) => node.runsOn === "host"), HOST, 6, 6); // last, so that a lone one shows
@@ -167,14 +157,14 @@ function moveWindow() {
 }
 
 function drawDetails(node) {
-  const section = (title, items) => (items.length ? [element("h2", "", title), ...items] : []);
   const code = (text) => element("p", "code", text);
   const link = (other) => entry(other.colour, other.name, other.op, () => select(other));
   const tensor = (value) => element("div", "card", code(value.type),
     element("p", "faint", [value.name, bytes(value.bytes), value.quantization].filter(Boolean).join(" \u00b7 ")));
-  const reason = (declined) => tinted(
-    element("div", "card reason", element("b", "", declined.backend), element("p", "", declined.reason)), colourOf(declined.backend));
   const where = node.input ? "" : `${node.runsOn}, step ${view.steps[node.step].index}`;
+  const details = byId("details");
+  if (details.contains(document.activeElement)) details.focus(); // the link that has the focus is about to go
+  details.scrollTop = 0;
   fill("details", [
     pill(node), element("h3", "", node.name),
     element("p", "faint", where + (node.work ? ` \u00b7 ${operations(node.work)}` : "")),
@@ -182,58 +172,82 @@ function drawDetails(node) {
     ...section("Source", node.lines.map(code)),
     ...section("Result", node.results.map(tensor)),
     ...section("Returned as", node.returns.map(code)),
-    ...section("Reads", node.reads.map((index) => link(view.nodes[index]))),
+    ...section("Reads", node.sources.map(link)),
     ...section("Read by", node.users.map(link)),
     ...section("Weights", node.weights.map(tensor)),
     ...section("Attributes", node.attributes.map(code)),
   ]);
 }
 
+const isInView = (node) => node.top >= scroller.scrollTop && node.top + node.height <= scroller.scrollTop + scroller.clientHeight + 1;
+
 function select(node) {
   if (!node) return;
   for (const [which, on] of [[selected, false], [node, true]]) {
     which?.element.classList.toggle("selected", on);
-    which?.wires.forEach((wire) => wire.classList.toggle("near", on));
+    which?.element.setAttribute("aria-selected", on);
   }
   selected = node;
-  const top = node.row * ROW;
-  if (top < scroller.scrollTop || top + ROW > scroller.scrollTop + scroller.clientHeight) {
-    scroller.scrollTop = top - scroller.clientHeight / 2;
-  }
+  scroller.setAttribute("aria-activedescendant", node.element.id);
+  if (!isInView(node)) scroller.scrollTop = node.top - scroller.clientHeight / 2;
+  drawWires();
   const place = matches.indexOf(node) + 1;
   if (matches.length) byId("found").textContent = place ? `${place} of ${matches.length}` : `${matches.length} found`;
   drawDetails(node);
 }
 
-// Every word must occur; "on:NAME" asks for a backend, or the host. An exact name is shown first.
+// If the selected node was scrolled away, from the edge of the view.
+function move(direction) {
+  const shown = view.nodes.filter(isInView);
+  const next = view.nodes[view.nodes.indexOf(selected) + direction];
+  select(shown.includes(selected) || !shown.length ? next : shown.at(direction > 0 ? 0 : -1));
+}
+
+const places = () => [...new Set(view.nodes.map((node) => node.runsOn.toLowerCase()))].filter(Boolean);
+function placesLike(start) {
+  return places().includes(start) ? [start] : places().filter((place) => place.startsWith(start));
+}
+
+// "on:NAME" asks for a backend or the host, and "cause:N" for one of the summary's causes.
+function condition(word) {
+  const wanted = word.startsWith("on:") ? placesLike(word.slice(3)) : [];
+  return (node) => node.text.includes(word) || wanted.includes(node.runsOn.toLowerCase()) || word === `cause:${node.cause}`;
+}
+
+const searchFor = (query) => find((search.value = query));
+
+// Every word must occur. An exact name is shown first.
 function find(query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  const fits = (node) => (word) => node.text.includes(word) || word === `on:${node.runsOn.toLowerCase()}`;
+  const words = query.toLowerCase().split(/\s+/).filter(Boolean), conditions = words.map(condition);
+  const unknownPlace = words.some((word) => word.startsWith("on:") && !placesLike(word.slice(3)).length);
   for (const node of matches) node.element.classList.remove("match");
-  matches = words.length ? view.nodes.filter((node) => words.every(fits(node))) : [];
+  matches = words.length ? view.nodes.filter((node) => conditions.every((fits) => fits(node))) : [];
   for (const node of matches) node.element.classList.add("match");
-  byId("found").textContent = words.length ? "no match" : "";
+  byId("found").textContent = unknownPlace ? `try ${places().map((place) => `on:${place}`).join(", ")}` : words.length ? "no match" : "";
   select(matches.find((node) => node.name === query.trim()) ?? matches[0]);
   drawOverview();
 }
 
 function stepThroughMatches(direction) {
   const ordered = direction > 0 ? matches : [...matches].reverse();
-  select(ordered.find((node) => (node.row - selected.row) * direction > 0) ?? ordered[0]);
+  select(ordered.find((node) => (node.top - selected.top) * direction > 0) ?? ordered[0]);
 }
 
 function show(index) {
   [view, selected, matches] = [data.views[index], null, []];
-  drawWires(layOut());
+  annotate();
+  layOut();
   drawRows();
   drawSummary();
   fill("details", []);
   scroller.scrollTop = 0;
+  drawWires();
   select(view.nodes.find((node) => node.runsOn === "host") ?? view.nodes[0]);
   find(search.value);
 }
 
-document.title = byId("title").textContent = data.title;
+byId("graph").style.cssText = `--row: ${ROW}px; --reason: ${REASON}px`;
+document.title = byId("title").title = byId("title").textContent = data.title;
 fill("view", data.views.map((each) => element("option", "", `${each.method} ${assignments(each.sizes)}`)));
 byId("view").hidden = data.views.length < 2;
 byId("view").onchange = (event) => show(event.target.selectedIndex);
@@ -241,17 +255,18 @@ byId("next").onclick = () => stepThroughMatches(1);
 byId("previous").onclick = () => stepThroughMatches(-1);
 search.oninput = () => find(search.value);
 search.onkeydown = (event) => { if (event.key === "Enter") stepThroughMatches(event.shiftKey ? -1 : 1); };
-scroller.onscroll = moveWindow;
-window.onresize = drawOverview;
+scroller.onscroll = () => { moveWindow(); keepWiresInView(); };
+new ResizeObserver(() => { drawWires(); drawOverview(); }).observe(scroller);
 byId("map").onpointerdown = byId("map").onpointermove = (event) => {
-  const box = byId("map").getBoundingClientRect(), fraction = (event.clientY - box.top) / box.height;
-  if (event.buttons) scroller.scrollTop = fraction * scroller.scrollHeight - scroller.clientHeight / 2;
+  const map = byId("map"), box = map.getBoundingClientRect(), fraction = (event.clientY - box.top) / box.height;
+  if (event.type === "pointerdown") map.setPointerCapture(event.pointerId);
+  if (map.hasPointerCapture(event.pointerId)) scroller.scrollTop = fraction * scroller.scrollHeight - scroller.clientHeight / 2;
 };
 document.onkeydown = (event) => {
-  const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  if (event.target.matches("input, select") || !(move || event.key === "/")) return;
+  const direction = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  if (event.target.matches("input, select") || !(direction || event.key === "/")) return;
   event.preventDefault();
-  if (move) select(view.nodes[view.nodes.indexOf(selected) + move]);
-  else search.focus();
+  if (direction) move(direction);
+  else search.select();
 };
 show(0);
