@@ -18,6 +18,7 @@ from delegate_sdk.frontend.decompose import decompose, mutates, refusal_reason
 from delegate_sdk.frontend.functional import functional_twin
 from delegate_sdk.frontend.metadata import repair_metadata
 from delegate_sdk.frontend.scalars import NUMBER_DTYPES, compute
+from delegate_sdk.frontend.size_limits import limit_guards
 from delegate_sdk.frontend.tensors import Refusal, Sizes, to_array
 from delegate_sdk.ir import Graph, Source, TensorType, Value
 from delegate_sdk.ir.signature import Guard
@@ -173,8 +174,10 @@ class Importer:
         name = op.name()
         if (definition := self.torch_ops.get(name)) is not None:
             return self._custom(name, definition, *_bind(op, args, kwargs))
+        positional, keywords = _bind(op, args, kwargs)
+        if self.sizes.examples and types:  # some size is dynamic
+            self.guards += limit_guards(name, types[0].shape, positional)
         if name in CONVERTERS:
-            positional, keywords = _bind(op, args, kwargs)
             builder = Builder(self.graph, types, _bind(op, *examples)[0], self.sizes.dim)
             results = CONVERTERS[name](builder, *positional, **{k: v for k, v in keywords.items() if k not in _SETTLED})
             if results is not NotImplemented:

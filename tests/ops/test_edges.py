@@ -78,7 +78,7 @@ def test_a_singular_matrix_is_an_input_error():
 def test_a_transposed_convolution_refuses_an_empty_axis_as_pytorch_does(backends, stride):
     net, length = torch.nn.ConvTranspose1d(2, 2, 5, stride), torch.export.Dim("length", min=0, max=64)
     session = reload(lower(torch.export.export(net, (torch.randn(1, 2, 9),), dynamic_shapes=[{2: length}]), backends))
-    with pytest.raises(InputError, match=r"spatial axis .* is empty"):
+    with pytest.raises(InputError, match=r"length >= 1 .*conv_transpose1d"):
         session.run(torch.zeros(1, 2, 0))
     x = torch.randn(1, 2, 1)
     np.testing.assert_allclose(session.run(x), net(x).detach(), atol=1e-5)
