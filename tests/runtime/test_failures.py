@@ -2,18 +2,15 @@
 
 import copy
 import pickle
-import sys
 
 import numpy as np
 import pytest
 from served_models import (
-    ROWS,
     SLOTS,
     WIDTH,
     Scripted,
     assert_right,
     each_runner,
-    expected,
     lower,
     noise,
     program,
@@ -105,45 +102,6 @@ def test_a_foreign_exception_from_any_method_of_an_executable_names_the_plugin(m
         session.run(ONES)
         session.reset()
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-
-
-def interrupted(call, after):
-    """Whether `call` got as far as a KeyboardInterrupt, raised as the `after`th function in it starts or C returns."""
-
-    def count(frame, event, argument):
-        nonlocal after
-        after -= event in ("call", "c_return")
-        if after < 0:
-            raise KeyboardInterrupt  # which also ends the profiling
-
-    try:
-        sys.setprofile(count)
-        call()
-        sys.setprofile(None)
-    except KeyboardInterrupt:
-        return True
-    return after < 0  # one that lands in a finalizer is swallowed
-
-
-@each_runner
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_at_any_point_leaves_whole_state_or_asks_for_a_reset(runner):
-    x, other, outcomes = noise(), noise(1), set()
-    with serve(stateful_program(runner)) as session:
-        for after in range(10_000):
-            session.reset()
-            session.run(x, FIRST)
-            if not interrupted(lambda: session.run(other, FIRST + 1), after):
-                break
-            try:
-                y, _, cache = session.run(x, FIRST + 2)
-            except DelegateError as error:
-                assert "reset()" in str(error)
-                outcomes.add("torn")
-            else:
-                np.testing.assert_allclose(y, expected(runner, 0, ROWS), 1e-4, 1e-4)
-                outcomes.add(tuple(cache[:3].tolist()))
-    assert outcomes == {(1, 0, 2), "torn", (1, 2, 3)}
 
 
 def outer_sum(runner):

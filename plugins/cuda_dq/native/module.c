@@ -81,5 +81,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (has_avx2()) offer("avx2", &avx2_codec);
 #endif
     offer("portable", &portable_codec);
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED); /* `isas` never changes again */
+#endif
+    return module;
 }

@@ -105,16 +105,21 @@ static int64_t now_ns(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+/* From the arguments (counters, index, count). Unless it fails, the caller releases `counters`. */
+static int64_t *parse_counter(PyObject *args, Py_buffer *counters, long long *count) {
+    Py_ssize_t index;
+    if (!PyArg_ParseTuple(args, "w*nL", counters, &index, count)) return NULL;
+    if (index >= 0 && index < counters->len / 8) return (int64_t *)counters->buf + index;
+    PyBuffer_Release(counters);
+    PyErr_Format(PyExc_IndexError, "there is no counter %zd", index);
+    return NULL;
+}
+
 static PyObject *wait_for(PyObject *module, PyObject *args) {
     Py_buffer counters;
-    Py_ssize_t index;
     long long count;
-    if (!PyArg_ParseTuple(args, "y*nL", &counters, &index, &count)) return NULL;
-    if (index < 0 || index >= counters.len / 8) {
-        PyBuffer_Release(&counters);
-        return PyErr_Format(PyExc_IndexError, "there is no counter %zd", index);
-    }
-    const int64_t *counter = (const int64_t *)counters.buf + index;
+    const int64_t *counter = parse_counter(args, &counters, &count);
+    if (!counter) return NULL;
     if (__atomic_load_n(counter, __ATOMIC_ACQUIRE) < count) {
         Py_BEGIN_ALLOW_THREADS
         const int64_t start = now_ns();
@@ -128,11 +133,29 @@ static PyObject *wait_for(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* Whoever then sees the count also sees this thread's results, with no help from the GIL. */
+static PyObject *announce(PyObject *module, PyObject *args) {
+    Py_buffer counters;
+    long long count;
+    int64_t *counter = parse_counter(args, &counters, &count);
+    if (!counter) return NULL;
+    __atomic_store_n(counter, count, __ATOMIC_RELEASE);
+    PyBuffer_Release(&counters);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
+    {"announce", announce, METH_VARARGS, NULL},
     {"finish", finish, METH_VARARGS, NULL},
     {"wait_for", wait_for, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
+static PyModuleDef_Slot slots[] = {
+#ifdef Py_GIL_DISABLED
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {0, NULL},
+};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods, slots};
 
 PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }

@@ -12,3 +12,6 @@ def finish(
 
 def wait_for(counters: array[int], index: int, count: int, /) -> None:
     """Returns once the 64-bit counter has reached `count`."""
+
+def announce(counters: array[int], index: int, count: int, /) -> None:
+    """Sets the counter, after all of this thread's earlier writes."""

@@ -7,6 +7,8 @@ from typing import Any
 
 import threadpoolctl
 
+from delegate_nnpi_like.lock import Lock
+
 
 @functools.cache
 def _libraries() -> list[Any]:
@@ -21,7 +23,13 @@ def _is_per_thread(library: Any) -> bool:
 
 
 def _set_threads(library: Any, count: int) -> None:
-    """For OpenBLAS, threadpoolctl silently ignores all threads but the first that asked, until it is told to forget."""
+    """For OpenBLAS, this goes around the public method while threadpoolctl lets it.
+
+    That one ignores all threads but the first that asked, until told to forget, and Ctrl-C can leave its lock held.
+    """
+    if direct := getattr(library, "_real_set_num_threads", None):
+        direct(count)
+        return
     forget = getattr(library, "clear_controlling_thread", lambda force: None)
     forget(force=True)
     library.set_num_threads(count)
@@ -59,7 +67,7 @@ class _SingleThreaded:
 
     def after_fork(self) -> None:
         # Threads, not a count, so that a thread's next call repairs what an interrupt left.
-        self._lock, self._holders = threading.Lock(), set[int]()
+        self._lock, self._holders = Lock(), set[int]()
 
 
 single_threaded = _SingleThreaded()

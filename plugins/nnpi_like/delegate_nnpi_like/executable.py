@@ -47,17 +47,17 @@ class _Call:
                         step()
                     if spans is not None:
                         spans.append(Span(task.name, task.ops, start, time.perf_counter_ns() - self.start_ns, thread))
-                    progress[thread] = done
+                    _native.announce(progress, thread, done)
         except BaseException as error:
             errors.append(error)
         finally:
-            progress[thread] = _LEFT
+            _native.announce(progress, thread, _LEFT)
 
     def abandon(self) -> None:
         """Makes every thread leave after its present task, whichever of them ever started."""
         self.errors.append(InterruptedError())
         for thread in range(len(self.progress)):
-            self.progress[thread] = _LEFT
+            _native.announce(self.progress, thread, _LEFT)
 
 
 class Chip(Executable):

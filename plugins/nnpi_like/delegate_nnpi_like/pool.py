@@ -1,12 +1,15 @@
 """The threads that stand for cores. They sleep between calls, and end on close or when nothing refers to them."""
 
+import _thread
 import os
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 
 from delegate_nnpi_like import blas
+from delegate_nnpi_like.lock import Lock
 
 _CLOSE_WAIT_SECONDS = 1.0
 _Inbox = queue.SimpleQueue[Callable[[], None] | None]
@@ -17,6 +20,25 @@ def _serve(inbox: _Inbox) -> None:
     while job := inbox.get():
         job()
         del job  # it refers to the pool's owner, which must stay collectable
+
+
+def _start(thread: threading.Thread) -> None:
+    if sys.version_info[:2] != (3, 14):
+        thread.start()
+        return
+    # There, Ctrl-C inside `start` can leave a lock held that every later thread needs. Only the main thread gets it.
+    outcome = queue.SimpleQueue[Exception | None]()
+
+    def start() -> None:
+        try:
+            thread.start()
+            outcome.put(None)
+        except Exception as error:
+            outcome.put(error)
+
+    _thread.start_new_thread(start, ())
+    if error := outcome.get():
+        raise error
 
 
 def _stop(inboxes: list[_Inbox]) -> None:
@@ -35,7 +57,7 @@ class Pool:
         weakref.finalize(self, _stop, self._inboxes)
 
     def forget_threads(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = Lock()
         self._threads: list[threading.Thread] = []
         self._inboxes.clear()
         self.abandon: Callable[[], None] | None = None  # set while the threads may be working on a call
@@ -46,7 +68,7 @@ class Pool:
             thread = threading.Thread(target=_serve, args=(inbox,), name="nnpi_like core", daemon=True)
             self._inboxes.append(inbox)
             self._threads.append(thread)
-            thread.start()
+            _start(thread)
         self._inboxes[worker].put(job)
 
     def settle(self) -> None:

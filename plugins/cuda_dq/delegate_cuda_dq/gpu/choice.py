@@ -3,10 +3,10 @@
 import logging
 import os
 import re
-import threading
 from typing import Any
 
 from delegate_cuda_dq.gpu.driver import CudaError
+from delegate_cuda_dq.gpu.lock import Lock
 from delegate_cuda_dq.gpu.pipeline import Gpu
 from delegate_sdk import InputError
 
@@ -15,12 +15,12 @@ class _Devices:
     def __init__(self) -> None:
         self.opened: dict[int, Gpu] = {}
         self.auto_is_cpu = False
-        self.lock = threading.Lock()
+        self.lock = Lock()
 
 
 _devices = _Devices()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_devices, "lock", threading.Lock()))
+    os.register_at_fork(after_in_child=lambda: setattr(_devices, "lock", Lock()))
 
 
 def find_gpu(device: str) -> Gpu | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import threading
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from delegate_cuda_dq.gpu.compiler import compile_kernel
 from delegate_cuda_dq.gpu.driver import EVENT_DISABLE_TIMING, Driver
+from delegate_cuda_dq.gpu.lock import Lock
 from delegate_cuda_dq.gpu.slabs import THREADS, Job, Slab, slabs
 
 SLAB_BYTES = 8 << 20
@@ -42,7 +42,7 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.driver = driver = Driver(ordinal)
         self._stages: deque[Stage] = deque()  # the least recently used first
-        self._turns = threading.Lock()
+        self._turns = Lock()
         with contextlib.ExitStack() as owned:
             owned.callback(driver.close)
             image = compile_kernel(driver.architecture)
