@@ -8,7 +8,7 @@ from typing import Any
 
 from delegate_nnpi_like import support
 from delegate_nnpi_like.executable import Chip
-from delegate_nnpi_like.half import compute_in_half
+from delegate_nnpi_like.half import use_half
 from delegate_nnpi_like.layout import Layout
 from delegate_nnpi_like.options import Options
 from delegate_nnpi_like.payload import read_schedule, write_schedule
@@ -68,7 +68,7 @@ def _narrow_constant(graph: Graph, node: Node) -> Replacement:
 @hookimpl
 def delegate_optimize(graph: Graph, options: Options) -> None:
     if options.fp16:
-        rewrite(graph, [compute_in_half])
+        use_half(graph)
     rewrite(graph, [*EXACT_RULES, *PRECISION_RULES, _narrow_constant])
     merge_duplicates(graph)
     parallelize(graph, options.policy())

@@ -2,15 +2,25 @@
 
 import numpy as np
 
+from delegate_nnpi_like.wide import wide_nodes
 from delegate_sdk import ops
 from delegate_sdk.ir import Array, Decline, Graph, Node
-from delegate_sdk.passes import Replacement, rule
+from delegate_sdk.passes import Replacement, rewrite, rule
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 
 
-@rule(effect="precision")
-def compute_in_half(graph: Graph, node: Node) -> Replacement:
+def use_half(graph: Graph) -> None:
+    wide = wide_nodes(graph)
+
+    @rule(effect="precision")
+    def compute_in_half(graph: Graph, node: Node) -> Replacement:
+        return Decline("it is inside an op, or at the region's edge") if node in wide else _in_half(graph, node)
+
+    rewrite(graph, [compute_in_half])
+
+
+def _in_half(graph: Graph, node: Node) -> Replacement:
     """op(x) -> convert(op(convert(x, float16)), float32). A product still sums in float32."""
     if node.op.name in ("convert", "dequantize") or any(value.dtype != _SINGLE for value in node.outputs):
         return None
