@@ -1,6 +1,8 @@
 """Scaled dot-product attention."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,18 @@ from delegate_sdk.ops.linear import MatMul
 from delegate_sdk.ops.movement import Permute, Reshape
 from delegate_sdk.ops.reduction import Softmax, reduce
 from delegate_sdk.ops.registry import common_dtype, register
+
+BLOCK_SCORES = 1 << 18  # held at once; all of them would be quadratic in the tokens, and no limit on memory counts them
+
+
+def _blocks(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
+    """Slices that tile `shape` with at most `limit` elements each, keeping the last axes whole where they fit."""
+    cuts: list[list[slice]] = []
+    for size in reversed(shape):
+        step = min(size, limit)
+        cuts.insert(0, [slice(start, start + step) for start in range(0, size, step)])
+        limit //= step
+    return itertools.product(*cuts)
 
 
 @register
@@ -45,15 +59,32 @@ class Attention(Op):
         return TensorType(dtype, (*batch, query.shape[-2], value.shape[-1]))
 
     def evaluate(self, query: Array, key: Array, value: Array, mask: Array | None = None) -> Any:
-        scores = query @ key.swapaxes(-1, -2) * self.scale
+        batch = np.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+        queries, keys = (*batch, query.shape[-2]), key.shape[-2]
+        if math.prod(queries) * keys <= BLOCK_SCORES:
+            return self._attend(query, key, value, mask, 0)
+        query, key, value = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (query, key, value))
+        mask = None if mask is None else np.broadcast_to(mask, (*queries, keys))
+        result = np.empty((*queries, value.shape[-1]), query.dtype)
+        for block in _blocks(queries, max(BLOCK_SCORES // keys, 1)):
+            heads, visible = block[:-1], None if mask is None else mask[block]
+            result[block] = self._attend(query[block], key[heads], value[heads], visible, block[-1].start)
+        return result
+
+    def _attend(self, query: Array, key: Array, value: Array, mask: Array | None, first_query: int) -> Any:
+        scores = query @ key.swapaxes(-1, -2)
+        scores *= self.scale
         if mask is not None:
-            scores = scores + (np.where(mask, 0, -np.inf).astype(scores.dtype) if mask.dtype == BOOL else mask)
+            keep, block = scores.dtype.type(0), scores.dtype.type(-np.inf)
+            scores = scores + (np.where(mask, keep, block) if mask.dtype == BOOL else mask)
         if self.causal:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=BOOL), scores, -np.inf)
+            np.copyto(scores, -np.inf, where=~np.tri(query.shape[-2], key.shape[-2], first_query, BOOL))
         peak = scores.max(-1, keepdims=True, initial=-np.inf)
-        powers = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+        scores -= np.where(peak == -np.inf, 0, peak)
+        powers = np.exp(scores, out=scores)
         total = powers.sum(-1, keepdims=True)
-        return powers / np.where(total == 0, 1, total) @ value
+        powers /= np.where(total == 0, 1, total)
+        return powers @ value
 
     def arithmetic(self, node: Node) -> Dim:
         query, key, value = node.inputs[:3]

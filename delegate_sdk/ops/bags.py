@@ -7,10 +7,12 @@ import numpy as np
 from delegate_sdk.errors import InputError
 from delegate_sdk.ir.dims import Dim
 from delegate_sdk.ir.graph import Node
-from delegate_sdk.ir.op import Op
+from delegate_sdk.ir.op import Kernel, Op, to_real, to_stored
 from delegate_sdk.ir.types import FLOAT64, Array, TensorType, require, shapes_may_match
-from delegate_sdk.ops.indexing import checked
+from delegate_sdk.ops.indexing import checked, real_rows
 from delegate_sdk.ops.registry import common_dtype, register
+
+BLOCK_ELEMENTS = 1 << 18  # of the rows that are held at once, which no limit on memory counts
 
 
 @register
@@ -47,15 +49,39 @@ class EmbeddingBag(Op):
         return edges if offsets.size else np.zeros(1, offsets.dtype)
 
     def evaluate(self, table: Array, indices: Array, offsets: Array, weights: Array | None = None) -> Any:
-        edges = self.edges(offsets, len(indices))
-        used = checked(indices[: edges[-1]], len(table))
+        return self._pooled(table, TensorType(table.dtype, table.shape), indices, offsets, weights)
+
+    def kernel(self, node: Node) -> Kernel:
+        table, *types = (value.type for value in node.inputs)
+
+        def run(stored: Array, *operands: Array) -> list[Array]:
+            return [to_stored(self._pooled(stored, table, *map(to_real, operands, types)), node.output.type)]
+
+        return run
+
+    def _pooled(
+        self, table: Array, type_: TensorType, indices: Array, offsets: Array, weights: Array | None = None
+    ) -> Array:
+        edges, (height, width) = self.edges(offsets, len(indices)), table.shape
+        used = checked(indices[: edges[-1]], height)
         kept = np.arange(len(used)) if self.padding_index is None else np.flatnonzero(used != self.padding_index)
         edges = np.searchsorted(kept, edges)
-        rows = table[used[kept]] if weights is None else table[used[kept]] * weights[kept, None]
-        counts = np.diff(edges)
-        result = np.zeros((len(counts), table.shape[1]))
+        counts, step = np.diff(edges), max(BLOCK_ELEMENTS // max(width, 1), 1)
+        bags = np.flatnonzero(counts)
+        starts, result = edges[bags], np.zeros((len(counts), width))
         pool = np.maximum if self.mode == "max" else np.add
-        result[counts > 0] = pool.reduceat(rows, edges[:-1][counts > 0], dtype=FLOAT64)
+        for start in range(0, len(kept), step):
+            part = kept[start : start + step]
+            rows = real_rows(table, type_, used[part])
+            first, end = np.searchsorted(starts, (start, start + step - 1), "right") - (1, 0)
+            pooled = pool.reduceat(
+                rows if weights is None else rows * weights[part, None],
+                np.maximum(starts[first:end] - start, 0),
+                dtype=FLOAT64,
+            )
+            if starts[first] < start:  # this bag began in an earlier block
+                pooled[0] = pool(result[bags[first]], pooled[0])
+            result[bags[first:end]] = pooled
         return result / np.maximum(counts, 1)[:, None] if self.mode == "mean" else result
 
     def arithmetic(self, node: Node) -> Dim:

@@ -6,8 +6,8 @@ import numpy as np
 
 from delegate_sdk.errors import InputError
 from delegate_sdk.ir.graph import Node
-from delegate_sdk.ir.op import Kernel, Op, to_stored
-from delegate_sdk.ir.types import Array, TensorType, broadcast_shapes, require, shapes_may_match
+from delegate_sdk.ir.op import Kernel, Op, to_real, to_stored
+from delegate_sdk.ir.types import FLOAT32, Array, TensorType, broadcast_shapes, require, shapes_may_match
 from delegate_sdk.ops.movement import Update, along, resized
 from delegate_sdk.ops.registry import check_axes, common_dtype, register
 
@@ -19,6 +19,16 @@ def checked(indices: Array, size: int, wrap: bool = False) -> Array:
             if not (-size if wrap else 0) <= index < size:
                 raise InputError(f"index {index} is out of range for an axis of size {size}")
     return indices
+
+
+def real_rows(stored: Array, type_: TensorType, indices: Array, axis: int = 0) -> Array:
+    """The real numbers at `indices` on `axis`. Only these are widened or dequantized, since a table may be huge."""
+    rows, quant = np.asarray(stored[along(axis, indices)]), type_.quant
+    if quant is None or quant.per_tensor:
+        return to_real(rows, type_)
+    blocks = along(axis, indices.astype(np.intp) // max(stored.shape[axis] // max(quant.scale.shape[axis], 1), 1))
+    scale, zero_point = (quant.spread(p[blocks], rows.shape) for p in (quant.scale, quant.zero_point))
+    return np.asarray((rows.astype(FLOAT32) - zero_point.astype(FLOAT32)) * scale)
 
 
 @register
@@ -40,17 +50,15 @@ class Take(Op):
 
     def kernel(self, node: Node) -> Kernel:
         table, quant = node.inputs[0].type, node.inputs[0].quant
-        if quant is None or node.output.quant == quant:
-            return super().kernel(node)
+        same_codes = quant is None or quant.per_tensor
+        same_codes &= (table.dtype, quant) == (node.output.dtype, node.output.quant)
 
-        def run(codes: Array, indices: Array) -> list[Array]:  # dequantizes only the rows that are read
-            scale, zero_point = (
-                self.evaluate(np.broadcast_to(p, codes.shape), indices) if p.ndim else p for p in spread
-            )
-            rows = self.evaluate(codes, indices).astype(np.float32)
-            return [to_stored((rows - zero_point.astype(np.float32)) * scale, node.output.type)]
+        def run(stored: Array, indices: Array) -> list[Array]:
+            if same_codes:
+                return [np.asarray(self.evaluate(stored, indices))]
+            indices = checked(indices, stored.shape[self.axis], self.wrap)
+            return [to_stored(real_rows(stored, table, indices, self.axis), node.output.type)]
 
-        spread = [quant.spread(p, table.static_shape) for p in (quant.scale, quant.zero_point)]
         return run
 
 
