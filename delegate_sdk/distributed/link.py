@@ -1,7 +1,10 @@
 """Bytes between two ranks of torch.distributed, with a limit on every wait."""
 
+import contextlib
 import math
 import os
+import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -10,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from delegate_sdk.api import require_torch
+from delegate_sdk.distributed.meeting import Meeting
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.ir import Array
 
 _TAG = 0x444C47  # keeps our messages apart from the user's own
+_AT_ONCE = timedelta(milliseconds=1)  # a zero time-out would mean none
 
 
 class LinkError(DelegateError):
@@ -48,14 +53,8 @@ class Link:
         if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
             raise LinkError("RANK and WORLD_SIZE are not set; start with torchrun, or call init_process_group first")
         try:
-            self._dist.init_process_group(
-                "gloo",
-                rendezvous,
-                timedelta(seconds=self._timeout),
-                rank=int(os.environ["RANK"]),
-                world_size=int(os.environ["WORLD_SIZE"]),
-            )
-        except (RuntimeError, ValueError) as error:
+            Meeting(self._dist, rendezvous, self._timeout).start_group()
+        except (RuntimeError, ValueError, TimeoutError) as error:
             raise LinkError(
                 f"the ranks did not meet at {rendezvous} within {self._timeout} s; check that all of them start, "
                 f"or raise timeout. Cause: {_first_line(error)}"
@@ -68,9 +67,7 @@ class Link:
         self._broken, start = "broke in an earlier call", time.monotonic()
         try:
             pending = [*self._post(self._dist.irecv, receive), *self._post(self._dist.isend, send)]
-            for work in pending:
-                # A zero time-out would mean none.
-                work.wait(timedelta(seconds=max(start + self._timeout - time.monotonic(), 0.001)))
+            self._wait(pending, start + self._timeout)
         except RuntimeError as error:
             if "Timed out" in str(error):
                 problem = (
@@ -80,6 +77,29 @@ class Link:
                 problem = "has gone, or closed the link; its own log says why"
             raise LinkError(f"rank {self.peer} {problem}. Cause: {_first_line(error)}") from error
         self._broken = ""
+
+    def _wait(self, pending: Sequence[Any], deadline: float) -> None:
+        """gloo's wait ignores Ctrl-C and cannot be polled, so another thread does it."""
+        outcome = queue.SimpleQueue[Exception | None]()
+
+        def wait() -> None:
+            try:
+                for work in pending:
+                    work.wait(max(timedelta(seconds=deadline - time.monotonic()), _AT_ONCE))
+                outcome.put(None)
+            except Exception as error:
+                outcome.put(error)
+
+        try:
+            threading.Thread(target=wait, name="delegate_sdk link").start()
+            error = outcome.get()
+        except BaseException:
+            # Any time-out closes the group's connections, which ends that thread's wait and tells the peer.
+            with contextlib.suppress(RuntimeError):
+                self._dist.irecv(self._torch.empty(1), self.peer, self._group, _TAG + 1).wait(_AT_ONCE)
+            raise
+        if error:
+            raise error
 
     def _post(self, operation: Callable[..., Any], arrays: Sequence[Array]) -> list[Any]:
         tensors = (self._torch.from_numpy(array.reshape(-1).view(np.uint8)) for array in arrays if array.size)
