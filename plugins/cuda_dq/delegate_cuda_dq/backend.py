@@ -7,7 +7,7 @@ from typing import Any, Literal
 from delegate_cuda_dq import transfer
 from delegate_cuda_dq.executable import Converter
 from delegate_cuda_dq.formats import ELEMENTS
-from delegate_cuda_dq.gpu.choice import find_gpu, stream_handle
+from delegate_cuda_dq.gpu.choice import find_gpu
 from delegate_sdk.hooks import Backend, Decline, Executable, Payload, Qdq, Tolerance, hookimpl
 from delegate_sdk.ir import Graph, Node
 from delegate_sdk.passes import Replacement, merge_duplicates, rewrite, rule
@@ -18,7 +18,7 @@ _DECODERS = ("dequantize", "dequantize_rowwise")
 
 @dataclass(frozen=True)
 class LoadOptions:
-    device: str = "auto"  # or "cpu", "cuda", "cuda:N"
+    device: Any = "auto"  # or "cpu", "cuda", "cuda:N", or a torch.device
     outputs: Literal["numpy", "device"] = "numpy"  # "device" leaves results on the GPU, if one is used
     stream: Any = None  # a CUDA stream's handle, or a torch.cuda.Stream
 
@@ -85,6 +85,6 @@ def delegate_serialize(graph: Graph) -> Payload | Decline:
 
 @hookimpl
 def delegate_load(graph: Graph, payload: Payload, options: LoadOptions) -> Executable:
-    checked, stream = transfer.read(payload.data, graph), stream_handle(options.stream)
+    checked = transfer.read(payload.data, graph)
     gpu = find_gpu(options.device) if checked.dequantize else None  # a sender has no use for one
-    return Converter(checked, gpu, stream, options.outputs == "device")
+    return Converter(checked, gpu, options.stream, options.outputs == "device")

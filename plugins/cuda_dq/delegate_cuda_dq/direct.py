@@ -39,7 +39,7 @@ def dequantize_rowwise(
     packed: Any,
     bits: int = 8,
     dtype: Any = "bfloat16",
-    device: str = "auto",
+    device: Any = "auto",
     *,
     trailer: str | None = None,
     stream: Any = None,
@@ -47,8 +47,8 @@ def dequantize_rowwise(
     """Decodes rows in host memory, which were packed with the same `bits` and `trailer`.
 
     `device` is "cpu", which gives a numpy array; "cuda" or "cuda:N", which give a DeviceArray; or "auto", the
-    first GPU if there is one. The GPU's work is queued on `stream`, a handle or a torch.cuda.Stream, and is
-    not waited for; `packed` may be reused at once.
+    first GPU if there is one. A torch.device serves too. The GPU's work is queued on `stream`, a handle or a
+    torch.cuda.Stream, and is not waited for; `packed` may be reused at once.
     """
     packed = _rows(packed, "packed")
     if packed.dtype != np.uint8:

@@ -9,6 +9,7 @@ import numpy as np
 from delegate_cuda_dq import cpu
 from delegate_cuda_dq.formats import ELEMENTS
 from delegate_cuda_dq.gpu.array import DeviceArray
+from delegate_cuda_dq.gpu.choice import stream_handle
 from delegate_cuda_dq.gpu.pipeline import Gpu
 from delegate_cuda_dq.gpu.slabs import Channels, Job
 from delegate_cuda_dq.transfer import Transfer
@@ -21,8 +22,9 @@ Decode = Callable[[Sequence[Array], Sequence[Any]], None]
 class Converter(Executable):
     thread_safe = True
 
-    def __init__(self, transfer: Transfer, gpu: Gpu | None, stream: int, device_outputs: bool) -> None:
-        self._transfer, self._gpu, self._stream, self._device_outputs = transfer, gpu, stream, device_outputs
+    def __init__(self, transfer: Transfer, gpu: Gpu | None, stream: Any, device_outputs: bool) -> None:
+        self._transfer, self._gpu, self._device_outputs = transfer, gpu, device_outputs
+        self._stream, self._handle = stream, stream_handle(stream)  # the handle lives only as long as the object
 
     def allocate(self, index: int, type_: TensorType) -> DeviceArray | None:
         if self._gpu is None or not self._device_outputs or type_.dtype not in ELEMENTS:
@@ -34,7 +36,7 @@ class Converter(Executable):
         encoded = [(graph.nodes[entry.node], entry.codes) for entry in self._transfer.quantize]
         decoded = [(graph.nodes[entry.node], entry.codes) for entry in self._transfer.dequantize]
         packed = {index: value for index, value in enumerate(graph.outputs) if value.made_by("quantize_rowwise")}
-        decode = _on_cpu(decoded) if self._gpu is None else _on_gpu(decoded, self._gpu, self._stream)
+        decode = _on_cpu(decoded) if self._gpu is None else _on_gpu(decoded, self._gpu, self._handle)
 
         def run(inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
             arrays = constants | dict(zip(graph.inputs, inputs, strict=True))

@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-enum { DEVICE_CUDA = 2 };
+enum { FLAG_IS_COPIED = 2 };
 
 struct tensor {
     void *data;
@@ -59,9 +59,9 @@ PyObject *dlpack_capsule(PyObject *module, PyObject *args) {
     PyObject *owner, *shape;
     unsigned long long address;
     unsigned char type_code, bits;
-    int device, versioned;
-    if (!PyArg_ParseTuple(args, "OKibbO!p", &owner, &address, &device, &type_code, &bits, &PyTuple_Type, &shape,
-                          &versioned))
+    int device_type, device, versioned, copied;
+    if (!PyArg_ParseTuple(args, "OKiibbO!pp", &owner, &address, &device_type, &device, &type_code, &bits,
+                          &PyTuple_Type, &shape, &versioned, &copied))
         return NULL;
     const Py_ssize_t rank = PyTuple_GET_SIZE(shape);
     struct export *export = malloc(sizeof *export + 2 * (size_t)rank * sizeof(int64_t));
@@ -71,9 +71,9 @@ PyObject *dlpack_capsule(PyObject *module, PyObject *args) {
         sizes[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis));
         strides[axis] = axis == rank - 1 ? 1 : strides[axis + 1] * (sizes[axis + 1] > 0 ? sizes[axis + 1] : 1);
     }
-    struct tensor tensor = {(void *)(uintptr_t)address, DEVICE_CUDA, device, (int32_t)rank, type_code, bits, 1,
+    struct tensor tensor = {(void *)(uintptr_t)address, device_type, device, (int32_t)rank, type_code, bits, 1,
                             sizes, strides, 0};
-    if (versioned) export->versioned = (struct versioned){1, 0, owner, delete_export, 0, tensor};
+    if (versioned) export->versioned = (struct versioned){1, 0, owner, delete_export, copied * FLAG_IS_COPIED, tensor};
     else export->plain = (struct plain){tensor, owner, delete_export};
     PyObject *capsule = PyErr_Occurred() ? NULL : PyCapsule_New(export, NAMES[versioned], delete_unused);
     if (capsule) export->owner = Py_NewRef(owner);

@@ -33,7 +33,7 @@ class FakeDriver:
     CUdevice_attribute = real.CUdevice_attribute
 
     def __init__(self, launcher):
-        self.launcher, self.capability = launcher, (9, 0)
+        self.launcher, self.attributes = launcher, {"MAJOR": 9, "MINOR": 0, "SUPPORTED": 1}
         self.calls, self.failures = [], {}  # failures: {index into calls, or name: status name}
         self.live = {}  # handle -> kind
         self.memory, self.pinned, self.events, self.copied_bytes = {}, {}, {}, {}
@@ -92,7 +92,7 @@ class FakeDriver:
         return real.CUdevice(ordinal)
 
     def _cuDeviceGetAttribute(self, attribute, device):
-        return self.capability[attribute.name.endswith("MINOR")]
+        return self.attributes[attribute.name.rpartition("_")[2]]
 
     def _cuDevicePrimaryCtxRetain(self, device):
         self.retained += 1
@@ -111,6 +111,11 @@ class FakeDriver:
     def _cuCtxSynchronize(self):
         for stream, work in list(self.queues.items()):
             self.advance(stream, len(work))
+
+    def _cuCtxRecordEvent(self, context, event):
+        marks, stream = [(stream, len(work)) for stream, work in self.queues.items()], next(self.handles)
+        self.queues[stream].append(lambda: [self.advance(*mark) for mark in marks])
+        self.events[self.alive(event, "event")] = (stream, 1)
 
     def _cuModuleLoadData(self, image):
         self.image = image
@@ -156,6 +161,23 @@ class FakeDriver:
     def _cuMemFree(self, address):
         self.free(address, "memory")
         del self.memory[address]
+
+    def _cuMemAllocAsync(self, size, stream):
+        assert size > 0
+        address = self.new("memory")
+        self.queues[self.queue(stream)].append(lambda: self.memory.update({address: bytearray(b"\xa5") * size}))
+        return real.CUdeviceptr(address)
+
+    def _cuMemFreeAsync(self, address, stream):
+        self.free(address, "memory")
+        self.queues[self.queue(stream)].append(lambda: self.memory.pop(address))
+
+    def _cuMemcpyDtoDAsync(self, target, source, size, stream):
+        def copy():
+            assert size == len(self.memory[source]) == len(self.memory[target])
+            self.memory[target][:] = self.memory[source]
+
+        self.queues[self.queue(stream)].append(copy)
 
     def _cuMemHostAlloc(self, size, flags):
         buffer = ctypes.create_string_buffer(size)

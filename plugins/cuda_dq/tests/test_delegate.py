@@ -1,6 +1,9 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
-from delegate_cuda_dq import DeviceArray, transfer
+from delegate_cuda_dq import DeviceArray, dequantize_rowwise, transfer
 from delegate_cuda_dq.gpu import pipeline
 
 from delegate_sdk import DelegateError, FormatError, ops
@@ -119,6 +122,26 @@ def test_a_damaged_payload_is_refused_or_harmless():
             assert transfer.read(data[:index] + bytes([data[index] ^ 0xFF]) + data[index + 1 :], step.graph) == right
         except FormatError as error:
             assert "lower the model again" in str(error)
+
+
+def test_a_session_keeps_its_stream_alive(fake, tmp_path):
+    program, inputs = three_tensors()
+    stream = type("Stream", (), {"cuda_stream": (handle := fake.new("stream"))})()
+    weakref.finalize(stream, fake.free, handle, "stream")
+    both = sessions(program, tmp_path, stream=stream)
+    del stream
+    gc.collect()
+    assert_matches(*both, *inputs)
+    assert fake.made("cuLaunchKernel")[0][8] == handle
+
+
+@pytest.mark.parametrize(("name", "kind"), [("cpu", np.ndarray), ("cpu:0", np.ndarray), ("cuda:0", DeviceArray)])
+def test_a_torch_device_names_the_device(gpu, tmp_path, name, kind):
+    import torch
+
+    program, inputs = three_tensors()
+    ours, _ = sessions(program, tmp_path, device=torch.device(name), outputs="device")
+    assert type(ours.run(*inputs)[0]) is type(dequantize_rowwise(inputs[0], device=torch.device(name))) is kind
 
 
 def test_loading_without_a_gpu(no_bindings, tmp_path):

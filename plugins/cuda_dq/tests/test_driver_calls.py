@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from delegate_cuda_dq import CudaError, DeviceArray, _native, dequantize_rowwise
+from delegate_cuda_dq import CudaError, DeviceArray, dequantize_rowwise
 from delegate_cuda_dq.gpu import choice, pipeline
 
 from .samples import assert_same_bits, dequantized, quantized
@@ -41,8 +41,24 @@ def test_stages_are_reused_and_everything_is_freed(fake):
     assert_all_freed(fake)
 
 
-def test_a_dropped_result_is_not_freed_under_the_kernel(fake):
-    dequantize_rowwise(PACKED)
+def test_a_dropped_result_is_freed_after_every_stream_s_work_and_nobody_waits(fake):
+    result, unknown, read = dequantize_rowwise(PACKED), fake.new("stream"), []
+    address, memory = result._address, fake.memory
+    result.__dlpack__(stream=unknown)
+    fake.queues[unknown].append(lambda: read.append(bytes(memory[address])))
+    del result
+    assert not any(fake.done.values()), "the host waited for the GPU"
+    ((_, frees),) = fake.made("cuMemFreeAsync")
+    fake.advance(int(frees), len(fake.queues[int(frees)]))
+    assert read == [dequantized(PACKED).tobytes()] and address not in memory
+    fake.free(unknown, "stream")
+    assert_all_freed(fake)
+
+
+@pytest.mark.parametrize("lacking", ["pools", "cuCtxRecordEvent"])
+def test_where_freeing_cannot_be_queued_it_waits(fake, lacking):
+    fake.attributes["SUPPORTED"], fake.failures = int(lacking != "pools"), {lacking: "CUDA_ERROR_NOT_SUPPORTED"}
+    assert_same_bits(dequantize_rowwise(PACKED).numpy(), dequantized(PACKED))
     names = [name for name, _ in fake.calls]
     assert names[names.index("cuMemFree") - 1] == "cuCtxSynchronize"
     assert_all_freed(fake)
@@ -50,7 +66,7 @@ def test_a_dropped_result_is_not_freed_under_the_kernel(fake):
 
 def test_empty_input_allocates_and_launches_nothing(fake):
     assert dequantize_rowwise(PACKED[:0]).numpy().shape == (0, 16)
-    assert not fake.made("cuMemAlloc") and not fake.made("cuLaunchKernel")
+    assert not fake.made("cuMemAllocAsync") and not fake.made("cuLaunchKernel")
 
 
 def test_threads_share_one_gpu(fake):
@@ -145,11 +161,12 @@ def test_dlpack_shares_memory_and_makes_the_consumer_wait(fake):
     assert isinstance(result, DeviceArray) and result.__dlpack_device__() == (2, 1)
     capsule, address = result.__dlpack__(stream=consumer, max_version=(1, 0)), result._address
     assert ctypes.c_uint64.from_address(pointer_in(capsule, b"dltensor_versioned") + 32).value == address
+    assert [*(ctypes.c_int32 * 2).from_address(pointer_in(capsule, b"dltensor_versioned") + 40)] == [2, 1]
     del result
     fake.advance(consumer, len(fake.queues[consumer]))
     assert fake.memory[address] == dequantized(PACKED).tobytes()
     del capsule
-    assert address not in fake.memory
+    assert address not in fake.live
 
 
 def test_dlpack_streams_and_refusals(fake):
@@ -160,26 +177,45 @@ def test_dlpack_streams_and_refusals(fake):
     assert [arguments[0] for arguments in fake.made("cuStreamWaitEvent")] == [1, 1]
     for error, arguments in [
         (ValueError, {"stream": 0}),
-        (BufferError, {"copy": True}),
-        (BufferError, {"dl_device": (1, 0)}),
+        (BufferError, {"dl_device": (2, 1)}),
+        (BufferError, {"dl_device": (1, 0), "copy": False}),
     ]:
         with pytest.raises(error):
             result.__dlpack__(**arguments)
 
 
-@pytest.mark.parametrize(("versioned", "name", "offset"), [(False, b"dltensor", 8), (True, b"dltensor_versioned", 40)])
-def test_torch_reads_our_capsules(versioned, name, offset):
-    """With the device relabelled as the CPU, since that is all that torch can open here."""
+@pytest.mark.parametrize("stream", [None, -1, "own"])
+def test_dlpack_copies_on_the_gpu(fake, stream):
+    result, stream = (
+        dequantize_rowwise(PACKED, stream=fake.new("stream")),
+        fake.new("stream") if stream == "own" else stream,
+    )
+    capsule = result.__dlpack__(stream=stream, max_version=(1, 0), copy=True)
+    flags, address = (ctypes.c_uint64 * 2).from_address(pointer_in(capsule, b"dltensor_versioned") + 24)
+    assert flags == 2 and address != result._address
+    del result
+    if stream != -1:
+        fake.advance(stream or 0, len(fake.queues[stream or 0]))
+    assert fake.memory[address] == dequantized(PACKED).tobytes()
+
+
+@pytest.mark.parametrize("rows", [0, 40])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_numpy_takes_a_copy_on_the_cpu(gpu, dtype, rows):
+    got = np.from_dlpack(dequantize_rowwise(PACKED[:rows], 8, dtype, "cuda"), device="cpu")
+    assert_same_bits(got, dequantized(PACKED[:rows], dtype=dtype))
+
+
+@pytest.mark.parametrize("version", [None, (1, 0)])
+def test_torch_reads_our_capsules(fake, version, monkeypatch):
+    """On the CPU, since that is all that torch can open here."""
     import torch
 
-    owner = torch.arange(24, dtype=torch.bfloat16).reshape(2, 3, 4)
-    want, watcher = owner.clone(), weakref.ref(owner)
-    capsule = _native.dlpack_capsule(owner, owner.data_ptr(), 0, 4, 16, (2, 3, 4), versioned)
-    device_type = ctypes.c_int32.from_address(pointer_in(capsule, name) + offset)
-    assert device_type.value == 2
-    device_type.value = 1
-    tensor = torch.from_dlpack(capsule)
-    del owner, capsule
-    assert torch.equal(tensor, want) and tensor.data_ptr() == watcher().data_ptr()
+    result, owners = dequantize_rowwise(PACKED.reshape(2, 20, -1)), []
+    host = result.numpy
+    monkeypatch.setattr(result, "numpy", lambda: (array := host(), owners.append(weakref.ref(array)))[0])
+    tensor = torch.from_dlpack(result.__dlpack__(max_version=version, dl_device=(1, 0)))
+    assert (tensor.dtype, tensor.shape, tensor.data_ptr()) == (torch.bfloat16, (2, 20, 16), owners[0]().ctypes.data)
+    assert tensor.view(torch.int16).numpy().tobytes() == dequantized(PACKED).tobytes()
     del tensor
-    assert watcher() is None
+    assert owners[0]() is None

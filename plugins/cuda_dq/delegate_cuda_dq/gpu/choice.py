@@ -23,11 +23,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(_devices, "lock", Lock()))
 
 
-def find_gpu(device: str) -> Gpu | None:
-    """None stands for the CPU."""
-    if device == "cpu" or (device == "auto" and _devices.auto_is_cpu):
+def find_gpu(device: Any) -> Gpu | None:
+    """None stands for the CPU. `device` is a name, or a torch.device, which prints as one."""
+    device = str(device)
+    if device in ("cpu", "cpu:0") or (device == "auto" and _devices.auto_is_cpu):
         return None
-    match = re.fullmatch(r"auto|cuda(?::(\d{1,4}))?", str(device))
+    match = re.fullmatch(r"auto|cuda(?::(\d{1,4}))?", device)
     if match is None:
         raise InputError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
     ordinal = int(match[1] or 0)

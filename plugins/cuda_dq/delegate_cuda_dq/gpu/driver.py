@@ -10,6 +10,11 @@ from delegate_sdk import DelegateError
 
 INSTALL = "install the extra delegate-cuda-dq[cuda]"
 EVENT_DISABLE_TIMING = 2
+STREAM_NON_BLOCKING = 1
+_ATTRIBUTES = [
+    f"CU_DEVICE_ATTRIBUTE_{name}"
+    for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MEMORY_POOLS_SUPPORTED")
+]
 _SPAWN = "CUDA does not survive a fork, so start processes with the 'spawn' method"
 _RESTART = "CUDA is unusable until the process restarts"
 _ADVICE = {
@@ -47,13 +52,20 @@ class Driver:
         except RuntimeError as error:  # with no library, the bindings raise in place of returning a status
             raise CudaError("the NVIDIA driver (libcuda) is missing; install it, on a machine with a GPU") from error
         self._device = self.call("cuDeviceGet", ordinal)
-        attributes = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
-        major, minor = (
+        major, minor, has_pools = (
             self.call("cuDeviceGetAttribute", getattr(self._api.CUdevice_attribute, name), self._device)
-            for name in attributes
+            for name in _ATTRIBUTES
         )
         self.architecture: int = 10 * major + minor
         self._context = self.call("cuDevicePrimaryCtxRetain", self._device)
+        self._streams: list[Any] = []  # one for allocating and one for freeing, so that neither waits for the other
+        try:
+            with self.current():
+                for _ in range(2 if has_pools else 0):
+                    self._streams.append(self.call("cuStreamCreate", STREAM_NON_BLOCKING))
+        except BaseException:
+            self.close()
+            raise
 
     def call(self, name: str, *arguments: Any) -> Any:
         """The function's result, if it has one."""
@@ -75,6 +87,29 @@ class Driver:
             with contextlib.suppress(CudaError):  # after a fault, the first error is the one to see
                 self.call("cuCtxPopCurrent")
 
+    def allocate(self, nbytes: int) -> int:
+        """Memory for `free`. A stream may use it once it has waited for `mark_allocated`'s event."""
+        if not self._streams:
+            return int(self.call("cuMemAlloc", nbytes))
+        return int(self.call("cuMemAllocAsync", nbytes, self._streams[0]))
+
+    def mark_allocated(self, event: Any) -> None:
+        if self._streams:
+            self.call("cuEventRecord", event, self._streams[0])
+
+    def free(self, address: int, event: Any) -> None:
+        """Queues the freeing behind all work so far, since a consumer may be reading on a stream unknown to us.
+
+        Nothing else waits for that work, unless the GPU lacks memory pools. `event` is overwritten.
+        """
+        if self._streams:
+            with contextlib.suppress(CudaError), self.current():
+                self.call("cuCtxRecordEvent", self._context, event)
+                self.call("cuStreamWaitEvent", self._streams[1], event, 0)
+                self.call("cuMemFreeAsync", address, self._streams[1])
+                return
+        self.release("cuMemFree", address, wait=True)
+
     def release(self, name: str, handle: Any, *, wait: bool = False) -> None:
         """Frees something; with `wait`, once no stream can be using it. A broken or inherited context is left be."""
         with contextlib.suppress(CudaError), self.current():
@@ -83,5 +118,7 @@ class Driver:
             self.call(name, handle)
 
     def close(self) -> None:
+        while self._streams:
+            self.release("cuStreamDestroy", self._streams.pop(), wait=True)
         with contextlib.suppress(CudaError):
             self.call("cuDevicePrimaryCtxRelease", self._device)

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from delegate_cuda_dq.gpu.compiler import compile_kernel
-from delegate_cuda_dq.gpu.driver import EVENT_DISABLE_TIMING, Driver
+from delegate_cuda_dq.gpu.driver import EVENT_DISABLE_TIMING, STREAM_NON_BLOCKING, Driver
 from delegate_cuda_dq.gpu.lock import Lock
 from delegate_cuda_dq.gpu.slabs import THREADS, Job, Slab, slabs
 
 SLAB_BYTES = 8 << 20
 _STAGES = 3
-_STREAM_NON_BLOCKING = 1
 
 
 class Stage:
@@ -50,7 +49,7 @@ class Gpu:
                 module = driver.call("cuModuleLoadData", image)
                 owned.callback(driver.release, "cuModuleUnload", module, wait=True)
                 self._kernel = driver.call("cuModuleGetFunction", module, b"dequantize")
-                self._copies = driver.call("cuStreamCreate", _STREAM_NON_BLOCKING)
+                self._copies = driver.call("cuStreamCreate", STREAM_NON_BLOCKING)
                 owned.callback(driver.release, "cuStreamDestroy", self._copies)
             self._owned = owned.pop_all()
 
@@ -59,6 +58,8 @@ class Gpu:
         call = self.driver.call
         # The context first: a forked child is refused there, before it can wait for a lock that nobody will free.
         with self.driver.current(), self._turns:
+            for job in jobs:
+                call("cuStreamWaitEvent", stream, job.target._ready, 0)  # its memory
             for slab in slabs(jobs, SLAB_BYTES):
                 stage = self._free_stage(slab.nbytes)
                 try:
