@@ -206,7 +206,7 @@ class FakeDriver:
         def launch():
             self.alive(function, "module")
             slab = self.memory[address][: self.copied_bytes[address]]
-            targets = {struct.unpack_from("<Q", slab, 80 * index + 32)[0] >> 36 << 36 for index in range(pieces)}
+            targets = {struct.unpack_from("<Q", slab, 96 * index + 24)[0] >> 36 << 36 for index in range(pieces)}
             buffers = {address: slab} | {target: self.memory[target] for target in targets}
             request = struct.pack("<4Q", blocks, threads, pieces, len(buffers))
             request += b"".join(struct.pack("<2Q", start, len(data)) + data for start, data in buffers.items())

@@ -12,7 +12,7 @@
 #define __global__
 #define __device__
 #define __launch_bounds__(threads)
-static struct { unsigned x; } blockIdx, threadIdx, blockDim;
+static struct { unsigned x; } blockIdx, threadIdx;
 
 template <typename To, typename From>
 static To cast_bits(From from) {
@@ -22,6 +22,31 @@ static To cast_bits(From from) {
 }
 #define __float_as_uint cast_bits<unsigned, float>
 #define __uint_as_float cast_bits<float, unsigned>
+
+// What the GPU has instructions for.
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned places) {
+    unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) result |= (unsigned)(bytes >> 8 * (places >> 4 * i & 7) & 255) << 8 * i;
+    return result;
+}
+
+static float from_f16(unsigned half) {
+    unsigned magnitude = (half & 0x7fff) << 13;
+    unsigned bits = magnitude >= 0x0f800000 ? magnitude | 0x7f800000
+                                       : __float_as_uint(__uint_as_float(magnitude) * __uint_as_float(239u << 23));
+    return __uint_as_float(bits | (half & 0x8000) << 16);
+}
+
+static unsigned to_f16(float x) {
+    unsigned magnitude = __float_as_uint(x) & 0x7fffffff;
+    // The last place of 0.5 is that of a subnormal half, so the addition does the rounding.
+    unsigned half = magnitude > 0x7f800000      ? 0x7e00
+               : magnitude >= (143u << 23) ? 0x7c00
+               : magnitude < (113u << 23)  ? __float_as_uint(__uint_as_float(magnitude) + 0.5f) - (126u << 23)
+                                           : (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    return half | (__float_as_uint(x) >> 16 & 0x8000);
+}
 
 #include "dequantize.cu"
 
@@ -46,7 +71,7 @@ int main() {
             }
         }
     }
-    blockDim.x = launch.threads;
+    if (launch.threads != THREADS) abort();
     for (blockIdx.x = 0; blockIdx.x < launch.blocks; blockIdx.x++)
         for (threadIdx.x = 0; threadIdx.x < launch.threads; threadIdx.x++) dequantize(buffers[0].bytes, launch.pieces);
     for (Buffer &buffer : buffers) {

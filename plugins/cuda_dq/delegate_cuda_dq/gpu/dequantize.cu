@@ -1,8 +1,9 @@
 // Dequantizes a slab: a table of pieces, then the bytes that they refer to. slabs.py writes it.
 //
-// A thread turns groups of 8 codes into 16-byte stores, and neighbouring threads take neighbouring groups.
-// There are no barriers, shuffles, headers or conversion instructions, so that the tests can run this very
-// file on the host. Compile it with --fmad=false.
+// A thread turns groups of 8 codes into 16-byte stores, and neighbouring threads take neighbouring groups. It issues
+// the loads of all its groups before it uses any, since bandwidth comes from the loads that are in flight.
+// There are no barriers, shuffles or headers, so that the tests can run this very file on the host, where they supply
+// the conversions. Compile it with --fmad=false.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -13,19 +14,23 @@ typedef unsigned long long u64;
 enum Element { FLOAT32, FLOAT16, BFLOAT16 };
 enum Codes { ROWS_8_F32, ROWS_8_F16, ROWS_4, ROWS_2, INT8, UINT8, INT16, UINT16, INT32 };
 
-constexpr int GROUP = 8, GROUPS_PER_THREAD = 4;
+constexpr u32 THREADS = 256, GROUP = 8, GROUPS_PER_THREAD = 4, BLOCK_GROUPS = THREADS * GROUPS_PER_THREAD;
 
 // Part of one tensor. The slab and its offsets are 16-byte aligned, and so is `target`.
-struct Piece {
-    u64 first_block;
-    u64 codes, element;
-    u64 source;      // offset in the slab
-    u64 target;      // address
-    u64 count;       // of elements
-    u64 run;         // how many elements in a row share a scale
-    u64 first;       // integer codes only: the index in its tensor of this piece's first element,
-    u64 parameters;  // the offset of the (scale, zero point) float pairs,
-    u64 channels;    // and their number
+struct alignas(16) Piece {
+    u32 first_block, codes, element;
+    u32 groups;            // how many go the fast way: none, unless it, `run_groups` and `channels` are under 2^30
+    u64 source;            // offset in the slab
+    u64 target;            // address
+    u64 count;             // of elements
+    u64 run;               // how many elements in a row share a scale
+    u64 run_inverse;       // for `divide`, of `run_groups`
+    u64 phase;             // integer codes only: how far into its run the piece's first element is,
+    u64 parameters;        // the offset of the (scale, zero point) float pairs,
+    u32 channels;          // their number,
+    u32 first_channel;     // which of them the first element has,
+    u64 channels_inverse;  // and, for `divide`, the inverse of their number
+    u32 run_groups;        // run / GROUP
 };
 
 template <typename T, int N>
@@ -33,48 +38,68 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
     T lane[N];
 };
 
+// n / d in two multiplications, given inverse = (2^64 - 1) / d. It is exact for any d, and n, under 2^32 - 1.
+__device__ inline u32 divide(u32 n, u64 inverse) {
+    const u64 next = n + 1;
+    return (next * (u32)(inverse >> 32) + (next * (u32)inverse >> 32)) >> 32;
+}
+
+#ifdef __CUDA_ARCH__
 __device__ inline float from_f16(u32 half) {
-    u32 magnitude = (half & 0x7fff) << 13;
-    u32 bits = magnitude >= 0x0f800000 ? magnitude | 0x7f800000
-                                       : __float_as_uint(__uint_as_float(magnitude) * __uint_as_float(239u << 23));
-    return __uint_as_float(bits | (half & 0x8000) << 16);
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((u16)half));
+    return x;
 }
 
 __device__ inline u32 to_f16(float x) {
-    u32 magnitude = __float_as_uint(x) & 0x7fffffff;
-    // The last place of 0.5 is that of a subnormal half, so the addition does the rounding.
-    u32 half = magnitude > 0x7f800000      ? 0x7e00
-               : magnitude >= (143u << 23) ? 0x7c00
-               : magnitude < (113u << 23)  ? __float_as_uint(__uint_as_float(magnitude) + 0.5f) - (126u << 23)
-                                           : (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    return half | (__float_as_uint(x) >> 16 & 0x8000);
+    u16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+}
+#endif
+
+// Two 16-bit floats in a word, rounded with ties to even.
+template <Element ELEMENT>
+__device__ inline u32 pack(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 word;
+    if (ELEMENT == FLOAT16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+#else
+    auto narrow = [](float x) -> u32 {
+        const u32 bits = __float_as_uint(x);
+        return ELEMENT == FLOAT16 ? to_f16(x) : x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return narrow(low) | narrow(high) << 16;
+#endif
 }
 
-__device__ inline u32 to_bf16(float x) {
-    u32 bits = __float_as_uint(x);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+// So that the compiler knows the address to be in global memory, and may put loads ahead of stores to it.
+template <typename T>
+__device__ inline T *target_of(const Piece &piece) {
+#ifdef __CUDA_ARCH__
+    return (T *)__cvta_global_to_generic(piece.target);
+#else
+    return (T *)piece.target;
+#endif
 }
 
-__device__ inline void store_one(const Piece &piece, u64 index, float x) {
-    if (piece.element == FLOAT32) ((float *)piece.target)[index] = x;
-    else ((u16 *)piece.target)[index] = (u16)(piece.element == FLOAT16 ? to_f16(x) : to_bf16(x));
+template <Element ELEMENT>
+__device__ inline Vector<u32, 4> pack_group(const float *x) {
+    constexpr auto two = pack<ELEMENT>;
+    return {{two(x[0], x[1]), two(x[2], x[3]), two(x[4], x[5]), two(x[6], x[7])}};
 }
 
-__device__ inline void store_group(const Piece &piece, u64 group, const float *x) {
+__device__ inline void store_group(const Piece &piece, u32 group, const float *x) {
     if (piece.element == FLOAT32) {
-        ((Vector<float, 4> *)piece.target)[2 * group] = {{x[0], x[1], x[2], x[3]}};
-        ((Vector<float, 4> *)piece.target)[2 * group + 1] = {{x[4], x[5], x[6], x[7]}};
-        return;
-    }
-    Vector<u32, 4> words;
-    if (piece.element == FLOAT16) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) words.lane[i] = to_f16(x[2 * i]) | to_f16(x[2 * i + 1]) << 16;
+        Vector<float, 4> *halves = target_of<Vector<float, 4>>(piece) + 2 * (u64)group;
+        halves[0] = {{x[0], x[1], x[2], x[3]}};
+        halves[1] = {{x[4], x[5], x[6], x[7]}};
     } else {
-#pragma unroll
-        for (int i = 0; i < 4; i++) words.lane[i] = to_bf16(x[2 * i]) | to_bf16(x[2 * i + 1]) << 16;
+        target_of<Vector<u32, 4>>(piece)[group] =
+            piece.element == FLOAT16 ? pack_group<FLOAT16>(x) : pack_group<BFLOAT16>(x);
     }
-    ((Vector<u32, 4> *)piece.target)[group] = words;
 }
 
 // SIZE little-endian bytes, read in words of type Word.
@@ -86,108 +111,124 @@ __device__ inline u64 load(const u8 *p) {
     return bits;
 }
 
+// A source of codes has `fetch`, which only loads a group; `value`, which only computes; and `one`, the slow way.
+
 // `Word` is the widest type that rows are aligned for, when 8 divides their length.
 template <int BITS, int TRAILER_BYTES, typename Word>
 struct Rows {
-    __device__ static bool has_groups(const Piece &piece) { return piece.run % GROUP == 0; }
+    static constexpr u32 IN_FLIGHT = GROUPS_PER_THREAD;
+    struct Group {
+        u64 codes, trailer;
+    };
 
-    __device__ static const u8 *row(const Piece &piece, const u8 *slab, u64 index) {
-        return slab + piece.source + index * (piece.run / (8 / BITS) + TRAILER_BYTES);
+    __device__ static Group fetch(const Piece &piece, const u8 *slab, u32 group) {
+        const u32 row = divide(group, piece.run_inverse);
+        const u8 *after_trailers = slab + piece.source + (u64)row * TRAILER_BYTES;
+        return {load<Word, BITS>(after_trailers + (u64)group * BITS),
+                load<Word, TRAILER_BYTES>(after_trailers + (u64)((row + 1) * piece.run_groups) * BITS)};
     }
 
-    __device__ static float value(u64 codes, int place, u64 trailer) {
-        float scale = TRAILER_BYTES == 8 ? __uint_as_float((u32)trailer) : from_f16((u32)trailer & 0xffff);
-        float bias = TRAILER_BYTES == 8 ? __uint_as_float((u32)(trailer >> 32)) : from_f16((u32)trailer >> 16);
-        // 2^23 + code, less 2^23: GPUs add several times faster than they convert.
-        float code = __uint_as_float(0x4b000000 | ((u32)(codes >> place * BITS) & ((1 << BITS) - 1))) - 8388608.0f;
-        return fmaf(code, scale, bias);
+    __device__ static float value(Group group, int place) {
+        const u32 low = group.trailer, word = group.codes >> place * BITS / 32 * 32;
+        const float scale = TRAILER_BYTES == 8 ? __uint_as_float(low) : from_f16(low & 0xffff);
+        const float bias = TRAILER_BYTES == 8 ? __uint_as_float(group.trailer >> 32) : from_f16(low >> 16);
+        // The bits of 2^23 + code: GPUs add several times faster than they convert integers.
+        const u32 bits = BITS == 8 ? __byte_perm(0x4b000000, word, 0x3004 + place % 4)
+                                   : 0x4b000000 | (word >> place * BITS % 32 & ((1 << BITS) - 1));
+        return fmaf(__uint_as_float(bits) - 8388608.0f, scale, bias);
     }
 
     __device__ static float one(const Piece &piece, const u8 *slab, u64 index) {
-        const u8 *start = row(piece, slab, index / piece.run);
-        u64 column = index % piece.run, trailer = load<u8, TRAILER_BYTES>(start + piece.run / (8 / BITS));
-        return value(start[column / (8 / BITS)], column % (8 / BITS), trailer);
-    }
-
-    __device__ static void group(const Piece &piece, const u8 *slab, u64 index, float *values) {
-        const u8 *start = row(piece, slab, index / piece.run);
-        u64 codes = load<Word, BITS>(start + index % piece.run / (8 / BITS));
-        u64 trailer = load<Word, TRAILER_BYTES>(start + piece.run / (8 / BITS));
-#pragma unroll
-        for (int i = 0; i < GROUP; i++) values[i] = value(codes, i, trailer);
+        constexpr int PER_BYTE = 8 / BITS;
+        const u64 row = index / piece.run;
+        const u8 *after_trailers = slab + piece.source + row * TRAILER_BYTES;
+        const u64 trailer = load<u8, TRAILER_BYTES>(after_trailers + (row + 1) * (piece.run / PER_BYTE));
+        return value({(u64)after_trailers[index / PER_BYTE] >> index % PER_BYTE * BITS, trailer}, 0);
     }
 };
 
 template <typename Code>
 struct Integers {
+    // Wide codes keep as many bytes in flight with fewer groups, and more would take registers from every format.
+    static constexpr u32 IN_FLIGHT = GROUPS_PER_THREAD / sizeof(Code);
     typedef Vector<float, 2> Pair;
+    struct Group {
+        Vector<Code, GROUP> codes;
+        Pair pair;
+    };
 
-    __device__ static bool has_groups(const Piece &piece) { return piece.channels == 1 || piece.run % GROUP == 0; }
-
-    __device__ static Pair parameters(const Piece &piece, const u8 *slab, u64 index) {
-        u64 channel = piece.channels == 1 ? 0 : (piece.first + index) / piece.run % piece.channels;
-        return ((const Pair *)(slab + piece.parameters))[channel];
+    __device__ static Group fetch(const Piece &piece, const u8 *slab, u32 group) {
+        const u32 runs = piece.first_channel + divide(group + (u32)(piece.phase / GROUP), piece.run_inverse);
+        const u32 channel = runs - divide(runs, piece.channels_inverse) * piece.channels;
+        return {((const Vector<Code, GROUP> *)(slab + piece.source))[group],
+                ((const Pair *)(slab + piece.parameters))[channel]};
     }
 
-    __device__ static float value(Code code, Pair pair) { return ((float)code - pair.lane[1]) * pair.lane[0]; }
+    __device__ static float scaled(Code code, Pair pair) { return ((float)code - pair.lane[1]) * pair.lane[0]; }
+
+    __device__ static float value(const Group &group, int place) { return scaled(group.codes.lane[place], group.pair); }
 
     __device__ static float one(const Piece &piece, const u8 *slab, u64 index) {
-        return value(((const Code *)(slab + piece.source))[index], parameters(piece, slab, index));
-    }
-
-    __device__ static void group(const Piece &piece, const u8 *slab, u64 index, float *values) {
-        Vector<Code, GROUP> codes = ((const Vector<Code, GROUP> *)(slab + piece.source))[index / GROUP];
-        Pair pair = parameters(piece, slab, index);
-#pragma unroll
-        for (int i = 0; i < GROUP; i++) values[i] = value(codes.lane[i], pair);
+        const u64 channel = (piece.first_channel + (piece.phase + index) / piece.run) % piece.channels;
+        return scaled(((const Code *)(slab + piece.source))[index], ((const Pair *)(slab + piece.parameters))[channel]);
     }
 };
 
-// Decodes this thread's groups into `values`, and returns how many groups the piece has. Elements that fill no
-// group, or whose group would have two scales, are decoded and stored here, one at a time.
 template <typename Source>
-__device__ inline u64 decode(const Piece &piece, const u8 *slab, u64 first_group, float (*values)[GROUP]) {
-    const u64 groups = Source::has_groups(piece) ? piece.count / GROUP : 0;
-#pragma unroll
-    for (int turn = 0; turn < GROUPS_PER_THREAD; turn++) {
-        u64 group = first_group + turn * blockDim.x + threadIdx.x;
-        if (group < groups) Source::group(piece, slab, group * GROUP, values[turn]);
-    }
-    const u64 end = (first_group + GROUPS_PER_THREAD * blockDim.x) * GROUP;
-    u64 index = (groups > first_group ? groups : first_group) * GROUP + threadIdx.x;
+__device__ inline void decode_groups(const Piece &piece, const u8 *slab, u32 first) {
 #pragma unroll 1
-    for (; index < end && index < piece.count; index += blockDim.x)
-        store_one(piece, index, Source::one(piece, slab, index));
-    return groups;
+    for (u32 done = 0; done < GROUPS_PER_THREAD; done += Source::IN_FLIGHT, first += Source::IN_FLIGHT * THREADS) {
+        // Past the end, a turn does the last group again. With no branch, nothing can come between the loads.
+        u32 groups[Source::IN_FLIGHT];
+        typename Source::Group fetched[Source::IN_FLIGHT];
+#pragma unroll
+        for (u32 turn = 0; turn < Source::IN_FLIGHT; turn++) {
+            groups[turn] = first + turn * THREADS < piece.groups ? first + turn * THREADS : piece.groups - 1;
+            fetched[turn] = Source::fetch(piece, slab, groups[turn]);
+        }
+#pragma unroll
+        for (u32 turn = 0; turn < Source::IN_FLIGHT; turn++) {
+            float values[GROUP];
+#pragma unroll
+            for (int i = 0; i < GROUP; i++) values[i] = Source::value(fetched[turn], i);
+            store_group(piece, groups[turn], values);
+        }
+    }
 }
 
-extern "C" __global__ void __launch_bounds__(256) dequantize(const u8 *__restrict__ slab, u64 piece_count) {
+template <typename Source>
+__device__ inline void decode(const Piece &piece, const u8 *slab) {
+    const u64 first_group = (u64)(blockIdx.x - piece.first_block) * BLOCK_GROUPS;
+    if (first_group + threadIdx.x < piece.groups) decode_groups<Source>(piece, slab, first_group + threadIdx.x);
+    // Elements that fill no group, or whose group would have two scales.
+    const u64 end = (first_group + BLOCK_GROUPS) * GROUP;
+    u64 index = (piece.groups > first_group ? piece.groups : first_group) * GROUP + threadIdx.x;
+#pragma unroll 1
+    for (; index < end && index < piece.count; index += THREADS) {
+        const float x = Source::one(piece, slab, index);
+        if (piece.element == FLOAT32) target_of<float>(piece)[index] = x;
+        else target_of<u16>(piece)[index] = piece.element == FLOAT16 ? pack<FLOAT16>(x, 0) : pack<BFLOAT16>(x, 0);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) dequantize(const u8 *__restrict__ slab, u64 piece_count) {
     const Piece *pieces = (const Piece *)slab;
-    u64 low = 0, high = piece_count;
+    u32 low = 0, high = piece_count;
     while (high - low > 1) {
-        u64 middle = (low + high) / 2;
+        const u32 middle = (low + high) / 2;
         if (pieces[middle].first_block <= blockIdx.x) low = middle;
         else high = middle;
     }
     const Piece piece = pieces[low];
-    const u64 first_group = (blockIdx.x - piece.first_block) * blockDim.x * GROUPS_PER_THREAD;
-    // A thread loads all its groups before it stores any, so that the loads can be in flight together.
-    float values[GROUPS_PER_THREAD][GROUP];
-    u64 groups = 0;
     switch (piece.codes) {
-        case ROWS_8_F32: groups = decode<Rows<8, 8, u64>>(piece, slab, first_group, values); break;
-        case ROWS_8_F16: groups = decode<Rows<8, 4, u32>>(piece, slab, first_group, values); break;
-        case ROWS_4: groups = decode<Rows<4, 4, u32>>(piece, slab, first_group, values); break;
-        case ROWS_2: groups = decode<Rows<2, 4, u16>>(piece, slab, first_group, values); break;
-        case INT8: groups = decode<Integers<signed char>>(piece, slab, first_group, values); break;
-        case UINT8: groups = decode<Integers<u8>>(piece, slab, first_group, values); break;
-        case INT16: groups = decode<Integers<short>>(piece, slab, first_group, values); break;
-        case UINT16: groups = decode<Integers<u16>>(piece, slab, first_group, values); break;
-        case INT32: groups = decode<Integers<int>>(piece, slab, first_group, values); break;
-    }
-#pragma unroll
-    for (int turn = 0; turn < GROUPS_PER_THREAD; turn++) {
-        u64 group = first_group + turn * blockDim.x + threadIdx.x;
-        if (group < groups) store_group(piece, group, values[turn]);
+        case ROWS_8_F32: return decode<Rows<8, 8, u64>>(piece, slab);
+        case ROWS_8_F16: return decode<Rows<8, 4, u32>>(piece, slab);
+        case ROWS_4: return decode<Rows<4, 4, u32>>(piece, slab);
+        case ROWS_2: return decode<Rows<2, 4, u16>>(piece, slab);
+        case INT8: return decode<Integers<signed char>>(piece, slab);
+        case UINT8: return decode<Integers<u8>>(piece, slab);
+        case INT16: return decode<Integers<short>>(piece, slab);
+        case UINT16: return decode<Integers<u16>>(piece, slab);
+        case INT32: return decode<Integers<int>>(piece, slab);
     }
 }

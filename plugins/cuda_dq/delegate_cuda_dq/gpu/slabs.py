@@ -13,7 +13,8 @@ from delegate_sdk.ir import Array
 THREADS = 256
 _GROUP = 8
 _BLOCK_ELEMENTS = THREADS * 4 * _GROUP
-_PIECE = struct.Struct("<10Q")
+_MAX_GROUPS = 1 << 30  # the kernel counts groups in 32 bits, and adds three such numbers
+_PIECE = struct.Struct("<4I7Q2IQI4x")
 
 
 class Channels(NamedTuple):
@@ -60,16 +61,28 @@ class Slab:
             memory[end : end + part.size] = part
             end += _padded(part.size)
         for index, (piece, first_block) in enumerate(zip(self.pieces, self._first_blocks, strict=True)):
-            target, channels = piece.job.target, piece.job.channels
-            source, *parameters = (offsets[_key(part)] for part in _parts(piece))
-            address = target._address + piece.first * target.dtype.itemsize
-            common = (first_block, piece.job.codes, ELEMENTS[target.dtype], source, address, piece.elements)
-            own = (
-                (channels.run, piece.first, *parameters, len(channels.pairs))
-                if channels
-                else (target.shape[-1], 0, 0, 0)
-            )
-            _PIECE.pack_into(memory.data, index * _PIECE.size, *common, *own)
+            fields = _fields(piece, *(offsets[_key(part)] for part in _parts(piece)))
+            _PIECE.pack_into(memory.data, index * _PIECE.size, first_block, *fields)
+
+
+def _fields(piece: Piece, source: int, parameters: int = 0) -> tuple[int, ...]:
+    """The kernel's Piece, after `first_block`. Whatever takes a division is worked out here, once."""
+    target, channels = piece.job.target, piece.job.channels
+    if channels is None:
+        run, count, runs, phase = target.shape[-1], 0, 0, 0
+    else:
+        count = len(channels.pairs)
+        run = channels.run if count > 1 else _GROUP  # any run will do for one scale
+        runs, phase = divmod(piece.first, run)
+    fast = run % _GROUP == 0 and max(run // _GROUP, piece.elements // _GROUP, count) < _MAX_GROUPS
+    kinds = piece.job.codes, ELEMENTS[target.dtype], piece.elements // _GROUP if fast else 0
+    places = source, target._address + piece.first * target.dtype.itemsize, piece.elements
+    scales = phase, parameters, count, runs % (count or 1), _inverse(count)
+    return *kinds, *places, run, _inverse(run // _GROUP), *scales, run // _GROUP if fast else 0
+
+
+def _inverse(divisor: int) -> int:
+    return ((1 << 64) - 1) // max(divisor, 1)
 
 
 def slabs(jobs: Sequence[Job], limit_bytes: int) -> Iterator[Slab]:
