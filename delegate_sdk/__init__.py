@@ -11,7 +11,7 @@ from delegate_sdk.format.program import Program
 from delegate_sdk.hooks import hookimpl
 from delegate_sdk.runtime.session import Session, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "DelegateError",
     "FormatError",

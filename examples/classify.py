@@ -1,10 +1,13 @@
-"""Classifies a photograph with ResNet-50: exported, quantized to int8, lowered, saved, loaded and run."""
+"""Classifies a photograph with ResNet-50: exported, quantized to int8, lowered, saved, and run from Python and C."""
 
 import argparse
 import collections
+import json
 import logging
 import os
+import shlex
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -85,6 +88,24 @@ def print_partition(program):
         print(f"  declined {count} {op}: {reason}")
 
 
+def classify_from_c(options, program, x, logits):
+    """Builds classify.c, and gives it the same file and pixels."""
+    config = json.loads(subprocess.check_output([sys.executable, "-m", "delegate_sdk.cli", "config", "--json"]))
+    if not all(step["backend"] in config["backends"] for step in program.describe()["steps"]):
+        print(f"\nThis file does not run from C; `delegate inspect {options.output}` says why.")
+        return
+    executable, pixel_file, logit_file = (options.output.absolute().with_suffix(end) for end in (".c.out", ".in", ".out"))
+    build = [*shlex.split(os.environ.get("CC", "cc")), Path(__file__).with_suffix(".c"), "-o", executable]
+    build += [f"-I{config['include']}", config["library"], f"-Wl,-rpath,{Path(config['library']).parent}"]
+    subprocess.run(build, check=True)
+    x.tofile(pixel_file)
+    command = [executable, options.output, config["backends"][options.backend], pixel_file, logit_file]
+    label = subprocess.check_output(command, text=True).strip()
+    if logit_file.read_bytes() != logits.tobytes():
+        sys.exit(f"\nFrom C, examples/classify.c says {label}, but its logits are not Python's.")
+    print(f"\nFrom C, examples/classify.c says {label}, with Python's logits bit for bit.")
+
+
 def classify(options):
     try:
         x = pixels(Image.open(options.photograph) if options.photograph else sample(DEFAULT_PHOTOGRAPH))
@@ -103,7 +124,8 @@ def classify(options):
     progress(f"Lowering to {options.backend}")
     program = delegate_sdk.lower(quantized, backends=backends)
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    program.save(options.output)
+    labels = "\n".join(label.partition(",")[0] for _, label in sorted(model.config.id2label.items()))
+    program.save(options.output, attachments={"labels": labels.encode()})
     print(f"Saved {options.output} ({options.output.stat().st_size / 1e6:.1f} MB)")
     print_partition(program)
 
@@ -124,6 +146,7 @@ def classify(options):
     for left, right in rows:
         print(f"  {left:<36}{right}")
     print(f"  (median of {options.runs} runs; threads: {options.threads})")
+    classify_from_c(options, program, x, ours)
 
 
 def main():

@@ -13,7 +13,8 @@ import delegate_sdk
 from delegate_sdk.format import container
 from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.reader import read_program
-from delegate_sdk.runtime.session import Session, StepLoader
+from delegate_sdk.runtime.loader import StepLoader
+from delegate_sdk.runtime.session import Session
 
 LIMITS = LoadLimits(arena_bytes=1 << 20)
 _PLUGINS = [
@@ -91,7 +92,9 @@ def attempt(file, path):
         program.describe()
         on_cpu = any(s.backend == "cuda_dq" for m in program.methods.values() for v in m.variants for s in v.steps)
         options = {"cuda_dq": {"device": "cpu"}} if on_cpu else None
-        with Session(program, StepLoader(program, threads=1, options=options, backends=_PLUGINS), LIMITS) as session:
+        with Session(
+            program, StepLoader(program, threads=1, options=options, backends=_PLUGINS, limits=LIMITS), LIMITS
+        ) as session:
             stage = "loaded"
             for name, method in program.methods.items():
                 try:

@@ -73,14 +73,19 @@ def _rebuilt(graph, random):
     return new
 
 
+def made_odd(graph, random):
+    for _ in range(random.choice((2, 4, 8))):
+        with contextlib.suppress(*_MALFORMED), np.errstate(all="ignore"):
+            graph = _rebuilt(graph, random)
+    return graph
+
+
 def odd_file(random, path):
     """The bytes of such a file, for a backend or the host; or None if this draw gives none."""
     if not (case := random.choice(_families()).build(random.getrandbits(32))):
         return None
-    graph, backends = case.graph, random.choice(([], ["xnnpack_like"], ["xnnpack_like"], ["cuda_dq", "nnpi_like"]))
-    for _ in range(random.choice((2, 4, 8))):
-        with contextlib.suppress(*_MALFORMED), np.errstate(all="ignore"):
-            graph = _rebuilt(graph, random)
+    backends = random.choice(([], ["xnnpack_like"], ["xnnpack_like"], ["cuda_dq", "nnpi_like"]))
+    graph = made_odd(case.graph, random)
     methods = {"forward": (graph, positional_signature(graph))}
     try:
         lower_graphs(methods, {}, find_targets(backends, None), False).save(path)

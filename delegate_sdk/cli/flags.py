@@ -7,8 +7,9 @@ from typing import Any
 
 from delegate_sdk.cli.text import note
 from delegate_sdk.format.limits import LoadLimits
-from delegate_sdk.format.program import Method
+from delegate_sdk.format.program import Method, Program
 from delegate_sdk.ir import Array
+from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.tools.calls import input_slots
 from delegate_sdk.tools.files import split_name
 from delegate_sdk.tools.tensor_files import read_inputs
@@ -92,6 +93,10 @@ def add_reference(parser: argparse.ArgumentParser) -> None:
 def add_check_weights(parser: argparse.ArgumentParser) -> None:
     text = "skip the weights' checksum, which reads them all; damage to them then goes unnoticed"
     parser.add_argument("--no-check-weights", dest="check_weights", action="store_false", help=text)
+
+
+def loader(arguments: argparse.Namespace, program: Program) -> StepLoader:
+    return StepLoader(program, arguments.threads, arguments.reference, options(arguments.option), (), limits(arguments))
 
 
 def inputs(arguments: argparse.Namespace, method: Method) -> list[Array]:

@@ -31,6 +31,11 @@ def overview(report: dict[str, Any], variant: dict[str, Any]) -> str:
     return "\n".join([*lines, text.table((">step", "runs on", ">operations", ">share", ">in", ">out", "ops"), rows)])
 
 
+def from_c(report: dict[str, Any]) -> str:
+    obstacles = [f"  {obstacle}" for obstacle in report["obstacles_to_c"]]
+    return "\n".join(["It does not run from C:", *obstacles]) if obstacles else "It runs from C."
+
+
 def _ops(ops: list[str]) -> str:
     counts = Counter(ops)
     shown = dict(counts.most_common(_KINDS_SHOWN))

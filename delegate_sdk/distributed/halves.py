@@ -181,6 +181,7 @@ class _Side:
             sum(index < whole.positional for index in taken),
             result,
             guards=tuple(guard for guard in whole.guards if _symbols([guard.condition]) <= known),
+            cautions=tuple(guard for guard in whole.cautions if _symbols([guard.condition]) <= known),
         )
 
 

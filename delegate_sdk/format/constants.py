@@ -36,7 +36,7 @@ class ConstantReader:
 
     def blob(self, index: int) -> Array:
         entry = self._table[index]
-        require(entry.encoding == Encoding.Raw, "a blob is not stored raw")
+        require(entry.encoding in (Encoding.Raw, Encoding.Nibbles), "a blob's bytes are not stored")
         return self._data[entry.offset : entry.offset + entry.size]
 
     def storage(self, index: int, dtype: DType, shape: tuple[int, ...]) -> Storage:

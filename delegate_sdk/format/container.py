@@ -6,6 +6,7 @@ import mmap
 import os
 import stat
 import struct
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import xxhash
 from delegate_sdk.errors import FormatError
 
 MAGIC = b"\x89DLG\r\n\x1a\n"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ALIGNMENT = 64
 HEADER_SIZE = 64
 # Magic, version, the sizes of the padded FlatBuffer and of the data, and their checksums. The header's own follows.
@@ -51,7 +52,9 @@ _STRANGERS: tuple[tuple[Callable[[bytes], bool], str], ...] = (
 class Contents(NamedTuple):
     table: bytes
     data: memoryview  # mapped
+    version: int
     release_pages: Callable[[], None]
+    is_mapped: Callable[[], bool]
 
 
 def aligned(size: int) -> int:
@@ -72,7 +75,7 @@ def read_file(path: str | os.PathLike[str], check_weights: bool = True) -> Conte
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
             raise FormatError(f"cannot read {path}: it is a folder, pipe or device; give the path of a saved .dlg file")
         with open(path, "rb") as file:
-            table, mapped = _read_checked(path, file, check_weights)
+            table, version, mapped = _read_checked(path, file, check_weights)
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}; give the path of a saved .dlg file") from error
 
@@ -81,10 +84,11 @@ def read_file(path: str | os.PathLike[str], check_weights: bool = True) -> Conte
             with contextlib.suppress(OSError):  # the pages of a process that locks its memory stay
                 mapped.madvise(mmap.MADV_DONTNEED)
 
-    return Contents(table, memoryview(mapped)[HEADER_SIZE + len(table) :], release_pages)
+    data, mapping = memoryview(mapped)[HEADER_SIZE + len(table) :], weakref.ref(mapped)
+    return Contents(table, data, version, release_pages, lambda: mapping() is not None)
 
 
-def _read_checked(path: object, file: io.BufferedReader, check_weights: bool) -> tuple[bytes, mmap.mmap]:
+def _read_checked(path: object, file: io.BufferedReader, check_weights: bool) -> tuple[bytes, int, mmap.mmap]:
     def refuse(problem: str) -> FormatError:
         return FormatError(f"{path} {problem}; copy or lower it again")
 
@@ -99,7 +103,7 @@ def _read_checked(path: object, file: io.BufferedReader, check_weights: bool) ->
             f"{path} is too new: it has format {version}, and this delegate_sdk reads up to {FORMAT_VERSION}; "
             "upgrade delegate-sdk"
         )
-    if table_size % ALIGNMENT:
+    if table_size % ALIGNMENT or (version > 1 and data_size % ALIGNMENT):
         raise refuse("is damaged: its weights are not aligned")
     found, expected = os.fstat(file.fileno()).st_size, HEADER_SIZE + table_size + data_size
     if found != expected:
@@ -114,4 +118,4 @@ def _read_checked(path: object, file: io.BufferedReader, check_weights: bool) ->
             checksum.update(buffer[:count])
         if checksum.intdigest() != data_checksum:
             raise refuse("is damaged: its weights fail their checksum")
-    return table, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return table, version, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

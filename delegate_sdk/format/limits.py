@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError
-from delegate_sdk.format.program import Variant
+from delegate_sdk.format.program import Step, Variant
 from delegate_sdk.ir import Dim, Graph, Value, dims
+from delegate_sdk.ir.deferred import is_deferred
 from delegate_sdk.ops import Fused
 
 
@@ -31,7 +32,7 @@ def check_limit(limits: LoadLimits, name: str, found: int, what: str) -> None:
     if found > getattr(limits, name):
         raise FormatError(
             f"{what}: {found}, over the limit of {getattr(limits, name)}; "
-            f"if you trust the file, load it with limits=LoadLimits({name}=...)"
+            f"if you trust the file, load it with limits=LoadLimits({name}=...), or --limit {name}=N"
         )
 
 
@@ -55,6 +56,8 @@ def check_arena(variant: Variant, sizes: Mapping[str, int], limits: LoadLimits) 
 
     def inside(graph: Graph) -> int:
         """Its own inputs and outputs are counted by whatever holds it."""
+        if is_deferred(graph):  # check_workspace stands in
+            return 0
         work = [(n.inputs, n.outputs, inside(n.op.body) if isinstance(n.op, Fused) else 0) for n in graph.nodes]
         return _peak(work, lambda value: 0 if graph.is_output(value) else size_of(value), ())
 
@@ -63,6 +66,13 @@ def check_arena(variant: Variant, sizes: Mapping[str, int], limits: LoadLimits) 
     peak = _peak([(step.inputs, step.outputs, inside(step.graph)) for step in variant.steps], size_of, variant.outputs)
     at = f" at the sizes {dict(sizes)}" if sizes else ""
     check_limit(limits, "arena_bytes", inputs + peak, f"the bytes of the tensors that a call holds at once{at}")
+
+
+def check_workspace(step: Step, needed: int, sizes: Mapping[str, int], limits: LoadLimits) -> None:
+    """For what a library asks for. Where check_arena has counted the graph, copies and scratch may come on top."""
+    if is_deferred(step.graph) or needed > max(8 * limits.arena_bytes, 1 << 26):
+        at = f" at the sizes {dict(sizes)}" if sizes else ""
+        check_limit(limits, "arena_bytes", needed, f"the bytes that {step.backend} needs to work in{at}")
 
 
 def _peak(

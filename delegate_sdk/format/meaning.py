@@ -4,7 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from delegate_sdk.format.program import Method, Step, Variant
-from delegate_sdk.ir import Array, Value, dims
+from delegate_sdk.hooks.answers import in_place_updates
+from delegate_sdk.ir import Array, Graph, Value, dims
+from delegate_sdk.ir.deferred import is_deferred
 from delegate_sdk.ir.signature import Signature, Tree
 from delegate_sdk.ir.types import BOOL, require, shapes_may_match
 
@@ -64,7 +66,8 @@ def _check_signature(signature: Signature, inputs: Sequence[Value], leaves: int,
     require(all(index < leaves for index in signature.mutates), "a method changes an input that it lacks")
     for name, value in zip(reads, inputs[leaves:], strict=True):
         require((value.dtype, value.shape) == (state[name].dtype, state[name].shape), f"the state {name} is no {value}")
-    require(all(isinstance(guard.condition, int | dims.Expr) for guard in signature.guards), "a guard is not a size")
+    conditions = (*signature.guards, *signature.cautions)
+    require(all(isinstance(guard.condition, int | dims.Expr) for guard in conditions), "a guard is not a size")
 
 
 def _check_symbols(symbols: Collection[dims.Symbol], arguments: Sequence[Value]) -> set[str]:
@@ -79,7 +82,7 @@ def _check_symbols(symbols: Collection[dims.Symbol], arguments: Sequence[Value])
 def _check_order(variant: Variant) -> None:
     defined = set(variant.inputs)
     for step in variant.steps:
-        _check_edges(step)
+        _check_step(step)
         require(all(v in defined or v.is_constant for v in step.inputs), "a step reads a value before it is made")
         for value in step.outputs:
             require(value not in defined and not value.is_constant, "a step makes a value that exists already")
@@ -87,8 +90,19 @@ def _check_order(variant: Variant) -> None:
     require(all(v in defined or v.is_constant for v in variant.outputs), "no step makes one of the outputs")
 
 
-def _check_edges(step: Step) -> None:
+def _check_step(step: Step) -> None:
     require(step.outputs, "a step has no outputs")
-    require(step.payload.keep_graph or (step.backend and not step.graph.nodes), "an opaque step is not a backend's")
-    for outer, inner in ((step.inputs, step.graph.inputs), (step.outputs, step.graph.outputs)):
+    require(isinstance(step.arithmetic, int | dims.Expr | None), "a step's arithmetic is not a size")
+    for output, operand in step.updates.items():
+        new, old = step.outputs[output], step.inputs[operand]
+        require(operand >= 0 and new.type == old.type, "a step updates an input of another type")
+    if not is_deferred(step.graph):
+        check_graph(step, step.graph)
+
+
+def check_graph(step: Step, graph: Graph) -> None:
+    require(step.payload.keep_graph or (step.backend and not graph.nodes), "an opaque step is not a backend's")
+    for outer, inner in ((step.inputs, graph.inputs), (step.outputs, graph.outputs)):
         require([v.type for v in outer] == [v.type for v in inner], "a step's values do not match its payload's")
+    is_unknowable = step.native and not step.payload.keep_graph
+    require(is_unknowable or step.updates == in_place_updates(graph), "a step's updates are not its graph's")

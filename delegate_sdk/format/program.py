@@ -10,8 +10,9 @@ from typing import Any
 
 from delegate_sdk.errors import DelegateError, FormatError
 from delegate_sdk.format.blobs import as_loaded
+from delegate_sdk.format.container import FORMAT_VERSION
 from delegate_sdk.hooks.answers import Payload
-from delegate_sdk.ir import Array, Graph, Value
+from delegate_sdk.ir import Array, Dim, Graph, Value
 from delegate_sdk.ir.signature import Signature
 from delegate_sdk.records import Record
 
@@ -31,6 +32,9 @@ class Step(Record):
     ops: tuple[str, ...] = ()
     backend_version: str = ""
     package: str = ""
+    native: bool = False  # the backend has a library, so the step runs from C
+    updates: Mapping[int, int] = field(default_factory=dict)  # {output: the input that it may overwrite}
+    arithmetic: Dim | None = None  # of an opaque payload, whose graph cannot be counted
 
 
 class Declined(Record):
@@ -64,12 +68,18 @@ class Program(Record):
     state: Mapping[str, Array]  # initial values
     # Lets the system take back the pages of a mapped file; they are read again if they are needed.
     release_pages: Callable[[], None] = field(default=lambda: None, compare=False)
+    is_mapped: Callable[[], bool] = field(default=lambda: False, compare=False)  # it keeps nothing alive
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    version: int = field(default=FORMAT_VERSION, compare=False)  # of the file that it was read from
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .dlg file. If that fails, what was at `path` stays whole."""
+    def save(self, path: str | os.PathLike[str], *, attachments: Mapping[str, bytes] | None = None) -> None:
+        """Writes a .dlg file. If that fails, what was at `path` stays whole.
+
+        `attachments` are named bytes, such as labels or a tokenizer, for the file to carry.
+        """
         from delegate_sdk.format.writer import write_program  # it imports this module
 
-        write_program(self, path)
+        write_program(self, path, self.attachments if attachments is None else attachments)
 
     def describe(self) -> dict[str, Any]:
         """Plain data: the steps, what crosses their edges, and why backends declined what they did."""

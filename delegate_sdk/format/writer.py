@@ -1,35 +1,45 @@
 """Programs to FlatBuffers. The same program always gives the same bytes."""
 
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import flatbuffers
 import numpy as np
 import xxhash
 
-from delegate_sdk.errors import FormatError
-from delegate_sdk.format import program_generated as fb
+from delegate_sdk.errors import DelegateError, FormatError
+from delegate_sdk.flat.definitions import Definitions
+from delegate_sdk.flat.encoder import encode
 from delegate_sdk.format.constant_writer import ConstantWriter
 from delegate_sdk.format.container import HEADER_SIZE, aligned, header
+from delegate_sdk.format.layout import PAYLOAD, PROGRAM, Kind
 from delegate_sdk.format.program import Method, Program, Step, Variant, checked_path
 from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Expr, Graph, Node, Op, Quantization, TensorType, Value, dims
-from delegate_sdk.ir.signature import Tree
+from delegate_sdk.ir.signature import Guard, Tree
 from delegate_sdk.ir.types import UINT8
 from delegate_sdk.ops import OPS
 
-Kind = fb.LiteralKind
 
-
-def write_program(program: Program, path: str | os.PathLike[str]) -> None:
+def write_program(program: Program, path: str | os.PathLike[str], attachments: Mapping[str, bytes]) -> None:
     path = checked_path(path)
+    _check_attachments(attachments)
     writer = _Writer()
     methods = [writer.method(name, method) for name, method in program.methods.items()]
     state = [Value(name, TensorType(array.dtype, array.shape), array) for name, array in program.state.items()]
     state_table = writer.graph(state, [], [], state)
-    table = _finish(fb.ProgramT(writer.constants.table, state_table, methods), b"DLG1")
-    _write_file(path, table, writer.constants.data())
+    attached = writer.blobs(attachments) or None
+    root = {"constants": writer.constants.table, "state": state_table, "methods": methods, "attachments": attached}
+    _write_file(path, _finish(root, PROGRAM), writer.constants.data())
+
+
+def _check_attachments(attachments: object) -> None:
+    if not isinstance(attachments, Mapping):
+        raise DelegateError(f"attachments must be a dict from names to bytes, not {attachments!r:.60}")
+    for name, contents in attachments.items():
+        if not isinstance(name, str) or not name or "\0" in name or not isinstance(contents, bytes | bytearray):
+            raise DelegateError(f"the attachment {name!r:.60} must have a name, and bytes; encode text, or read a file")
 
 
 def _write_file(path: str | os.PathLike[str], table: bytes, data: Iterable[bytes | memoryview]) -> None:
@@ -45,17 +55,15 @@ def _write_file(path: str | os.PathLike[str], table: bytes, data: Iterable[bytes
         file.write(header(table, size, checksum.intdigest()))
 
 
-def _finish(root: Any, identifier: bytes) -> bytes:
-    builder = flatbuffers.Builder(1024)
+def _finish(root: Any, definitions: Definitions) -> bytes:
     try:
-        builder.Finish(root.Pack(builder), identifier)
+        return encode(root, definitions)
     except UnicodeEncodeError as error:
         raise FormatError(
             f"the text {error.object!a:.80} is not valid Unicode and cannot be saved; change it"
         ) from None
     except flatbuffers.builder.BuilderSizeError:
         raise FormatError("over 2 GiB of payload data cannot be saved; a backend puts that in Payload.blobs") from None
-    return bytes(builder.Output())
 
 
 def _number(items: Iterable[Hashable]) -> dict[Any, int]:
@@ -68,49 +76,64 @@ class _Writer:
 
     def method(self, name: str, method: Method) -> Any:
         signature = method.signature
-        return fb.MethodT(
-            name=name,
-            inputs=self.graph(method.inputs, [], method.inputs, []),
-            arguments=self.tree(signature.arguments),
-            positional=signature.positional,
-            result=self.tree(signature.result),
-            reads=signature.reads,
-            writes=signature.writes,
-            mutates=signature.mutates,
-            guards=[fb.GuardT(self.literal(guard.condition), guard.text) for guard in signature.guards],
-            variants=[self.variant(variant) for variant in method.variants],
-        )
+        return {
+            "name": name,
+            "inputs": self.graph(method.inputs, [], method.inputs, []),
+            "arguments": self.tree(signature.arguments),
+            "positional": signature.positional,
+            "result": self.tree(signature.result),
+            "reads": signature.reads,
+            "writes": signature.writes,
+            "mutates": signature.mutates,
+            "guards": [*map(self.guard, signature.guards)],
+            "cautions": [*map(self.guard, signature.cautions)] or None,
+            "variants": [self.variant(variant) for variant in method.variants],
+        }
+
+    def guard(self, guard: Guard) -> Any:
+        return {"condition": self.literal(guard.condition), "text": guard.text}
 
     def tree(self, tree: Tree) -> Any:
-        return fb.TreeT(tree.kind, [*map(self.tree, tree.children)], self.literal(tree.keys), self.literal(tree.value))
+        return {
+            "kind": tree.kind,
+            "children": [*map(self.tree, tree.children)],
+            "keys": self.literal(tree.keys),
+            "value": self.literal(tree.value),
+        }
 
     def variant(self, variant: Variant) -> Any:
         slots = _number([*variant.inputs, *(v for step in variant.steps for v in step.outputs), *variant.outputs])
-        return fb.VariantT(
-            sizeNames=list(variant.sizes),
-            sizeValues=list(variant.sizes.values()),
-            values=self.graph(list(slots), [], variant.inputs, variant.outputs),
-            steps=[self.step(step, slots) for step in variant.steps],
-            declined=[fb.DeclinedT(d.node, d.op, d.backend, d.reason, d.line) for d in variant.declined],
-        )
+        return {
+            "size_names": list(variant.sizes),
+            "size_values": list(variant.sizes.values()),
+            "values": self.graph(list(slots), [], variant.inputs, variant.outputs),
+            "steps": [self.step(step, slots) for step in variant.steps],
+            "declined": [*map(vars, variant.declined)],
+        }
 
     def step(self, step: Step, slots: dict[Value, int]) -> Any:
-        payload = fb.PayloadT(
-            graph=self.whole(step.graph),
-            opaque=not step.payload.keep_graph,
-            data=np.frombuffer(step.payload.data, UINT8),
-            blobs=[fb.BlobT(name, self.blob(blob)) for name, blob in step.payload.blobs.items()],
-            target=step.payload.target,
-        )
-        return fb.StepT(
-            backend=step.backend,
-            backendVersion=step.backend_version,
-            package=step.package,
-            ops=step.ops,
-            inputs=[slots[value] for value in step.inputs],
-            outputs=[slots[value] for value in step.outputs],
-            payload=np.frombuffer(_finish(payload, b"DLGP"), UINT8),
-        )
+        payload = {
+            "graph": self.whole(step.graph),
+            "opaque": not step.payload.keep_graph,
+            "data": step.payload.data,
+            "blobs": self.blobs(step.payload.blobs),
+            "target": step.payload.target,
+        }
+        return {
+            "backend": step.backend,
+            "backend_version": step.backend_version,
+            "package": step.package,
+            "ops": step.ops,
+            "inputs": [slots[value] for value in step.inputs],
+            "outputs": [slots[value] for value in step.outputs],
+            "payload": _finish(payload, PAYLOAD),
+            "native": step.native,
+            "updates": [step.updates.get(i, -1) for i in range(len(step.outputs))] if step.updates else None,
+            "arithmetic": None if step.arithmetic is None else self.literal(step.arithmetic),
+        }
+
+    def blobs(self, blobs: Mapping[str, Any]) -> Any:
+        return [{"name": name, "constant": self.blob(blob)} for name, blob in blobs.items()]
 
     def blob(self, blob: Any) -> int:
         array = np.asarray(blob) if isinstance(blob, np.ndarray) else np.frombuffer(blob, UINT8)
@@ -126,74 +149,91 @@ class _Writer:
     ) -> Any:
         index, types, ops = _number(values), _number(v.type for v in values), _number(node.op for node in nodes)
         lines = _number(source.line for node in nodes for source in node.sources)
-        return fb.GraphT(
-            types=[self.type(type_) for type_ in types],
-            ops=[self.op(op) for op in ops],
-            lines=list(lines),
-            values=[
-                fb.ValueT(v.name, types[v.type], -1 if v.storage is None else self.constants.add(v.storage, v.quant))
+        return {
+            "types": [self.type(type_) for type_ in types],
+            "ops": [self.op(op) for op in ops],
+            "lines": list(lines),
+            "values": [
+                {
+                    "name": v.name,
+                    "type": types[v.type],
+                    "constant": -1 if v.storage is None else self.constants.add(v.storage, v.quant),
+                }
                 for v in values
             ],
-            nodes=[
-                fb.NodeT(
-                    op=ops[node.op],
-                    inputs=[index[value] for value in node.inputs],
-                    outputs=[index[value] for value in node.outputs],
-                    sourceNames=[source.name for source in node.sources],
-                    sourceLines=[lines[source.line] for source in node.sources],
-                )
+            "nodes": [
+                {
+                    "op": ops[node.op],
+                    "inputs": [index[value] for value in node.inputs],
+                    "outputs": [index[value] for value in node.outputs],
+                    "source_names": [source.name for source in node.sources],
+                    "source_lines": [lines[source.line] for source in node.sources],
+                }
                 for node in nodes
             ],
-            inputs=[index[value] for value in inputs],
-            outputs=[index[value] for value in outputs],
-        )
+            "inputs": [index[value] for value in inputs],
+            "outputs": [index[value] for value in outputs],
+        }
 
     def type(self, type_: TensorType) -> Any:
-        return fb.TypeT(type_.dtype.name, self.literal(type_.shape), type_.quant and self.quantization(type_.quant))
+        return {
+            "dtype": type_.dtype.name,
+            "shape": self.literal(type_.shape),
+            "quantization": type_.quant and self.quantization(type_.quant),
+        }
 
     def quantization(self, quant: Quantization) -> Any:
         first = int(quant.zero_point.flat[0]) if quant.zero_point.size else 0
-        table = fb.QuantizationT(uniform=bool((quant.zero_point == first).all()), qmin=quant.qmin, qmax=quant.qmax)
-        if table.uniform:
-            table.onlyZeroPoint = first
+        table: dict[str, Any] = {
+            "uniform": bool((quant.zero_point == first).all()),
+            "qmin": quant.qmin,
+            "qmax": quant.qmax,
+        }
+        if table["uniform"]:
+            table["only_zero_point"] = first
         else:
-            table.zeroPoint = self.constants.add(quant.zero_point)
+            table["zero_point"] = self.constants.add(quant.zero_point)
         if quant.per_tensor:
-            table.onlyScale, table.reciprocal = float(quant.scale), quant.reciprocal
+            table["only_scale"], table["reciprocal"] = float(quant.scale), quant.reciprocal
         else:
-            table.shape, table.scale = quant.scale.shape, self.constants.add(quant.scale)
+            table["shape"], table["scale"] = quant.scale.shape, self.constants.add(quant.scale)
         return table
 
     def op(self, op: Op) -> Any:
         if OPS.get(op.name) is not type(op):
             raise FormatError(f"{op.name} is not a core op, so no reader could run it; give it a body with ops.fuse")
-        return fb.OpT(op.name, op.version, op.fields, [self.literal(value) for value in op.attributes.values()])
+        return {
+            "name": op.name,
+            "version": op.version,
+            "attribute_names": op.fields,
+            "attribute_values": [*map(self.literal, op.attributes.values())],
+        }
 
     def literal(self, value: Any) -> Any:
         match value.item() if isinstance(value, np.generic) else value:
             case None:
-                return fb.LiteralT(Kind.Nothing)
+                return {"kind": Kind.Nothing}
             case int(number) if not -(2**63) <= number < 2**63:
                 raise FormatError(f"the integer {number} needs more than 64 bits and cannot be saved; make it a float")
             case bool(number) | int(number):
-                return fb.LiteralT(Kind.Bool if isinstance(number, bool) else Kind.Int, ints=[number])
+                return {"kind": Kind.Bool if isinstance(number, bool) else Kind.Int, "ints": [number]}
             case float(real):
-                return fb.LiteralT(Kind.Float, floats=[real])
+                return {"kind": Kind.Float, "floats": [real]}
             case str(text):
-                return fb.LiteralT(Kind.Text, text=text)
+                return {"kind": Kind.Text, "text": text}
             case np.dtype():
-                return fb.LiteralT(Kind.DType, text=value.name)
+                return {"kind": Kind.DType, "text": value.name}
             case dims.Symbol(name, low, high):
-                return fb.LiteralT(Kind.Symbol, ints=[low] if high is None else [low, high], text=name)
+                return {"kind": Kind.Symbol, "ints": [low] if high is None else [low, high], "text": name}
             case dims.Call(function, left, right):
-                return fb.LiteralT(Kind.Call, text=function, items=[self.literal(left), self.literal(right)])
+                return {"kind": Kind.Call, "text": function, "items": [self.literal(left), self.literal(right)]}
             case Expr():
-                factors = [self.literal(factor).ints[0] for factor in value.terms.values()]
-                return fb.LiteralT(Kind.Sum, ints=factors, items=[*map(self.literal, value.terms)])
+                factors = [self.literal(factor)["ints"][0] for factor in value.terms.values()]
+                return {"kind": Kind.Sum, "ints": factors, "items": [*map(self.literal, value.terms)]}
             case tuple() | list() if all(type(item) is int and abs(item) < 2**63 for item in value):
-                return fb.LiteralT(Kind.Ints, ints=value)
+                return {"kind": Kind.Ints, "ints": value}
             case tuple() | list():
-                return fb.LiteralT(Kind.Tuple, items=[*map(self.literal, value)])
+                return {"kind": Kind.Tuple, "items": [*map(self.literal, value)]}
             case Graph():
-                return fb.LiteralT(Kind.Graph, graph=self.whole(value))
+                return {"kind": Kind.Graph, "graph": self.whole(value)}
         raise FormatError(f"{value!r} cannot be saved; attributes are numbers, strings, dtypes and tuples of them")

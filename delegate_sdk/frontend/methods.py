@@ -102,6 +102,7 @@ def _import(
         writes=tuple(writes),
         mutates=tuple(map(graph.inputs.index, mutated)),
         guards=tuple({guard.condition: guard for guard in guards if guard.condition != 1}.values()),
+        cautions=tuple(sizes.cautions),
     )
 
 

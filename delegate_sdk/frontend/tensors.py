@@ -9,6 +9,7 @@ from delegate_sdk.frontend import size_arithmetic
 from delegate_sdk.frontend.size_arithmetic import Inexpressible, Ratio
 from delegate_sdk.ir import Array, Dim, DType, TensorType, dims
 from delegate_sdk.ir.dtypes import BFLOAT16, DTYPES
+from delegate_sdk.ir.signature import Guard
 
 
 class Refusal(Exception):
@@ -41,6 +42,7 @@ class Sizes:
         self._names: set[str] = set()
         self._known: dict[Any, Dim] = {}
         self.examples: dict[str, int] = {}  # a typical value of each named dimension
+        self.cautions: list[Guard] = []
 
     def declare(self, size: Any, fallback_name: str) -> None:
         """Names the symbols in an input's size: as the user's Dim did, if torch remembers."""
@@ -65,6 +67,7 @@ class Sizes:
                 low = min(max(-((int(offset) - _limits(self._ranges[str(expression)])[0]) // int(step)), 0), 2)
             elif low == 2 and not named and (high is None or any(source.startswith("L[") for source in sources)):
                 low = 1  # Dim.AUTO is recorded as "2 or more", yet PyTorch runs the program on a size of 1
+                self.cautions.append(Guard(dims.apply("le", 2, dims.symbol(name, low, high)), f"{name} >= 2"))
             self._symbols[str(symbol)] = dims.symbol(name, low, high)
             self._names.add(name)
             example = max(int(environment.backed_var_to_val.get(symbol, 8)), low)

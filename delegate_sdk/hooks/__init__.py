@@ -1,5 +1,6 @@
 """What a backend is written with: the hook marker, and the types of the hooks' answers."""
 
+from delegate_sdk.flat import Schema
 from delegate_sdk.hooks.answers import (
     Backend,
     Claim,
@@ -26,6 +27,7 @@ __all__ = [
     "Qdq",
     "QuantizationNeeds",
     "Run",
+    "Schema",
     "Span",
     "Tolerance",
     "hookimpl",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -66,6 +67,8 @@ class Backend(Record):
     # The backend is then offered one Fused node of that kind.
     torch_ops: Mapping[str, Callable[..., Value | Sequence[Value]]] = field(default_factory=dict, kw_only=True)
     package: str = field(default="", kw_only=True)  # what to install, for the error where the plugin is missing
+    # A shared library with the backend ABI. It runs the payloads from C, and from Python in place of `delegate_load`.
+    library: str | os.PathLike[str] | None = field(default=None, kw_only=True)
     hook_version: int = field(default=1, kw_only=True)  # stays 1 when HOOK_VERSION rises, for plugins that never said
 
 

@@ -1,6 +1,7 @@
 """What each hook may answer."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _ANSWERS: dict[str, tuple[type, ...]] = {
     "delegate_optimize": (Graph, Decline, type(None)),
     "delegate_serialize": (Payload, bytes, bytearray, Decline, type(None)),
     "delegate_load": (Executable, type(None)),
+    "delegate_upgrade": (Payload, type(None)),
 }
 HOOKS = tuple(_ANSWERS)
 
@@ -61,6 +63,7 @@ _FIELDS: dict[type, dict[str, tuple[str, Callable[[Any], bool]]]] = {
         "prepare": ("a list of functions marked @rule", lambda v: _is_list(v, lambda rule: hasattr(rule, "apply"))),
         "torch_ops": ("a dict from op name to function", lambda value: _is_named(value, callable)),
         "package": _of(str),
+        "library": ("None or a path", lambda value: isinstance(value, str | os.PathLike | None)),
     },
     Limits: dict.fromkeys(("max_nodes", "max_inputs", "max_constant_bytes"), _BOUND) | {"min_arithmetic": _MARGIN},
     Tolerance: {"rtol": _MARGIN, "atol": _MARGIN, "steps": ("a count", _is_count)},

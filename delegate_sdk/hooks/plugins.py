@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, NoReturn
 
 import numpy as np
@@ -34,6 +35,8 @@ class Plugin:
             raise PluginError(f"the entry point {name} gives a backend called {self.backend.name}; make them equal")
         self.name = self.backend.name
         self._check_version(self.backend.hook_version)
+        if self.backend.library and fields(self.backend.load_options) and not self.implements("delegate_load"):
+            raise PluginError(f"the plugin {self.name} has load options, which a library is never given; remove them")
 
     def implements(self, hook: str) -> bool:
         return bool(getattr(self._manager.hook, hook).get_hookimpls())

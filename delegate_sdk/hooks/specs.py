@@ -1,4 +1,4 @@
-"""The six hooks. An implementation may leave out the arguments that it does not need."""
+"""The hooks. An implementation may leave out the arguments that it does not need."""
 
 from typing import Any
 
@@ -44,7 +44,15 @@ def delegate_serialize(graph: Graph, options: Any) -> Payload | bytes | Decline 
 def delegate_load(
     graph: Graph, payload: Payload, threads: int, options: Any, shared: dict[Any, Any]
 ) -> Executable | None:
-    """Loads a payload. Default: the reference runtime.
+    """Loads a payload. Default: the backend's library, or else the reference runtime.
 
     `shared` is one dict for all of this backend's payloads in a session, for packed weights and thread pools.
+    """
+
+
+@_spec
+def delegate_upgrade(graph: Graph, payload: Payload) -> Payload | None:
+    """Rewrites a payload that another version of the backend wrote, as it loads and in `delegate upgrade`.
+
+    None keeps it as it is.
     """

@@ -99,6 +99,7 @@ class Graph:
         self._origin: tuple[str, tuple[Source, ...], int] | None = None
         self._added: list[Node] | None = None
         self._count = 0
+        self._sizes: Mapping[str, Dim] = {}  # those that copying has filled in
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -228,7 +229,9 @@ class Graph:
 
     def copy(self, sizes: Mapping[str, Dim] | None = None) -> Graph:
         """A graph of its own with the same weights, and with the named dimensions in `sizes` filled in."""
-        return subgraph(self.nodes, self.inputs, self.outputs, sizes)
+        graph = subgraph(self.nodes, self.inputs, self.outputs, sizes)
+        graph._sizes = {**self._sizes, **(sizes or {})}
+        return graph
 
     def inline(self, body: Graph, inputs: Sequence[Value], sizes: Mapping[str, Dim] | None = None) -> list[Value]:
         """Adds a copy of `body` that reads `inputs`, and returns its outputs."""

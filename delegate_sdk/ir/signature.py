@@ -46,3 +46,4 @@ class Signature(NamedTuple):
     writes: tuple[str, ...] = ()
     mutates: tuple[int, ...] = ()
     guards: tuple[Guard, ...] = ()
+    cautions: tuple[Guard, ...] = ()  # sizes that fail one of these run, with a warning

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from delegate_sdk import ops
 from delegate_sdk.errors import GraphError
 from delegate_sdk.format.program import Step, interface
-from delegate_sdk.hooks import Payload
-from delegate_sdk.ir import Decline, Graph, Node, Value
+from delegate_sdk.hooks import Payload, in_place_updates
+from delegate_sdk.ir import Decline, Dim, Graph, Node, Value
 from delegate_sdk.ir.graph import boundary, subgraph
 from delegate_sdk.lowering.target import Target
 from delegate_sdk.passes import merge_duplicates
@@ -49,6 +49,7 @@ def compile_region(whole: Graph, nodes: Sequence[Node], target: Target) -> Step 
         raise plugin.fault("delegate_optimize", about, problem)
     # A slice of a weight is a view that is taken at load, not an op that runs.
     running = (node for node in graph.nodes if not (node.op.name == "slice" and node.inputs[0].is_constant))
+    native = plugin.backend.library is not None
     return Step(
         plugin.name,
         graph if payload.keep_graph else interface(inputs, outputs),
@@ -58,7 +59,17 @@ def compile_region(whole: Graph, nodes: Sequence[Node], target: Target) -> Step 
         labels(running),
         plugin.backend.version,
         plugin.backend.package,
+        native,
+        in_place_updates(graph) if payload.keep_graph or native else {},  # a Python backend finds them in its graph
+        None if payload.keep_graph else _arithmetic(nodes),
     )
+
+
+def _arithmetic(nodes: Sequence[Node]) -> Dim | None:
+    try:
+        return sum(node.op.arithmetic(node) for node in nodes)
+    except GraphError:  # the expression is too long
+        return None
 
 
 def _structure(graph: Graph) -> object:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from delegate_sdk.format.program import Declined, Step, Variant
+from delegate_sdk.hooks import in_place_updates
 from delegate_sdk.ir import Decline, Graph, Node
 from delegate_sdk.ir.graph import boundary, subgraph
 from delegate_sdk.lowering.compiling import compile_region, labels
@@ -51,5 +52,7 @@ def _schedule(graph: Graph) -> list[Step]:
         else:
             inputs, outputs = boundary(graph, nodes)
             body = subgraph(nodes, inputs, outputs)
-            steps.append(Step(None, body, tuple(inputs), tuple(outputs), ops=labels(body.nodes)))
+            steps.append(
+                Step(None, body, tuple(inputs), tuple(outputs), ops=labels(body.nodes), updates=in_place_updates(body))
+            )
     return steps

@@ -1,18 +1,22 @@
 """A method's steps, prepared for one set of sizes."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from delegate_sdk.errors import DelegateError, InputError
 from delegate_sdk.format.program import Variant
-from delegate_sdk.hooks import Executable, Run, in_place_updates
+from delegate_sdk.hooks import Executable, Run
 from delegate_sdk.ir import Array, TensorType, Value
 from delegate_sdk.ir.signature import Signature, Tree
-from delegate_sdk.runtime.state import State
 from delegate_sdk.runtime.step import LoadedStep
+
+if TYPE_CHECKING:
+    from delegate_sdk.runtime.state import State
 
 
 class _Output(NamedTuple):
@@ -57,7 +61,7 @@ class Plan:
         self.calls: list[_Call] = []
         for index, loaded in enumerate(steps):
             step, outputs = loaded.step, []
-            pairs = in_place_updates(step.graph) if previous and loaded.executable.updates_in_place else {}
+            pairs = step.updates if previous and loaded.executable.updates_in_place else {}
             allocates = type(loaded.executable).allocate is not Executable.allocate
             for position, value in enumerate(step.outputs):
                 target = step.inputs[pairs[position]] if position in pairs else None

@@ -44,7 +44,8 @@ def bind_sizes(inputs: Sequence[Value], shapes: Sequence[tuple[int, ...]], guard
         if not _evaluate(guard.condition, sizes):
             given = ", ".join(f"{name} = {size} ({setters[name]})" for name, size in sizes.items())
             raise InputError(
-                f"the model was exported for sizes where {guard.text}, and got {given}; export it again for these"
+                f"the model was exported for sizes where {guard.text}, and got {given}; "
+                "use other sizes, or export it again for these if PyTorch takes them"
             )
     return sizes
 

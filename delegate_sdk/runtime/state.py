@@ -1,6 +1,5 @@
 """What a session's methods share. It lives as long as any of them, which may be longer than the Session."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -9,9 +8,10 @@ from typing import NoReturn
 import numpy as np
 
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.format.program import Program
 from delegate_sdk.ir import Array
-from delegate_sdk.runtime.step import LoadedStep
+from delegate_sdk.runtime.model import Model
+from delegate_sdk.runtime.plans import Plans
+from delegate_sdk.runtime.step import LoadedStep, close_all
 from delegate_sdk.runtime.turns import Turns
 
 CLOSED = "the session is closed; load the file again"
@@ -27,14 +27,19 @@ def out_of_memory(doing: str, error: MemoryError, advice: str = "free some") -> 
 
 
 class State:
-    def __init__(self, program: Program) -> None:
-        self.steps: list[LoadedStep] = []
+    def __init__(self, model: Model) -> None:
+        self.model, self._token = model, object()
+        self._own_steps: dict[int, LoadedStep] = {}
+        self.plans: dict[str, Plans] = {}
         self.arrays: dict[str, Array] = {}
         self.turns, self.closed, self.torn = Turns(), False, False
-        self.program = program
 
-    def fill(self) -> None:
-        for name, initial in self.program.state.items():
+    def open(self) -> None:
+        self.plans = self.model.join(self._token, self._own_steps)
+        self._fill()
+
+    def _fill(self) -> None:
+        for name, initial in self.model.program.state.items():
             if name in self.arrays:  # in place, so that a large cache is never held twice
                 np.copyto(self.arrays[name], initial)
             else:
@@ -42,17 +47,17 @@ class State:
 
     def reset(self) -> None:
         self.torn = True
-        self.fill()
-        for step in self.steps:
+        self._fill()
+        for step in (step for plans in self.plans.values() for steps in plans.steps for step in steps):
             step.reset()
         self.torn = False
 
     def free(self) -> None:
-        self.program.release_pages()  # now, since graphs are cycles and keep the file mapped until a collection
-        steps, self.steps, self.arrays, self.program = self.steps, [], {}, Program({}, {})
-        with contextlib.ExitStack() as closing:  # one that fails must not keep the others' threads alive
-            for step in steps:
-                closing.callback(step.close)
+        self.plans, self.arrays = {}, {}
+        try:
+            close_all(self._own_steps)
+        finally:
+            self.model.leave(self._token)
 
     def __reduce__(self) -> NoReturn:
         raise DelegateError("a session cannot be pickled or copied; pass the file's path, and load it there")

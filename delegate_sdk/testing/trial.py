@@ -17,9 +17,12 @@ from delegate_sdk.ir import Array, Graph, TensorType
 from delegate_sdk.ir.types import UINT8
 from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
 from delegate_sdk.passes.simplify import simplify
+from delegate_sdk.runtime.loader import StepLoader
+from delegate_sdk.runtime.reference import Reference
 from delegate_sdk.runtime.session import open_program
 from delegate_sdk.runtime.sizes import bind_sizes
 from delegate_sdk.testing.agreement import Expectation
+from delegate_sdk.testing.c_runtime import CSession, FilePath
 
 Calls = Sequence[Sequence[Array]]
 _GUARD_BYTES, _GUARD = 256, 0x7B  # as a float of any width, the filling is finite and huge
@@ -39,7 +42,7 @@ class Trial:
         self.tolerance = tolerance or plugin.backend.tolerance
         self._targets = find_targets([plugin], {plugin.name: options or {}})
         self._load_options = {plugin.name: load_options or {}}
-        self._settings = build_options(plugin.name, plugin.backend.load_options, load_options)
+        build_options(plugin.name, plugin.backend.load_options, load_options)
 
     def lower(self, graph: Graph) -> Program:
         return lower_graphs({"forward": (graph.copy(), positional_signature(graph))}, {}, self._targets, False)
@@ -61,7 +64,7 @@ class Trial:
             program.save(Path(folder) / "case.dlg")
             program = read_program(Path(folder) / "case.dlg")
             # First, so that an overrun lands in guard bytes and not in the heap.
-            yield from self._guarded(variant_of(program), sizes[0], calls[0], expected[0])
+            yield from self._guarded(program, sizes[0], calls[0], expected[0])
             with open_program(program, 2, False, self._load_options, [self.plugin]) as session:
                 kept = []
                 for number, (call, expectation) in enumerate(zip(calls, expected, strict=True), 1):
@@ -74,20 +77,28 @@ class Trial:
                     kept.append((results, _contents(results)))
                     if any(_contents(results) != contents for results, contents in kept):
                         yield f"call {number} overwrote the result of an earlier call"
+            if (library := self.plugin.backend.library) and all(step.native for step in variant_of(program).steps):
+                yield from self._from_c(Path(folder) / "case.dlg", library, calls, expected)
             if all(step.payload.keep_graph for step in variant_of(program).steps):
                 with open_program(program, 1, True) as session:
                     if wrong := expected[0].mismatch(session.run(*calls[0])):
                         yield f"with the payload's graph on the reference runtime, {wrong}"
 
+    def _from_c(self, path: Path, library: FilePath, calls: Calls, expected: Sequence[Expectation]) -> Iterator[str]:
+        with CSession(path, [library], threads=2) as session:
+            for number, (call, expectation) in enumerate(zip(calls, expected, strict=True), 1):
+                if wrong := expectation.mismatch(session.run(*(np.array(array, order="C") for array in call))):
+                    yield f"from C, in call {number}, {wrong}"
+
     def _guarded(
-        self, variant: Variant, sizes: Mapping[str, int], call: Sequence[Array], expectation: Expectation
+        self, program: Program, sizes: Mapping[str, int], call: Sequence[Array], expectation: Expectation
     ) -> Iterator[str]:
         """Runs a lone step on one thread, into prefilled outputs that lie between guard bytes."""
+        variant = variant_of(program)
         step = variant.steps[0]
         if len(variant.steps) > 1 or not set(step.outputs).issuperset(variant.outputs):
             return
-        arguments = {"graph": step.graph, "payload": step.payload, "threads": 1, "options": self._settings}
-        if (executable := self.plugin.call("delegate_load", **arguments, shared={})) is None:
+        if type(executable := StepLoader(program, 1, False, self._load_options, [self.plugin])(step)) is Reference:
             return
         given = {value: np.array(array) for value, array in zip(variant.inputs, call, strict=True)}
         memory = {value: _between_guards(value.type.substitute(sizes)) for value in step.outputs}

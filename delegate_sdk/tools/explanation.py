@@ -42,7 +42,20 @@ def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[st
                     "causes": causes,
                 }
             )
-    return report
+    attachments = {name: len(contents) for name, contents in program.attachments.items()}
+    return report | {"format": program.version, "attachments": attachments, "obstacles_to_c": obstacles_to_c(program)}
+
+
+def obstacles_to_c(program: Program) -> list[str]:
+    """Why the C runtime would refuse the file, each with its way out."""
+    steps = [step for method in program.methods.values() for variant in method.variants for step in variant.steps]
+    found = ["it has format 1; rewrite it with `delegate upgrade`"] * (program.version < 2)
+    if on_host := [*dict.fromkeys(op for step in steps if step.backend is None for op in step.ops)]:
+        named = ", ".join(on_host[:5]) + ", ..." * (len(on_host) > 5)
+        found.append(f"it has host steps ({named}); lower it strictly, to backends that take every op")
+    # Format 1 does not say which backends have a library.
+    in_python = dict.fromkeys(s.backend for s in steps if s.backend and not s.native and program.version > 1)
+    return found + [f"{name} runs only under Python; lower to a backend that has a library" for name in in_python]
 
 
 def reasons_by_node(variant: Variant) -> dict[str, list[dict[str, str]]]:
@@ -58,6 +71,11 @@ def at(quantity: Dim, sizes: Mapping[str, int]) -> int:
     return number
 
 
+def recorded_arithmetic(step: Step, sizes: Mapping[str, int]) -> int | None:
+    """Of an opaque step; format 1 has none."""
+    return None if step.arithmetic is None else at(step.arithmetic, sizes)
+
+
 def label(node: Node) -> str:
     return "+".join(node.op.labels)
 
@@ -70,7 +88,7 @@ def _annotate(entry: dict[str, Any], step: Step, sizes: Mapping[str, int], reaso
     for edge, value in zip((*entry["inputs"], *entry["outputs"]), (*step.inputs, *step.outputs), strict=True):
         edge["bytes"] = at(value.type.nbytes, sizes)
     work = {node: at(node.op.arithmetic(node), sizes) for node in step.graph.nodes}
-    entry["arithmetic"] = sum(work.values()) if step.payload.keep_graph else None
+    entry["arithmetic"] = sum(work.values()) if step.payload.keep_graph else recorded_arithmetic(step, sizes)
     entry["host_nodes"] = [
         {
             "node": node.name,

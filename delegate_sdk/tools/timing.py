@@ -10,7 +10,8 @@ from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Method, Program, Step
 from delegate_sdk.hooks import Executable, Run, Span
 from delegate_sdk.ir import Array, Graph
-from delegate_sdk.runtime.session import Session, StepLoader
+from delegate_sdk.runtime.loader import StepLoader
+from delegate_sdk.runtime.session import Session
 from delegate_sdk.tools.calls import nest
 from delegate_sdk.tools.watching import watched_session
 

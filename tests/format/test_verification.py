@@ -9,13 +9,13 @@ import format_fuzzing
 import format_samples
 import numpy as np
 import pytest
+from delegate_sdk.format.decoder import Decoder
 from small_graphs import F32, chain, floats, lowered
 
 import delegate_sdk
 from delegate_sdk import DelegateError, FormatError, LoadLimits, ops
 from delegate_sdk.format import layout
 from delegate_sdk.format import program_generated as fb
-from delegate_sdk.format.decoder import Decoder
 from delegate_sdk.format.limits import check_arena
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.ir import Graph, symbol

@@ -15,7 +15,7 @@ from delegate_sdk.format.reader import read_program
 from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Array
 from delegate_sdk.progress import stage
-from delegate_sdk.runtime.session import StepLoader
+from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.tools import calls, timing
 from delegate_sdk.tools.files import check_output
 from delegate_sdk.tools.sizes import check_sizes, choose_sizes
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> Report:
     inputs = _inputs(arguments, program.methods[name])
 
     def loader() -> StepLoader:
-        return StepLoader(program, arguments.threads, arguments.reference, flags.options(arguments.option))
+        return flags.loader(arguments, program)
 
     slots = calls.input_slots(program.methods[name])
     report: dict[str, Any] = {

@@ -18,8 +18,8 @@ from delegate_sdk.hooks import Executable
 from delegate_sdk.hooks.options import check_option_owners
 from delegate_sdk.ir import Array
 from delegate_sdk.progress import stage
+from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.runtime.reference import Reference
-from delegate_sdk.runtime.session import StepLoader
 from delegate_sdk.tools import calls
 from delegate_sdk.tools.compare import reports
 from delegate_sdk.tools.compare.measures import real
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> Report:
     program = read_program(arguments.model, limits=limits)
     name = calls.choose_method(program, arguments.method)
     inputs = flags.inputs(arguments, program.methods[name])
-    loader = StepLoader(program, arguments.threads, arguments.reference, flags.options(arguments.option))
+    loader = flags.loader(arguments, program)
     options = flags.options(arguments.lowering_option)
     check_option_owners(options, {step["backend"] for step in program.describe()["steps"]} - {None})
     with stage(f"running {arguments.model}"):

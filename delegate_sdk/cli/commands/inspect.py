@@ -32,6 +32,9 @@ def run(arguments: argparse.Namespace) -> Report:
         parts += [part(report, variant) for part in (partition.overview, partition.edges, partition.causes)]
     if report["state"]:
         parts.append(text.table(("state", "type"), [(name, text.tensor(t)) for name, t in report["state"].items()]))
+    if report["attachments"]:
+        parts.append(text.table(("attachment", ">size"), [(n, text.size(b)) for n, b in report["attachments"].items()]))
+    parts.append(partition.from_c(report))
     if arguments.html:
         with stage(f"writing {arguments.html}"), replacing(arguments.html) as file:
             file.write(render(os.path.basename(arguments.model), program, report).encode())

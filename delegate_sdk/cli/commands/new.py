@@ -8,20 +8,31 @@ from pathlib import Path
 
 from delegate_sdk.cli import Report
 from delegate_sdk.errors import DelegateError
+from delegate_sdk.tools.c_files import INCLUDE
 
 EXAMPLE = "delegate new mychip && pip install ./mychip && delegate verify mychip"
 
 _TEMPLATES = Path(__file__).parents[2] / "testing" / "templates"
+# The template of each file.
 _FILES = {
     "pyproject.toml": "pyproject.toml",
     "README.md": "README.md",
-    "backend.py": "$module/__init__.py",
-    "test_conformance.py": "tests/test_conformance.py",
+    "$module/__init__.py": "backend.py",
+    "tests/test_conformance.py": "test_conformance.py",
 }
+_NATIVE_FILES = {
+    "README.md": "native/README.md",
+    "$module/__init__.py": "native/backend.py",
+    "$module/payload.fbs": "native/payload.fbs",
+    "native/backend.c": "native/backend.c",
+    "setup.py": "native/setup.py",
+}
+_HEADER = "delegate_backend.h"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="the backend's name, and the new folder's")
+    parser.add_argument("--native", action="store_true", help="with its runtime in C, so that it runs with no Python")
 
 
 def run(arguments: argparse.Namespace) -> Report:
@@ -38,8 +49,10 @@ def run(arguments: argparse.Namespace) -> Report:
         folder / string.Template(path).substitute(words): string.Template(
             (_TEMPLATES / f"{template}.template").read_text(encoding="utf-8")
         ).substitute(words)
-        for template, path in _FILES.items()
+        for path, template in (_FILES | _NATIVE_FILES if arguments.native else _FILES).items()
     }
+    if arguments.native:  # pip builds a package apart from ours, so it carries the header
+        texts[folder / "native" / _HEADER] = (INCLUDE / _HEADER).read_text(encoding="utf-8")
     _write(folder, texts)
     files = [str(path) for path in texts]
     advice = f"Next:\n  pip install -e ./{name}\n  delegate verify {name}"

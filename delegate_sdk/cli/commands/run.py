@@ -10,7 +10,7 @@ from delegate_sdk.format.reader import read_program
 from delegate_sdk.ir import Array
 from delegate_sdk.ir.types import FLOAT64, is_float
 from delegate_sdk.progress import stage
-from delegate_sdk.runtime.session import Session, StepLoader
+from delegate_sdk.runtime.session import Session
 from delegate_sdk.tools import calls
 from delegate_sdk.tools.files import check_output
 from delegate_sdk.tools.tensor_files import check_suffix, write_outputs
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> Report:
         check_suffix(arguments.output, len(calls.output_names(method)))
     inputs = flags.inputs(arguments, method)
     args, kwargs = calls.nest(method, inputs)
-    loader = StepLoader(program, arguments.threads, arguments.reference, flags.options(arguments.option))
+    loader = flags.loader(arguments, program)
     with stage(f"running {name}"), Session(program, loader, limits) as session:
         outputs = calls.named_outputs(method, session.methods[name](*args, **kwargs), inputs)
     if arguments.output:

@@ -9,7 +9,7 @@ from delegate_sdk.format.program import Program
 from delegate_sdk.ir import Array, Node, Value
 from delegate_sdk.ir.types import is_float
 from delegate_sdk.ops import interpreter
-from delegate_sdk.runtime.session import StepLoader
+from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.tools.compare.excuses import excused, members
 from delegate_sdk.tools.compare.flat import Flat, run_node
 from delegate_sdk.tools.compare.matching import counterparts, is_layer

@@ -16,8 +16,8 @@ from delegate_sdk.format.program import Program, Step
 from delegate_sdk.hooks import Decline, Executable, Payload, Run
 from delegate_sdk.hooks.options import build_options
 from delegate_sdk.ir import Array, Graph, Value
+from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.runtime.reference import Reference
-from delegate_sdk.runtime.session import StepLoader
 from delegate_sdk.tools.calls import named_outputs, nest
 from delegate_sdk.tools.compare.measures import real
 from delegate_sdk.tools.watching import watched_session
@@ -110,7 +110,16 @@ def _inside(
             return Decline(f"it refuses extra outputs: {answer.reason}")
         payload = answer if isinstance(answer, Payload) else Payload(answer or b"")
         payload = dataclasses.replace(payload, data=bytes(payload.data))
-        executable = loader(dataclasses.replace(step, graph=graph, payload=payload))
+        executable = loader(
+            dataclasses.replace(
+                step,
+                graph=graph,
+                outputs=graph.outputs,
+                updates={},
+                payload=payload,
+                backend_version=plugin.backend.version,
+            )
+        )
         try:
             results = _run_tapped(executable, graph if sized is step.graph else _tapped(sized), operands)
         finally:

@@ -12,7 +12,7 @@ from delegate_sdk.format.program import Method, Program, Variant
 from delegate_sdk.ir import Graph, Node, Value
 from delegate_sdk.ops import Fused
 from delegate_sdk.tools.calls import output_names
-from delegate_sdk.tools.explanation import at, label, reasons_by_node
+from delegate_sdk.tools.explanation import at, label, reasons_by_node, recorded_arithmetic
 
 
 def render(title: str, program: Program, report: dict[str, Any]) -> str:
@@ -61,7 +61,8 @@ def _nodes(method: Method, variant: Variant, sizes: Mapping[str, int]) -> list[d
     for index, step in enumerate(variant.steps):
         if not step.payload.keep_graph:
             reads = [origin(index, value) for value in step.inputs]
-            add(index, step.outputs[0].name, "opaque", reads, step.outputs, attributes=[" ".join(step.ops)])
+            known = {"attributes": [" ".join(step.ops)], "work": recorded_arithmetic(step, sizes) or 0}
+            add(index, step.outputs[0].name, "opaque", reads, step.outputs, **known)
             continue
         outer = dict(zip(step.graph.inputs, step.inputs, strict=True))
         for node in step.graph.nodes:

@@ -1,13 +1,16 @@
-"""xnnpack_like: a delegate_sdk backend with SIMD CPU kernels."""
+"""xnnpack_like: a delegate_sdk backend with SIMD CPU kernels.
+
+A session needs only the library, so the hooks import the compiler when they are called.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
-from delegate_sdk.hooks import Backend, Decline, Executable, Payload, Qdq, Tolerance, hookimpl
+from delegate_sdk.hooks import Backend, Decline, Payload, Qdq, Tolerance, hookimpl
 from delegate_sdk.ir import Graph, Node
-from delegate_xnnpack_like import executable, fusion, lowerings, schedule
 
 __all__: list[str] = []
+LIBRARY = Path(__file__).with_name("libxnnpack_like.so")
 
 
 @dataclass(repr=False, eq=False)
@@ -21,7 +24,9 @@ class Options:
 def delegate_backend() -> Backend:
     # Sums are reordered and transcendentals approximated, so errors scale with the operands, not the result.
     tolerance = Tolerance(rtol=1e-4, atol=1e-4, steps=1)
-    return Backend("xnnpack_like", "0.1.0", options=Options, tolerance=tolerance, package="delegate-xnnpack-like")
+    return Backend(
+        "xnnpack_like", "0.2.0", options=Options, tolerance=tolerance, package="delegate-xnnpack-like", library=LIBRARY
+    )
 
 
 @hookimpl
@@ -31,21 +36,29 @@ def delegate_qdq() -> Qdq:
 
 @hookimpl
 def delegate_partition(node: Node) -> bool | Decline:
-    lowering = lowerings.lowering_for(node)
+    from delegate_xnnpack_like.lowerings import lowering_for
+
+    lowering = lowering_for(node)
     return lowering if isinstance(lowering, Decline) else True
 
 
 @hookimpl
 def delegate_optimize(graph: Graph) -> Graph:
-    fusion.fuse_chains(graph)
+    from delegate_xnnpack_like.fusion import fuse_chains
+
+    fuse_chains(graph)
     return graph
 
 
 @hookimpl
-def delegate_serialize(graph: Graph, options: Options) -> bytes:
-    return schedule.write(graph, options.winograd)
+def delegate_serialize(graph: Graph, options: Options) -> Payload:
+    from delegate_xnnpack_like.compiler import compile_graph
+
+    return compile_graph(graph, options.winograd)
 
 
 @hookimpl
-def delegate_load(graph: Graph, payload: Payload, threads: int, shared: dict[Any, Any]) -> Executable:
-    return executable.Native(graph, schedule.read(graph, payload).winograd, threads, shared)
+def delegate_upgrade(graph: Graph, payload: Payload) -> Payload | None:
+    from delegate_xnnpack_like import format1
+
+    return format1.upgrade(graph, payload)

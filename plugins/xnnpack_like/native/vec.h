@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "engine.h"
+#include "kernels.h"
 
 #if defined(COMPACT) /* the same code, unspecialized, which sanitizers and emulators compile in seconds */
 #define INLINE static inline __attribute__((unused))
@@ -54,22 +54,6 @@ INLINE vi pack_bytes(const vi x[4], int16_t zero, int8_t least); /* x + zero as 
 INLINE vi in_order(vi packed); /* x[0]'s bytes first, and so on */
 INLINE vb looked_up(const uint8_t table[256], vb x);
 #endif
-
-INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
-INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
-INLINE i64 blocks(i64 n, i64 size) { return (n + size - 1) / size; }
-INLINE i64 round_up(i64 n, i64 size) { return blocks(n, size) * size; }
-
-/* Part i of `size` things, cut into `parts` as evenly as whole units allow. */
-typedef struct {
-    i64 first, end;
-} Part;
-
-INLINE Part part_of(i64 i, i64 parts, i64 size, i64 unit) {
-    if (parts == 1) return (Part){0, size};
-    const i64 units = blocks(size, unit);
-    return (Part){i * units / parts * unit, min((i + 1) * units / parts * unit, size)};
-}
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }

@@ -1,102 +1,90 @@
 """The `isa` fixture: this CPU's paths, plain and under sanitizers; AVX-512 through SIMDe; NEON under qemu."""
 
-import fcntl
-import hashlib
+import contextlib
+import ctypes
 import os
 import platform
-import runpy
-import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
+import c_builds
 import numpy as np
 import pytest
-from delegate_xnnpack_like import _native, arena, engine
+from delegate_xnnpack_like import LIBRARY
 
-PLUGIN = Path(__file__).parent.parent
-NATIVE, FOREIGN = PLUGIN / "native", PLUGIN / "tests" / "foreign"
-OWN = [facts[0] for facts in _native.isas()]
-SANITIZE = ["-O0", "-DCOMPACT", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-# name: (what it needs, compiler and flags, emulator)
-BUILDS = {
-    "sanitized": ([], ["cc", *SANITIZE, "-fsanitize=float-cast-overflow"], []),
-    "simde": (["/usr/include/simde"], ["cc", *SANITIZE, "-w", '-DEMULATE_AVX512="simde_avx512.h"'], []),
-    "qemu": (
-        ["aarch64-linux-gnu-gcc", "qemu-aarch64"],
-        ["aarch64-linux-gnu-gcc", "-O1", "-DCOMPACT", "-static"],
-        ["qemu-aarch64", "-cpu", "max"],
-    ),
-}
+from delegate_sdk import InputError
+from delegate_sdk.runtime.loader import StepLoader
+from delegate_sdk.testing import trial
+
+ISA_VARIABLE = "DELEGATE_XNNPACK_ISA"
+LANES = {"avx512": 16, "avx512bw": 16, "avx2": 8, "neon": 4, "portable": 4}
+
+
+def chosen_isa(cap):
+    chosen = ctypes.CDLL(LIBRARY).xnnpack_like_isa
+    chosen.restype = ctypes.c_char_p
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(ISA_VARIABLE, cap)
+        return chosen().decode()
+
+
+OWN = [name for name in LANES if chosen_isa(name) == name]
 PATHS = [*OWN, *(f"{name}-sanitized" for name in OWN)]
 if platform.machine() == "x86_64":
     PATHS += ["avx512-simde", "avx512bw-simde", "neon-qemu"]
 
 
-def build(name):
-    needs, command, emulator = BUILDS[name]
-    if missing := [need for need in needs if not (shutil.which(need) or Path(need).exists())]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"install {missing}; see .ci/apt-packages/kernels")
-    sources = [FOREIGN / "driver.c", NATIVE / "engine.c", NATIVE / "pool.c", *sorted(NATIVE.glob("isa/*.c"))]
-    if name == "simde":
-        sources.remove(NATIVE / "isa" / "avx2.c")
-    flags = runpy.run_path(str(PLUGIN / "native" / "flags.py"))["FLAGS"]
-    command = [command[0], *flags, *command[1:], f"-I{NATIVE}", f"-I{FOREIGN}", *map(str, sources), "-lm", "-pthread"]
-    contents = b"".join(path.read_bytes() for path in sorted([*NATIVE.rglob("*.[ch]"), *FOREIGN.iterdir()]))
-    program = PLUGIN / "build" / f"{name}-{hashlib.sha256(contents + repr(command).encode()).hexdigest()[:12]}"
-    program.parent.mkdir(exist_ok=True)
-    with open(program.parent / f"{name}.lock", "w") as lock:  # test processes share one build
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not program.exists():
-            subprocess.run([*command, "-o", program], check=True)
-    return [*emulator, program]
+class Isa:
+    """Runs a program of one step, in this process or, for another build, through its delegate-run."""
 
+    def __init__(self, path):
+        self.name, _, self.build = path.partition("-")
+        self.lanes = LANES[self.name]
 
-class Driver:
-    """Stands in for the extension's `isas` and `Plan`, with a process of another build behind them."""
+    def run(self, program, inputs, threads):
+        """The results, and the kernels that were called."""
+        (variant,) = program.methods["forward"].variants
+        (step,) = variant.steps
+        if self.build:
+            with tempfile.TemporaryDirectory() as folder:
+                program.save(Path(folder) / "model.dlg")
+                return self.run_file(Path(folder) / "model.dlg", inputs, threads)
+        values = dict(zip(variant.inputs, map(np.asarray, inputs), strict=True))
+        values |= {value: np.empty(value.shape, value.dtype) for value in step.outputs}
+        with contextlib.closing(StepLoader(program, threads)(step)) as executable:
+            marks = executable.plan(step.graph).marks(*([*map(values.get, side)] for side in (step.inputs, step.outputs)))
+        return [values[value] for value in variant.outputs], [kernel for _, _, kernel, _ in marks]
 
-    def __init__(self, command):
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        rows = (row.split() for row in self.process.stdout.readline().decode().strip("; \n").split(";"))
-        self.facts = [(name, *map(int, numbers), codes) for name, *numbers, codes in rows]
+    def run_file(self, path, inputs, threads):
+        sources = c_builds.RUNTIME / "tools" / "run.c", c_builds.FOREIGN / "traced.c"
+        command = c_builds.program(self.build, *sources, flags=("-DDLG_LINKED_BACKEND", "-Ddlg_backend_entry=traced_entry"))
+        with tempfile.TemporaryDirectory() as folder:
+            files = [f"{folder}/in{index}.npy" for index in range(len(inputs))]
+            list(map(np.save, files, inputs))
+            arguments = [path, *files, "--threads", str(threads), "--output", f"{folder}/out"]
+            done = subprocess.run([*command, *arguments], capture_output=True, text=True)
+            if done.returncode == 1 and done.stderr.startswith("delegate-run: ") and "out of range" in done.stderr:
+                raise InputError(done.stderr)
+            assert (done.returncode, done.stderr) == (0, "")
+            outputs = [np.load(f"{folder}/out{index}.npy") for index in range(len(os.listdir(folder)) - len(files))]
+        return outputs, [line.split()[1] for line in done.stdout.splitlines() if line.startswith("kernel ")]
 
-    def plan(self, runtime, isa, code, constants, edges, inputs, arena_bytes, scratch_bytes):
-        def run(arrays):
-            buffers = [*arrays, *constants]
-            header = [isa, len(code) // 8, inputs, len(edges), len(buffers), scratch_bytes]
-            sizes = np.array([buffer.nbytes for buffer in buffers], np.int64)
-            self.process.stdin.write(
-                b"".join([np.array(header).tobytes(), code, sizes.tobytes(), *(b.tobytes() for b in buffers)])
-            )
-            self.process.stdin.flush()
-            reply = self.process.stdout.read(32)
-            assert len(reply) == 32, "the driver died; its report is on standard error"
-            for array in arrays[inputs:]:
-                array[...] = np.frombuffer(self.process.stdout.read(array.nbytes), array.dtype).reshape(array.shape)
-            raised, *fault = np.frombuffer(reply, np.int64).tolist()
-            if raised:
-                raise _native.IndexFault(*fault)
-
-        return type("Plan", (), {"run": staticmethod(run), "shortcut": staticmethod(lambda *_: None)})
+    def session(self, path, backends, threads):
+        """Stands in for the conformance kit's CSession."""
+        run = staticmethod(lambda *inputs: self.run_file(path, inputs, threads)[0])
+        return contextlib.nullcontext(type("Session", (), {"run": run}))
 
 
 @pytest.fixture(params=PATHS)
 def isa(request, monkeypatch):
-    name, _, kind = request.param.partition("-")
-    monkeypatch.setenv(engine.ISA_VARIABLE, name)
-    if not kind:
-        yield request.param
-        return
-    driver = Driver(build(kind))
-    monkeypatch.setattr(_native, "isas", lambda: driver.facts)
-    monkeypatch.setattr(_native, "Plan", driver.plan)
+    chosen = Isa(request.param)
+    monkeypatch.setenv(ISA_VARIABLE, chosen.name)
+    if chosen.build:
+        monkeypatch.setattr(trial, "CSession", chosen.session)
+    return chosen
 
-    def allocate_separately(buffers):
-        for buffer in buffers:
-            buffer.array = np.full(buffer.nbytes, 0xFF, np.uint8)  # NaN, if it is read before it is written
-        return 0
 
-    monkeypatch.setattr(arena, "place", allocate_separately)
-    assert engine.choose_isa().name == name
-    yield request.param
-    driver.process.communicate()
-    assert driver.process.returncode == 0
+@pytest.fixture
+def best_isa():
+    return Isa(OWN[0])

@@ -5,13 +5,11 @@ import math
 
 import numpy as np
 import pytest
-from delegate_xnnpack_like import engine, executable
 
 import delegate_sdk
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Quantization, TensorType
 from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
-from delegate_sdk.runtime.session import open_program
 from delegate_sdk.testing import assert_conforms
 
 F32, I8, U8 = np.dtype("float32"), np.dtype("int8"), np.dtype("uint8")
@@ -37,14 +35,12 @@ def quantized(dtype, scale, zero_point):
     return Quantization(scale, zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def run(graph, *inputs, threads=2, **options):
+def run(isa, graph, *inputs, threads=2, **options):
     """The native results, the reference's, and the kernels that were called."""
     targets = find_targets(["xnnpack_like"], {"xnnpack_like": options})
     program = lower_graphs({"forward": (graph.copy(), positional_signature(graph))}, {}, targets, strict=True)
-    (step,) = program.methods["forward"].variants[0].steps
-    plan = executable.Native(step.graph, options.get("winograd", True), threads, {}).plan(step.graph)
-    with open_program(program, threads) as session:
-        return session.run(*inputs), ops.interpreter(graph)(*inputs), [kernel for *_, kernel in plan.calls]
+    results, kernels = isa.run(program, inputs, threads)
+    return results, ops.interpreter(graph)(*inputs), kernels
 
 
 def layer(op, x, weight, *, zero_point=0, result=None, relu=False):
@@ -89,7 +85,7 @@ SHAPES = [
 def test_float_linear(isa):
     for rows, depth, columns in SHAPES:
         x = noise(rows, depth)
-        assert_near(*run(layer(ops.Linear(), x, noise(columns, depth), relu=rows > 5), x)[:2])
+        assert_near(*run(isa, layer(ops.Linear(), x, noise(columns, depth), relu=rows > 5), x)[:2])
 
 
 @pytest.mark.parametrize(("dtype", "zero_point", "result"), [(I8, 0, I8), (U8, 131, U8), (I8, -5, None)])
@@ -99,7 +95,7 @@ def test_integer_linear_is_exact(isa, dtype, zero_point, result):
         graph = layer(
             ops.Linear(), x, codes(dtype, columns, depth), zero_point=zero_point, result=result, relu=rows > 5
         )
-        got, want, kernels = run(graph, x)
+        got, want, kernels = run(isa, graph, x)
         assert kernels == ["qs8_gemm"]
         np.testing.assert_array_equal(got[0], want[0])
 
@@ -120,7 +116,7 @@ def test_products_that_would_saturate_int16_are_exact(isa, spread):
         weight[0], weight[1] = -128, 127
         graph = layer(ops.Linear(), x, weight, zero_point=3 * (depth == 132), result=(None, I8)[depth % 2])
         graph.inputs[0].type = TensorType(dtype, x.shape, quantized(dtype, 0.02, zero_point))
-        got, want, _ = run(graph, x, threads=1)
+        got, want, _ = run(isa, graph, x, threads=1)
         np.testing.assert_array_equal(got[0], want[0])
 
 
@@ -144,7 +140,7 @@ def test_low_bit_weights(isa, dynamic, bits, group):
             if dynamic
             else graph.add(ops.Linear(), source, weight, bias)
         ]
-        assert_near(*run(graph, x)[:2])
+        assert_near(*run(isa, graph, x)[:2])
 
 
 @pytest.mark.parametrize("zero_point", [-3, 40000, -(2**30)])
@@ -155,7 +151,7 @@ def test_a_zero_point_that_is_given_at_run_time_may_be_anything(isa, zero_point)
         x, *parameters = (graph.input("x", TensorType(given.dtype, given.shape)) for given in inputs)
         weight = graph.constant(random.integers(-limit, limit, (9, 128)), I8, Quantization(0.01, 0, -limit, limit - 1))
         graph.outputs = [graph.add(ops.DynamicLinear(), x, weight, graph.constant(noise(9)), *parameters)]
-        assert_near(*run(graph, *inputs)[:2])
+        assert_near(*run(isa, graph, *inputs)[:2])
 
 
 CONVS = {
@@ -174,12 +170,12 @@ CONVS = {
 def test_convolutions(isa, name):
     op, x_shape, weight_shape, kernel = CONVS[name]
     x = noise(*x_shape)
-    got, want, kernels = run(layer(op, x, noise(*weight_shape), relu=True), x)
+    got, want, kernels = run(isa, layer(op, x, noise(*weight_shape), relu=True), x)
     assert any(kernel in called for called in kernels)
     assert_near(got, want)
     for dtype, zero_point, result in ((I8, 0, I8), (U8, 120, None)):
         x = codes(dtype, *x_shape)
-        got, want, _ = run(layer(op, x, codes(dtype, *weight_shape), zero_point=zero_point, result=result), x)
+        got, want, _ = run(isa, layer(op, x, codes(dtype, *weight_shape), zero_point=zero_point, result=result), x)
         np.testing.assert_array_equal(got[0], want[0])
 
 
@@ -195,8 +191,8 @@ def geometry():
     return window, {"stride": (stride,) * 2, "before": before, "after": after, "dilation": (dilation,) * 2}, size
 
 
-def assert_right(graph, x, threads):
-    got, want, kernels = run(graph, x, threads=threads)
+def assert_right(isa, graph, x, threads):
+    got, want, kernels = run(isa, graph, x, threads=threads)
     assert_near(got, want) if x.dtype == F32 else np.testing.assert_array_equal(got[0], want[0])
     return kernels
 
@@ -210,8 +206,8 @@ def chained(first, op, weight, result):
 
 
 def test_convolutions_of_any_geometry(isa, monkeypatch):
-    monkeypatch.setattr("delegate_xnnpack_like.builder._LEAST_TASK", 16)  # so that small images are cut too
-    for case in range(27 if "-" in isa else 270):
+    monkeypatch.setattr("delegate_xnnpack_like.builder.LEAST_TASK", 16)  # so that small images are cut too
+    for case in range(27 if isa.build else 270):
         (window, shape, size), dtype, kind = geometry(), (F32, I8, U8)[case % 3], case // 3 % 3
         channels, depth = int(random.choice([3, 16, 24, 67, 130])), int(random.choice([1, 3, 8, 13]))
         weights = noise if dtype == F32 else lambda *sizes: codes(I8, *sizes)
@@ -225,12 +221,12 @@ def test_convolutions_of_any_geometry(isa, monkeypatch):
         else:
             first = layer(conv(padding=0), x, weights(channels, depth, 1, 1), result=(I8, U8)[case % 2], relu=True)
             graph = chained(first, *depthwise, result)
-        assert_right(graph, x, int(random.integers(1, 5)))
+        assert_right(isa, graph, x, int(random.integers(1, 5)))
 
 
 @pytest.mark.parametrize("group", [2, 4, 8, 16])
 def test_narrow_groups(isa, group):
-    for case in range(4 if "-" in isa else 24):
+    for case in range(4 if isa.build else 24):
         (window, shape, size), dtype, groups = geometry(), (F32, I8)[case % 2], int(random.choice([2, 3, 9, 17]))
         draw = noise if dtype == F32 else lambda *sizes: codes(I8, *sizes)
         op, weight = ops.Conv(**shape, groups=groups), draw(groups * group, group, window, window)
@@ -239,17 +235,17 @@ def test_narrow_groups(isa, group):
             graph = chained(layer(conv(padding=0), x, draw(len(weight), 5, 1, 1), result=I8), op, weight, I8)
         else:
             graph = layer(op, x, weight, result=I8, zero_point=case % 3)
-        assert_right(graph, x, 2)
+        assert_right(isa, graph, x, 2)
     x = noise(1, 5 * group, 4, 9)
     x[0, 0, 1, 1], x[0, -1, 3, 8] = np.inf, np.nan  # the neighbouring groups must not see them
-    kernels = assert_right(layer(conv(groups=5), x, noise(5 * group, group, 3, 3)), x, 1)
-    assert "depthwise" in kernels or group > engine.choose_isa().lanes
+    kernels = assert_right(isa, layer(conv(groups=5), x, noise(5 * group, group, 3, 3)), x, 1)
+    assert "depthwise" in kernels or group > isa.lanes
 
 
 def test_an_empty_image_convolves_to_its_bias(isa):
     for size, groups, dtype in itertools.product([(0, 4), (5, 0)], (1, 32), (F32, I8)):
         x, weight = np.zeros((2, 32, *size), dtype), codes(I8, 32, 32 // groups, 3, 3).astype(dtype)
-        assert_right(layer(conv(padding=2, groups=groups), x, weight, result=I8), x, 2)
+        assert_right(isa, layer(conv(padding=2, groups=groups), x, weight, result=I8), x, 2)
 
 
 @pytest.mark.parametrize(("stride", "shared"), [(1, False), (2, False), (1, True)])
@@ -260,31 +256,31 @@ def test_a_pointwise_convolution_runs_inside_the_depthwise_one_that_alone_reads_
         (middle,) = graph.outputs
         chained(graph, conv(stride, groups=70), weights(70, 1, 3, 3), I8)
         graph.outputs = [*graph.outputs, *[middle] * shared]
-        assert any("gemm" in kernel for kernel in assert_right(graph, x, 2)) == shared
+        assert any("gemm" in kernel for kernel in assert_right(isa, graph, x, 2)) == shared
 
 
 @pytest.mark.parametrize("tile", [2, 4])
 def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkeypatch):
-    monkeypatch.setattr("delegate_xnnpack_like.lowerings.winograd._cost", lambda isa, codes, size, *_: size != tile)
+    monkeypatch.setattr("delegate_xnnpack_like.lowerings.layers._tiles", lambda b, node: [tile * b.winograd])
     for dtype, result, padding in ((I8, I8, 1), (U8, None, 0)):
         x = codes(dtype, 2, 36, 9, 7)
-        got, want, kernels = run(layer(conv(padding=padding), x, codes(I8, 19, 36, 3, 3), result=result, relu=True), x)
+        got, want, kernels = run(isa, layer(conv(padding=padding), x, codes(I8, 19, 36, 3, 3), result=result, relu=True), x)
         assert "qs8_winograd" in kernels
         np.testing.assert_array_equal(got[0], want[0])
     x = noise(1, 33, 10, 11)
     x[0, 3, 4, 4], x[0, 32, 9, 0] = np.inf, np.nan
     graph = layer(conv(), x, noise(19, 33, 3, 3))
-    got, want, kernels = run(graph, x)
+    got, want, kernels = run(isa, graph, x)
     assert "f32_winograd" in kernels
     assert_near(got, want)
-    assert "f32_winograd" not in run(graph, x, winograd=False)[2]
+    assert "f32_winograd" not in run(isa, graph, x, winograd=False)[2]
 
 
-def test_sums_too_large_for_the_4x4_transform_stay_exact():
+def test_sums_too_large_for_the_4x4_transform_stay_exact(best_isa):
     x, weight = np.full((1, 128, 16, 16), -128, I8), np.full((32, 128, 3, 3), 127, I8)
     graph = layer(conv(), x, weight)
     graph.inputs[0].type = TensorType(I8, x.shape, quantized(I8, 0.02, 127))
-    got, want, _ = run(graph, x)
+    got, want, _ = run(best_isa, graph, x)
     np.testing.assert_array_equal(got[0], want[0])
 
 
@@ -298,7 +294,7 @@ def test_attention(isa, queries, keys, width):
         graph.outputs = [
             graph.add(ops.Attention(0.3, causal), *(graph.input("x", TensorType(x.dtype, x.shape)) for x in inputs))
         ]
-        assert_near(*run(graph, *inputs)[:2])
+        assert_near(*run(isa, graph, *inputs)[:2])
 
 
 def test_gelu_is_accurate_everywhere(isa):
@@ -306,7 +302,7 @@ def test_gelu_is_accurate_everywhere(isa):
     graph = Graph()
     graph.outputs = [graph.add(ops.OPS["gelu"](), graph.input("x", TensorType(F32, x.shape)))]
     exact = [value * (math.erfc(-value / math.sqrt(2)) / 2) for value in x.tolist()]
-    np.testing.assert_allclose(run(graph, x)[0][0], exact, rtol=3e-7, atol=1e-7)
+    np.testing.assert_allclose(run(isa, graph, x)[0][0], exact, rtol=3e-7, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", ["add", "and"])
@@ -317,7 +313,7 @@ def test_the_short_cuts_for_bytes(isa, name):
         operands = [graph.input("x", TensorType(x.dtype, x.shape, q)) for x, q in zip(inputs, quants, strict=True)]
         like = TensorType(I8, (), Quantization(0.031, -20, -100, 90)) if name == "add" else None
         graph.outputs = [graph.add(ops.OPS[name](), *operands, like=like)]
-        got, want, _ = run(graph, *inputs)
+        got, want, _ = run(isa, graph, *inputs)
         np.testing.assert_array_equal(got[0], want[0])
 
 
@@ -327,7 +323,7 @@ def test_changes_of_layout(isa, dtype):
         graph, x = Graph(), codes(I8, *shape).astype(dtype)
         source = graph.input("x", TensorType(dtype, shape))
         graph.outputs = [graph.add(ops.Permute(axes), source) for axes in ((0, 2, 1), (1, 0, 2))]
-        got = run(graph, x)[0]
+        got = run(isa, graph, x)[0]
         np.testing.assert_array_equal(got[0], x.transpose(0, 2, 1))
         np.testing.assert_array_equal(got[1], x.transpose(1, 0, 2))
 
@@ -336,7 +332,7 @@ def test_every_entry_of_a_table(isa):
     graph, x = Graph(), random.permutation(300).astype(U8)
     type_ = TensorType(U8, x.shape, quantized(U8, 0.02, 128))
     graph.outputs = [graph.add(ops.OPS["neg"](), graph.input("x", type_), like=type_)]
-    assert assert_right(graph, x, 1) == ["lookup"]
+    assert assert_right(isa, graph, x, 1) == ["lookup"]
 
 
 def test_an_index_out_of_range_is_an_error(isa):
@@ -346,19 +342,19 @@ def test_an_index_out_of_range_is_an_error(isa):
     ]
     for index in (5, -1, 1 << 62):
         with pytest.raises(delegate_sdk.InputError, match=f"index {index} is out of range for an axis of size 5"):
-            run(graph, np.array([0, index]))
+            run(isa, graph, np.array([0, index]))
 
 
-def test_results_do_not_depend_on_the_thread_count():
+def test_results_do_not_depend_on_the_thread_count(best_isa):
     graph, x = Graph(), noise(1, 32, 30, 30)
     y = graph.input("x", TensorType(F32, x.shape))
     for op, shape in ((conv(), (64, 32, 3, 3)), (conv(groups=64), (64, 1, 3, 3)), (conv(padding=0), (200, 64, 1, 1))):
         y = graph.add(op, y, graph.constant(noise(*shape) / 9), graph.constant(noise(shape[0])))
     rows = graph.add(ops.Reshape((2, 300, 300)), y)
     graph.outputs = [graph.add(ops.Attention(0.01, True), rows, rows, rows), ops.reduce(graph, "mean", y, (2, 3))]
-    alone = run(graph, x, threads=1)[0]
+    alone = run(best_isa, graph, x, threads=1)[0]
     for threads in (2, 3, 7):
-        for got, want in zip(run(graph, x, threads=threads)[0], alone, strict=True):
+        for got, want in zip(run(best_isa, graph, x, threads=threads)[0], alone, strict=True):
             np.testing.assert_array_equal(got, want)
 
 

@@ -6,14 +6,16 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from delegate_xnnpack_like import _native, delegate_load, engine
+from delegate_xnnpack_like import builder, delegate_upgrade, format1
 from helpers import assert_close, check, codes, dequantize, module, quantize, reload, rounded, steps
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
 import delegate_sdk
+from delegate_sdk import _native
 from delegate_sdk.hooks import Payload
+from delegate_sdk.runtime.loader import StepLoader
 
 BACKENDS = ["xnnpack_like"]
 
@@ -30,13 +32,15 @@ def only_step(program):
     return step
 
 
-def plan_of(program):
+def marks_of(program):
     step = only_step(program)
-    return delegate_load(step.graph, step.payload, 1, {}).plan(step.graph)
+    arrays = ([np.zeros(value.shape, value.dtype) for value in side] for side in (step.inputs, step.outputs))
+    run = StepLoader(program, 1)(step).plan(step.graph)
+    return run.plan.workspace_bytes, run.marks(*arrays)
 
 
 def kernels(program):
-    return [kernel for *_, kernel in plan_of(program).calls]
+    return [kernel for _, _, kernel, _ in marks_of(program)[1]]
 
 
 def residual_net():
@@ -134,7 +138,7 @@ def test_a_quantized_activation_is_one_table_lookup(activation):
     net = module(lambda m, x: quantize(activation(dequantize(x, 0.04, 5)), 0.02, -90))
     program = check(net, torch.arange(-128, 128, dtype=torch.int8), backends=BACKENDS, rtol=0, atol=1)
     assert kernels(program) == ["lookup"]
-    assert plan_of(program).arena_bytes == 0
+    assert marks_of(program)[0] == 0
 
 
 def test_quantized_activations_in_a_row_share_a_table():
@@ -164,16 +168,39 @@ def test_what_it_lacks_is_declined_with_a_reason():
     assert "float64" in reasons["add"]
 
 
-def test_the_environment_caps_the_isa(monkeypatch):
-    monkeypatch.setenv(engine.ISA_VARIABLE, "portable")
-    assert engine.choose_isa().name == "portable"
-    monkeypatch.setenv(engine.ISA_VARIABLE, "sse9")
+def test_an_unknown_isa_in_the_environment_is_refused(monkeypatch):
+    program = lowered(nn.Tanh(), torch.randn(2))
+    monkeypatch.setenv("DELEGATE_XNNPACK_ISA", " Portable ")
+    assert reload(program).run(np.zeros(2, np.float32)).tolist() == [0, 0]
+    monkeypatch.setenv("DELEGATE_XNNPACK_ISA", "sse9")
     with pytest.raises(delegate_sdk.DelegateError, match=r"DELEGATE_XNNPACK_ISA.*avx2"):
-        engine.choose_isa()
+        reload(program)
 
 
-def test_a_schedule_that_is_not_the_graph_s_is_refused():
-    first, second = (only_step(lowered(net, torch.randn(2, 4))) for net in (nn.Linear(4, 4), nn.Tanh()))
-    for payload in (second.payload, Payload(b""), dataclasses.replace(first.payload, data=first.payload.data[:14])):
+def test_a_payload_that_is_cut_off_is_too_new_or_is_another_step_s_is_refused(monkeypatch):
+    program, other = (lowered(net, torch.randn(2, 4)) for net in (nn.Linear(4, 4), nn.Linear(4, 3)))
+    step, loader = only_step(program), StepLoader(program)
+
+    def load(payload):
+        loader(dataclasses.replace(step, payload=payload)).plan(step.graph)
+
+    for size in range(len(step.payload.data.rstrip(b"\0"))):
+        with pytest.raises(delegate_sdk.FormatError, match="payload is malformed"):
+            load(dataclasses.replace(step.payload, data=step.payload.data[:size]))
+    with pytest.raises(delegate_sdk.FormatError, match="sizes do not fit its payload"):
+        load(only_step(other).payload)
+    monkeypatch.setattr(builder, "VERSION", 2)
+    with pytest.raises(delegate_sdk.FormatError, match="version 2; upgrade"):
+        load(only_step(lowered(nn.Linear(4, 4), torch.randn(2, 4))).payload)
+
+
+@pytest.mark.parametrize("winograd", [False, True])
+def test_a_schedule_of_format_1_compiles_to_today_s_payload(winograd):
+    exported = torch.export.export(nn.Conv2d(16, 16, 3), (torch.randn(1, 16, 9, 9),))
+    step = only_step(delegate_sdk.lower(exported, BACKENDS, {"xnnpack_like": {"winograd": winograd}}))
+    old = {"version": 1, "winograd": winograd, "rules": ["conv"]}
+    assert delegate_upgrade(step.graph, Payload(format1.SCHEDULE.write(old))).data == step.payload.data
+    assert delegate_upgrade(step.graph, step.payload) is None
+    for rules in ([], ["tanh"], ["conv", "conv"]):
         with pytest.raises(delegate_sdk.FormatError, match="schedule does not match"):
-            delegate_load(first.graph, payload, 1, {})
+            delegate_upgrade(step.graph, Payload(format1.SCHEDULE.write(old | {"rules": rules})))

@@ -7,20 +7,24 @@ from typing import Any
 import numpy as np
 
 from delegate_sdk import ops
-from delegate_sdk.ir import Decline, DType, Node, Quantization, TensorType, Value
-from delegate_xnnpack_like.builder import Builder, constant, table
-from delegate_xnnpack_like.engine import OPS, TYPES
+from delegate_sdk.ir import Decline, Dim, DType, Node, Quantization, Shape, TensorType, Value
+from delegate_xnnpack_like.builder import Builder, Tensor
 from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes, on_codes
-from delegate_xnnpack_like.lowerings.rules import LOOKUP, Lowering, lowers, not_real, unless
-from delegate_xnnpack_like.views import View, coalesce
+from delegate_xnnpack_like.lowerings.rules import INT64, LOOKUP, Lowering, lowers, not_real, unless
 
-Operand = View | tuple[View, Quantization | None]
+Operand = Tensor | tuple[Tensor, Quantization | None]
 _COMPARISONS = "eq ne lt le gt ge"
 _FLOAT_OPS = f"""sigmoid silu hardsigmoid hardswish gelu gelu_tanh tanh erf exp expm1 log log1p sqrt rsqrt
     reciprocal sin cos floor ceil round trunc abs neg relu clamp leaky_relu elu add sub mul div maximum minimum pow
     where {_COMPARISONS}""".split()
 _INTEGER_OPS = f"add sub mul maximum minimum where and or xor not neg abs {_COMPARISONS}".split()
-_CHEAP = ("copy", "clamp", "add", "sub", "mul", "maximum", "minimum", "abs", "neg")
+
+
+def _broadcast(shapes: Sequence[Shape]) -> list[Dim]:
+    """The library checks, at each set of sizes, that they do broadcast to this."""
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return [next((size for size in column if size != 1), 1) for column in columns]
 
 
 def emit_map(
@@ -30,54 +34,34 @@ def emit_map(
     dtype: DType = FLOAT32,
     quant: Quantization | None = None,
     *,
-    integers: bool = False,
-    order: Sequence[int] | None = None,
-    **extra: Any,
-) -> View:
-    """`op` over broadcast operands. The result is laid out in `order`, or else like the first full-sized operand."""
-    pairs = [(operand, None) if isinstance(operand, View) else operand for operand in operands]
-    shape = np.broadcast_shapes(*(view.shape for view, _ in pairs))
-    if order is None:
-        whole = (
-            v
-            for v, _ in pairs
-            if v.shape == shape and v.buffer.array is None and v.size * v.dtype.itemsize <= v.buffer.nbytes
-        )
-        order = next((view.order for view in whole), range(len(shape)))
-    out = b.new(dtype, shape, order)
-    walks = [view.broadcast(shape).permute(order) for view, _ in pairs]
-    sizes, strides = coalesce(walks[0].shape, *(walk.strides for walk in walks))
-    arguments: dict[str, Any] = {"low": -math.inf, "high": math.inf, "out_inverse": 1.0}
-    for name, (view, scaling), steps in zip("abc", pairs, strides, strict=False):
-        arguments |= {name: view, f"{name}_strides": steps, f"{name}_type": TYPES[view.dtype]}
-        arguments[f"{name}_scale"] = float(scaling.scale) if scaling else 1.0
-        arguments[f"{name}_zero"] = int(scaling.zero_point) if scaling else 0
-    arguments |= extra
+    low: float = -math.inf,
+    high: float = math.inf,
+    **options: Any,
+) -> Tensor:
+    """`op` over broadcast operands. If the result is quantized, `low` and `high` are codes."""
+    tensors, scalings = zip(*((each, None) if isinstance(each, Tensor) else each for each in operands), strict=True)
+    if any(scalings):
+        options["scales"] = [float(scaling.scale) if scaling else 1.0 for scaling in scalings]
+        options["zero_points"] = [int(scaling.zero_point) if scaling else 0 for scaling in scalings]
     if quant:
-        zero = int(quant.zero_point)
-        low, high = (min(max(arguments[key], quant.qmin), quant.qmax) - zero for key in ("low", "high"))
-        arguments |= {"out_inverse": float(quant.inverse_scale), "out_zero": zero, "low": low, "high": high}
-    b.split(
-        "i64_map" if integers else "f32_map", out.size, 1 if op in _CHEAP else 4, 64,
-        op=OPS[op], out=out, out_type=TYPES[dtype], rank=len(sizes), shape=sizes, count=out.size, **arguments,
-    )  # fmt: skip
-    return out
+        options |= {"inverse": float(quant.inverse_scale), "zero_point": int(quant.zero_point)}
+        low, high = (min(max(bound, quant.qmin), quant.qmax) - options["zero_point"] for bound in (low, high))
+    shape = _broadcast([tensor.shape for tensor in tensors])
+    return b.add("Map", tensors, dtype, shape, op=op, low=low, high=high, **options)
 
 
 def operand(b: Builder, value: Value) -> Operand:
-    return b.view(value), value.quant
+    return b.tensor(value), value.quant
 
 
-def floats(b: Builder, value: Value, order: Sequence[int] | None = None) -> View:
-    """A value that passes `not_real`, as float32; dense in `order`, if one is given."""
-    if value.quant:
-        return emit_map(b, "copy", [operand(b, value)], order=order)
-    return b.view(value) if order is None else b.dense(b.view(value), order)
+def floats(b: Builder, value: Value, order: Sequence[int] | None = None) -> Tensor:
+    """A value that passes `not_real`, as float32. If that is work, it lays the axes out in `order`."""
+    return emit_map(b, "copy", [operand(b, value)], order=order) if value.quant else b.tensor(value)
 
 
-def stored(b: Builder, view: View, type_: TensorType) -> View:
+def stored(b: Builder, x: Tensor, type_: TensorType) -> Tensor:
     """Float results, quantized if their type is."""
-    return emit_map(b, "copy", [view], type_.dtype, type_.quant) if type_.quant else view
+    return emit_map(b, "copy", [x], type_.dtype, type_.quant) if type_.quant else x
 
 
 def _parameters(op: Any) -> tuple[str, Sequence[float]]:
@@ -99,28 +83,22 @@ def lower_arithmetic(node: Node) -> Lowering | Decline:
     if (problem := not_real(*real)) is not None:
         return problem
 
-    def lower(b: Builder, chain: Chain) -> View:
-        extra: dict[str, Any] = dict(zip(("alpha", "beta", "gamma"), parameters, strict=False))
-        operands = [operand(b, value) for value in node.inputs]
-        result = node.output
-        return emit_map(
-            b, name, operands, result.dtype, result.quant, integers=integers, low=chain.low, high=chain.high, **extra
-        )
+    def lower(b: Builder, chain: Chain) -> Tensor:
+        operands, result = [operand(b, value) for value in node.inputs], node.output
+        options: dict[str, Any] = {"integers": integers, "parameters": parameters or None}
+        return emit_map(b, name, operands, result.dtype, result.quant, low=chain.low, high=chain.high, **options)
 
     return lower
 
 
 @lowers(LOOKUP)
 def lower_lookup(node: Node) -> Lowering | Decline:
-    def lower(b: Builder, chain: Chain) -> View:
+    def lower(b: Builder, chain: Chain) -> Tensor:
         entries = np.arange(256, dtype=np.uint8).view(node.inputs[0].dtype)
         for member in chain.nodes:
             entries = on_codes(member, entries)
-        x = b.view(node.inputs[0])
-        x = b.dense(x, x.order)
-        out = b.new(chain.result.dtype, x.shape, x.order)
-        b.split("lookup", x.size, 2, 64, out=out, x=x, table=table(entries), count=x.size)
-        return out
+        x = b.tensor(node.inputs[0])
+        return b.add("Lookup", [x], chain.result.dtype, x.shape, entries=entries.tobytes())
 
     return lower
 
@@ -130,21 +108,23 @@ def lower_convert(node: Node) -> Lowering | Decline:
     x, result = node.inputs[0], node.output
     integers = FLOAT32 not in (x.type.real.dtype, result.type.real.dtype)
 
-    def lower(b: Builder, chain: Chain) -> View:
+    def lower(b: Builder, chain: Chain) -> Tensor:
         if integers or result.quant or result.dtype.itemsize > 1 or result.dtype.kind == "b":
             return emit_map(b, "copy", [operand(b, x)], result.dtype, result.quant, integers=integers)
-        wide = emit_map(b, "copy", [operand(b, x)], np.dtype(np.int64))  # so that bytes wrap
+        wide = emit_map(b, "copy", [operand(b, x)], INT64)  # so that bytes wrap
         return emit_map(b, "copy", [wide], result.dtype, integers=True)
 
     return unless(not_real(*(value for value in (x, result) if value.quant)), lower)
 
 
-def quantize_with(b: Builder, x: View, inverse: View, zero_point: View, dtype: DType, qmin: int, qmax: int) -> View:
+def quantize_with(
+    b: Builder, x: Tensor, inverse: Tensor, zero_point: Tensor, dtype: DType, qmin: int, qmax: int
+) -> Tensor:
     rounded = emit_map(b, "round", [emit_map(b, "mul", [x, inverse])])
     return emit_map(b, "add", [rounded, zero_point], dtype, Quantization(1.0, 0, qmin, qmax))
 
 
-def dequantize_with(b: Builder, codes: View, scale: View, zero_point: View) -> View:
+def dequantize_with(b: Builder, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     return emit_map(b, "mul", [emit_map(b, "sub", [codes, zero_point]), scale])
 
 
@@ -158,13 +138,13 @@ def lower_recode(node: Node) -> Lowering | Decline:
     if result.quant and result.dtype.itemsize != 1:
         return Decline(f"{result.name} is quantized to {result.dtype}; the kernel writes 8 bits")
 
-    def lower(b: Builder, chain: Chain) -> View:
+    def lower(b: Builder, chain: Chain) -> Tensor:
         source = operand(b, x)
         if x.quant and not is_bytes(x):
-            source = dequantize_with(b, b.view(x), constant(x.quant.scale), constant(x.quant.zero_point, FLOAT32))
+            source = dequantize_with(b, b.tensor(x), b.constant(x.quant.scale), b.constant(x.quant.zero_point, FLOAT32))
         if (quant := result.quant) and not is_bytes(result):
             real = emit_map(b, "copy", [source])
-            parameters = constant(quant.inverse_scale), constant(quant.zero_point, FLOAT32)
+            parameters = b.constant(quant.inverse_scale), b.constant(quant.zero_point, FLOAT32)
             return quantize_with(b, real, *parameters, result.dtype, quant.qmin, quant.qmax)
         return emit_map(b, "copy", [source], result.dtype, result.quant)
 
@@ -179,29 +159,29 @@ def lower_quantize_dynamic(node: Node) -> Lowering | Decline:
     if op.dtype.itemsize != 1 or not limits.min <= op.qmin <= op.qmax <= limits.max:
         return Decline("the kernel writes 8-bit codes")
 
-    def lower(b: Builder, chain: Chain) -> View:
+    def lower(b: Builder, chain: Chain) -> Tensor:
         x, scale, zero_point = node.inputs
         inverse = emit_map(b, "reciprocal", [floats(b, scale)])
-        return quantize_with(b, floats(b, x), inverse, b.view(zero_point), op.dtype, op.qmin, op.qmax)
+        return quantize_with(b, floats(b, x), inverse, b.tensor(zero_point), op.dtype, op.qmin, op.qmax)
 
     return unless(not_real(*node.inputs[:2]), lower)
 
 
 @lowers("dequantize_dynamic")
 def lower_dequantize_dynamic(node: Node) -> Lowering | Decline:
-    def lower(b: Builder, chain: Chain) -> View:
+    def lower(b: Builder, chain: Chain) -> Tensor:
         codes, scale, zero_point = node.inputs
-        return stored(b, dequantize_with(b, b.view(codes), floats(b, scale), b.view(zero_point)), node.output.type)
+        return stored(b, dequantize_with(b, b.tensor(codes), floats(b, scale), b.tensor(zero_point)), node.output.type)
 
     return unless(not_real(node.inputs[1], node.output), lower)
 
 
 @lowers("batch_norm")
 def lower_batch_norm(node: Node) -> Lowering | Decline:
-    def lower(b: Builder, chain: Chain) -> View:
+    def lower(b: Builder, chain: Chain) -> Tensor:
         x = node.inputs[0]
-        shape = (x.type.static_shape[1], *[1] * (x.type.rank - 2))
-        scale, shift = (b.reshape(floats(b, value), shape) for value in node.inputs[1:])
+        shape = (x.shape[1], *[1] * (x.type.rank - 2))
+        scale, shift = (b.view("Reshape", floats(b, value), shape) for value in node.inputs[1:])
         return emit_map(
             b, "add", [emit_map(b, "mul", [operand(b, x), scale]), shift], node.output.dtype, node.output.quant
         )

@@ -1,61 +1,51 @@
-"""Ops that rearrange or create elements. Most make only a view."""
+"""Ops that rearrange or create elements."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from delegate_sdk import ops
-from delegate_sdk.ir import Decline, Node, Value
-from delegate_xnnpack_like.builder import Builder, constant, table
+from delegate_sdk.ir import Decline, Node
+from delegate_xnnpack_like.builder import Builder, Table, Tensor
 from delegate_xnnpack_like.fusion import FLOAT32, Chain
-from delegate_xnnpack_like.lowerings.indexing import take, updated
-from delegate_xnnpack_like.lowerings.rules import INT64, Lowering, changes_codes, lowers, unless
-from delegate_xnnpack_like.views import View
+from delegate_xnnpack_like.lowerings.rules import INT64, Lowering, changes_codes, lowers, resized, unless
 
-_VIEWS: dict[str, Callable[[Builder, View, Any], View]] = {
-    "reshape": lambda b, x, op: b.reshape(x, op.shape),
-    "permute": lambda b, x, op: x.permute(op.axes),
-    "expand": lambda b, x, op: x.broadcast(op.shape),
-    "slice": lambda b, x, op: x.slice(op.axis, op.start, op.size, op.step),
+
+def _part(b: Builder, op: Any) -> Table:
+    return {"axis": op.axis, "start": b.size(op.start), "step": op.step}
+
+
+# The ops that are one operator on the same operands: its kind, and its options.
+_MOVES: dict[str, tuple[str, Callable[[Builder, Any], Table]]] = {
+    "reshape": ("Reshape", lambda b, op: {}),
+    "expand": ("Expand", lambda b, op: {}),
+    "permute": ("Permute", lambda b, op: {"axes": op.axes}),
+    "concat": ("Concat", lambda b, op: {"axis": op.axis}),
+    "slice": ("Slice", _part),
+    "slice_update": ("Update", _part),
 }
 
 
-@lowers(*_VIEWS)
-def lower_view(node: Node) -> Lowering | Decline:
-    return unless(
-        changes_codes(node, node.inputs), lambda b, _: _VIEWS[node.op.name](b, b.view(node.inputs[0]), node.op)
-    )
+@lowers(*_MOVES)
+def lower_move(node: Node) -> Lowering | Decline:
+    def lower(b: Builder, chain: Chain) -> Tensor:
+        (kind, options), operands, result = _MOVES[node.op.name], [*map(b.tensor, node.inputs)], node.output
+        if len(operands) == 1:
+            return b.view(kind, operands[0], result.shape, **options(b, node.op))
+        return b.add(kind, operands, result.dtype, result.shape, **options(b, node.op))
+
+    return unless(changes_codes(node, node.inputs), lower)
 
 
 @lowers("reinterpret")
 def lower_reinterpret(node: Node) -> Lowering | Decline:
     same = node.inputs[0].dtype == node.output.dtype
-    return unless(None if same else Decline("it changes the dtype"), lambda b, _: b.view(node.inputs[0]))
+    return unless(None if same else Decline("it changes the dtype"), lambda b, _: b.tensor(node.inputs[0]))
 
 
 @lowers("arange", "size")
 def lower_sizes(node: Node) -> Lowering | Decline:
-    return lambda b, _: constant(node.op.evaluate(), INT64)
-
-
-def _like(b: Builder, model: View, result: Value) -> View:
-    """Room for `result`, laid out as `model` is."""
-    return b.new(result.dtype, result.type.static_shape, model.order if model.is_dense(model.order) else None)
-
-
-@lowers("concat")
-def lower_concat(node: Node) -> Lowering | Decline:
-    def lower(b: Builder, chain: Chain) -> View:
-        assert isinstance(node.op, ops.Concat)
-        parts, axis, start = [b.view(value) for value in node.inputs], node.op.axis, 0
-        out = _like(b, max(parts, key=lambda part: part.size), node.output)
-        for part in parts:
-            b.copy(part, out.slice(axis, start, part.shape[axis]))
-            start += part.shape[axis]
-        return out
-
-    return unless(changes_codes(node, node.inputs), lower)
+    return lambda b, _: b.add("Count", [], INT64, node.output.shape, first=b.size(node.op.attributes.get("value", 0)))
 
 
 @lowers("pad")
@@ -63,32 +53,18 @@ def lower_pad(node: Node) -> Lowering | Decline:
     op: Any = node.op
     result, quant = node.output, node.output.quant
 
-    def lower(b: Builder, chain: Chain) -> View:
-        x = b.view(node.inputs[0])
-        widths = list(enumerate(zip(op.before, op.after, strict=True)))
-        if op.mode != "constant":
-            for axis, pair in widths:
-                x = take(b, x, axis, table(np.pad(np.arange(x.shape[axis]), pair, op.mode), INT64)) if any(pair) else x
-            return x
+    def fill(b: Builder, chain: Chain) -> Tensor:
         number = np.asarray(op.value)
-        fill = constant(quant.quantize(number.astype(FLOAT32), result.dtype) if quant else number.astype(result.dtype))
-        inside = out = _like(b, x, result)
-        for axis, (before, after) in widths:
-            b.copy(fill, inside.slice(axis, 0, before))
-            b.copy(fill, inside.slice(axis, before + x.shape[axis], after))
-            inside = inside.slice(axis, before, x.shape[axis])
-        b.copy(x, inside)
-        return out
+        code = quant.quantize(number.astype(FLOAT32), result.dtype) if quant else number.astype(result.dtype)
+        operands = b.tensor(node.inputs[0]), b.constant(code)
+        return b.add("Pad", operands, result.dtype, result.shape, before=[*map(b.size, op.before)])
 
-    return unless(changes_codes(node, node.inputs), lower)
+    def repeat(b: Builder, chain: Chain) -> Tensor:
+        x = b.tensor(node.inputs[0])
+        for axis, (before, after) in enumerate(zip(op.before, op.after, strict=True)):
+            if before or after:
+                shape = resized(x.shape, axis, result.shape[axis])
+                x = b.view("Resample", x, shape, axis=axis, sampling=op.mode, before=b.size(before))
+        return x
 
-
-@lowers("slice_update")
-def lower_slice_update(node: Node) -> Lowering | Decline:
-    def lower(b: Builder, chain: Chain) -> View:
-        op: Any = node.op
-        out = updated(b, node)
-        b.copy(b.view(node.inputs[1]), out.slice(op.axis, op.start, op.size, op.step))
-        return out
-
-    return unless(changes_codes(node, node.inputs), lower)
+    return unless(changes_codes(node, node.inputs), fill if op.mode == "constant" else repeat)

@@ -1,23 +1,23 @@
 """The table of rules, and the checks that they share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from delegate_sdk.ir import Decline, Node, Value
-from delegate_xnnpack_like.builder import Builder
-from delegate_xnnpack_like.engine import OPS, TYPES
+from delegate_sdk.ir import Decline, Dim, Node, Shape, Value
+from delegate_xnnpack_like.builder import Builder, Table, Tensor
 from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes, is_lookup
-from delegate_xnnpack_like.views import View
 
-# Gives the chain's result, in any shape with its elements in order; or, if it has several, each by its value.
-Lowering: TypeAlias = Callable[[Builder, Chain], View | dict[Value, View]]
+# Gives the chain's result; or, if it has several, each by its value.
+Lowering: TypeAlias = Callable[[Builder, Chain], Tensor | dict[Value, Tensor]]
 Rule: TypeAlias = Callable[[Node], Lowering | Decline]
 RULES: dict[str, Rule] = {}
 LOOKUP = "a table of 256 entries"
 INT64 = np.dtype(np.int64)
-_MAX_RANK = 6  # kernels walk 8 axes; some lowerings add two
+_TYPES = frozenset(map(np.dtype, ("float32", "int8", "uint8", "bool", "int32", "int64")))
+_MAX_RANK = 6  # kernels walk 8 axes; some operators add two
+_MAX_STEP = 1 << 16
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
@@ -33,7 +33,7 @@ def lowering_for(node: Node) -> Lowering | Decline:
     if rule is None:
         return Decline(f"no kernel for {node.op.labels[0] if len(node.op.labels) == 1 else node.op.name}")
     for value in (*node.inputs, *node.outputs):
-        if value.dtype not in TYPES:
+        if value.dtype not in _TYPES:
             return Decline(f"no kernels for {value.dtype}, the dtype of {value.name}")
         if value.type.rank > _MAX_RANK:
             return Decline(f"{value.name} has rank {value.type.rank}; kernels take up to {_MAX_RANK}")
@@ -52,22 +52,26 @@ def not_real(*values: Value) -> Decline | None:
     return None
 
 
-def epilogue(chain: Chain) -> dict[str, Any]:
-    """A kernel's arguments for finishing the chain's result, the residual aside."""
-    quant = chain.head.output.quant
-    zero = int(quant.zero_point) if quant else 0
-    return {
-        "out_type": TYPES[chain.head.output.dtype],
-        "out_zero": zero,
-        "low": chain.low - zero,
-        "high": chain.high - zero,
-        "activation": OPS[chain.activation],
-    }
-
-
 def changes_codes(node: Node, data: Sequence[Value]) -> Decline | None:
     """Declines unless moving `data`'s stored elements, as they are, gives the node's result."""
     result = node.output
     if any((value.dtype, value.quant) != (result.dtype, result.quant) for value in data):
         return Decline("it changes the quantization of what it moves")
     return Decline(f"{result.name} has several scales") if result.quant and not result.quant.per_tensor else None
+
+
+def geometry_problem(x: Value, *steps: Sequence[int]) -> Decline | None:
+    if x.type.rank not in (3, 4):
+        return Decline(f"it has {x.type.rank - 2} spatial axes; the kernels take one or two")
+    if any(abs(step) > _MAX_STEP for group in steps for step in group):
+        return Decline(f"a window, stride, dilation or padding is above {_MAX_STEP}")
+    return None
+
+
+def window(**pairs: Sequence[int]) -> Table:
+    """A 1-d signal is an image one pixel high."""
+    return {name: (int(name not in ("before", "after")), *given)[-2:] for name, given in pairs.items()}
+
+
+def resized(shape: Shape, axis: int, size: Dim) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])

@@ -8,7 +8,7 @@
 #include "../vec.h"
 
 #define EACH(type, count, expression)                           \
-    type result;                                                \
+    type result = {0};                                          \
     for (int i = 0; i < (count); i++) result[i] = (expression); \
     return result
 #define BYTE(i) (is_signed ? ((const int8_t *)bytes)[i] : ((const uint8_t *)bytes)[i])

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "../engine.h"
+#include "../kernels.h"
 
 #define PRAGMA(text) _Pragma(#text)
 #define EXPANDED_PRAGMA(text) PRAGMA(text)

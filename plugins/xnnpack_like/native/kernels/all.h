@@ -37,21 +37,26 @@ static double peak(int codes, i64 rounds) {
     return 2.0 * (double)rounds * CHAINS * LANES * (!codes ? 1 : PAIRED ? 2 : 4);
 }
 
-#define ENTRY_POINT(name, list)                                                \
+INLINE i64 no_scratch(const void *args) { return 0; }
+static i64 staged_row_bytes(i64 depth) { return staged_bytes(depth); }
+
+#define ENTRY_POINTS(name, list, scratch)                                      \
     static void run_##name(const void *args, i64 task, const Worker *worker) { \
         name((const list##_args *)args, task, worker);                         \
-    }
-#define TABLE_ROW(name, list) run_##name,
-KERNELS(ENTRY_POINT)
-static const Kernel kernels[] = {KERNELS(TABLE_ROW)};
+    }                                                                          \
+    static i64 scratch_of_##name(const void *args) { return scratch((const list##_args *)args); }
+#define TABLE_ROW(name, list, scratch) {#name, sizeof(list##_args), run_##name, scratch_of_##name},
+KERNELS(ENTRY_POINTS)
 
 #if PAIRED
-#define CODES "paired"
+#define CODES PAIRED_CODES
 #elif UNSIGNED_CODES
-#define CODES "unsigned"
+#define CODES UNSIGNED_DOTS
 #else
-#define CODES "signed"
+#define CODES SIGNED_DOTS
 #endif
-#define DEFINE_ISA(name) const Isa isa_##name = {#name, LANES, PANEL, TILE_ROWS, CODE_TILE_ROWS, CODES, kernels, peak};
+#define DEFINE_ISA(name)                                                                                         \
+    const Isa xnnpack_like_##name = {#name, LANES, PANEL, TILE_ROWS, CODE_TILE_ROWS, SLICE, QUERY_RUN, CODES, staged_row_bytes, \
+                            peak, KERNELS(TABLE_ROW)};
 #define EXPAND_AND_DEFINE_ISA(name) DEFINE_ISA(name)
 EXPAND_AND_DEFINE_ISA(ISA)

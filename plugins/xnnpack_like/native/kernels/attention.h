@@ -54,7 +54,11 @@ static void pack_keys(float *to, const float *key, i64 stride, i64 count, i64 wi
     }
 }
 
-/* Scratch: a run of scores, then the keys and the values as panels. */
+/* A run of scores, then the keys and the values as panels. */
+INLINE i64 attention_scratch(const attention_args *t) {
+    return 4 * round_up(t->keys, PANEL) * (QUERY_RUN + t->width + round_up(t->value_width, PANEL));
+}
+
 static void attention(const attention_args *t, i64 task, const Worker *worker) {
     const i64 per_head = blocks(t->queries, t->block), first = task % per_head * t->block,
               end = min(first + t->block, t->queries);

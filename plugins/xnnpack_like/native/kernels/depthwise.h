@@ -123,7 +123,11 @@ INLINE RowKernel row_kernel(const window_args *w) {
     return any_row;
 }
 
-/* Scratch: a pointer for each row of the window, then the ring's. */
+/* A pointer for each row of the window, then the ring's. */
+INLINE i64 depthwise_scratch(const window_args *w) {
+    return round_up(8 * w->window_height, 64) + ring_scratch(w, (w->window_height - 1) * w->dilation_y + 1, 4);
+}
+
 static void depthwise(const window_args *w, i64 task, const Worker *worker) {
     const i64 reach = (w->window_height - 1) * w->dilation_y + 1, out_line = w->out_width * w->channels;
     Ring ring = ring_of(w, task, reach, 4, worker->scratch + round_up(8 * w->window_height, 64));

@@ -4,6 +4,10 @@
  * At stride 1 the same lanes give two output rows, by the weights (w0, w1, w2, 0) and (0, w0, w1, w2).
  * Interleaving shuffles a slice's channels, and packing the results restores them; `weight`, which is
  * [slice][output row][kx][SLICE] lanes, and `initial`, `scale` and `bias` are in the shuffled order. */
+
+/* A row of padding, then the ring's. */
+INLINE i64 qs8_depthwise_scratch(const window_args *w) { return round_up(w->in_width * SLICE, 64) + ring_scratch(w, 3, 1); }
+
 #if PAIRED
 static void qs8_depthwise(const window_args *w, i64 task, const Worker *worker) { __builtin_trap(); }
 #else
@@ -50,7 +54,6 @@ INLINE void dot_rows(const window_args *w, const char *const lines[4], i64 chann
     }
 }
 
-/* Scratch: a row of padding, then the ring's. */
 static void qs8_depthwise(const window_args *w, i64 task, const Worker *worker) {
     const i64 line_bytes = round_up(w->in_width * SLICE, 64), together = 3 - w->stride_y;
     memset(worker->scratch, (int)w->ring_zero & 255, (size_t)line_bytes);

@@ -43,6 +43,10 @@ INLINE void activate_strip(const gemm_args *g, const Strip *s) {
     activate(g->activation, s->out, s->rows, s->columns, s->out_stride);
 }
 
+INLINE i64 most_rows(const gemm_args *g) { return largest_part(g->down, g->rows, g->row_unit); }
+
+INLINE i64 f32_gemm_scratch(const gemm_args *g) { return g->gathers ? most_rows(g) * gathered_bytes(4 * g->depth) : 0; }
+
 /* The depth is done in `layers`, each added to the last, so that a deep block of rows still fits the cache. */
 static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     const Block block = block_of(g, task);
@@ -73,8 +77,14 @@ static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     }
 }
 
-/* Exact int32 sums of 8-bit codes and int8 weights. Scratch: three words for each row, the staged rows, then
- * the gathered ones. With `row_scale` the codes were quantized at run time, and on ISAs with a dot product
+/* Three words for each row, the staged rows, then the gathered ones. */
+INLINE i64 qs8_gemm_scratch(const gemm_args *g) {
+    const i64 row_bytes = staged_bytes(g->depth) + (g->gathers ? gathered_bytes(g->depth) : 0);
+    return 3 * 4 * round_up(most_rows(g), 16) + most_rows(g) * row_bytes + VECTOR_BYTES;
+}
+
+/* Exact int32 sums of 8-bit codes and int8 weights.
+ * With `row_scale` the codes were quantized at run time, and on ISAs with a dot product
  * column_factor holds the weights' sums; otherwise it holds their negated zero points, if any is not 0. */
 static void qs8_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     const Block block = block_of(g, task);

@@ -62,7 +62,10 @@ INLINE void weight_only_block(const gemm_args *g, Block block, float *scratch, c
     }
 }
 
-/* Float activations. Scratch: one float panel. */
+/* One float panel. */
+INLINE i64 weight_only_scratch(const gemm_args *g) { return 4 * PANEL * round_up(g->depth, g->group); }
+
+/* Float activations. */
 static void weight_only_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     const Block block = block_of(g, task);
     float *scratch = (float *)worker->scratch;
@@ -114,8 +117,11 @@ INLINE void nibble_tile(const gemm_args *g, const Strip *s, Block block, i64 col
     finish_ragged(s, tile, row, rows);
 }
 
+/* A float for each row and group. */
+INLINE i64 qs4_gemm_scratch(const gemm_args *g) { return 4 * most_rows(g) * (g->depth / g->group); }
+
 /* int8 codes, quantized at run time, by 4-bit weights in whole groups. column_factor holds, as floats, the sum of each
- * column's real weights. Scratch: a float for each row and group. */
+ * column's real weights. */
 static void qs4_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     const Block block = block_of(g, task);
     Strip s = strip_of(g, block);

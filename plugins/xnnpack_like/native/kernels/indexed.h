@@ -1,15 +1,5 @@
 /* Kernels that follow indices along the middle axis of [outer, size, inner]. Indices are int64, and are checked. */
 
-/* The index, counted from the start; or -1, with the fault recorded. */
-INLINE i64 checked(i64 index, i64 size, i64 wraps, const Worker *worker) {
-    const i64 from_start = wraps && index < 0 ? index + size : index;
-    if (from_start >= 0 && from_start < size) return from_start;
-    if (!atomic_exchange(&worker->fault->raised, 1)) worker->fault->index = index, worker->fault->size = size;
-    return -1;
-}
-
-#define FOR_BLOCK(i, args, total) for (i64 i = task * (args)->block; i < min((task + 1) * (args)->block, total); i++)
-
 /* `inner` counts bytes. */
 static void take(const indexed_args *t, i64 task, const Worker *worker) {
     FOR_BLOCK (i, t, t->outer * t->count) {
@@ -32,23 +22,6 @@ static void put(const indexed_args *t, i64 task, const Worker *worker) {
         for (i64 i = 0, index; i < t->count && (index = checked(indices[i], t->size, t->wraps, worker)) >= 0; i++)
             memcpy((char *)t->out + (outer * t->size + index) * t->inner,
                    (const char *)t->x + (outer * t->count + i) * t->inner, (size_t)t->inner);
-}
-
-/* Rows of unsigned 8- or 4-bit codes (low half first), with a float scale and a byte zero point for each group. */
-static void take_quantized(const indexed_args *t, i64 task, const Worker *worker) {
-    const i64 groups = t->inner / t->group;
-    FOR_BLOCK (i, t, t->count) {
-        const i64 index = checked(((const i64 *)t->indices)[i], t->size, t->wraps, worker);
-        if (index < 0) return;
-        const uint8_t *row = (const uint8_t *)t->x + index * blocks(t->inner * t->bits, 8);
-        for (i64 group = 0, k = 0; group < groups; group++) {
-            const float scale = ((const float *)t->scale)[index * groups + group];
-            const int zero = t->zero ? ((const uint8_t *)t->zero)[index * groups + group] : 1 << (t->bits - 1);
-            for (; k < (group + 1) * t->group; k++)
-                ((float *)t->out)[i * t->inner + k] =
-                    (float)((t->bits == 8 ? row[k] : row[k / 2] >> (k % 2 * 4) & 15) - zero) * scale;
-        }
-    }
 }
 
 /* out[o, j] = sum over taps of scale[j, tap] * x[o, indices[j, tap]]. The planner made these indices; -1 is no tap. */

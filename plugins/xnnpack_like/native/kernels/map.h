@@ -162,7 +162,7 @@ static void read_integers(const void *p, i64 first, i64 stride, i64 type, i64 n,
 #define READ_CASE(name)           \
     if (p && type == TYPE_##name) \
         for (i64 i = 0; i < n; i++) buffer[i] = integer_at(p, first + i * stride, TYPE_##name);
-    TYPES(READ_CASE)
+    READ_CASE(int8) READ_CASE(uint8) READ_CASE(bool) READ_CASE(int32) READ_CASE(int64)
 }
 
 /* Attention masks are made of these, and are large. Each operand is dense or broadcast. */

@@ -3,6 +3,9 @@
  *
  * They work on a vector of columns at a time, whose words they first transpose into the scratch. */
 
+INLINE i64 pack_bytes_scratch(const pack_args *p) { return round_up(p->channels * p->taps, VECTOR_BYTES) * LANES; }
+INLINE i64 pack_floats_scratch(const pack_args *p) { return round_up(4 * p->channels * p->taps, VECTOR_BYTES) * LANES; }
+
 /* For vector j of the task's panel: word k of each column goes to words[k]. Returns which lanes are columns. */
 static vi transpose_columns(const pack_args *p, i64 task, i64 j, i64 item, vi *words) {
     const i64 panels = blocks(p->columns, PANEL), first = task % panels * PANEL + j * LANES;

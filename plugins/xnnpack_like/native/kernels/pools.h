@@ -55,6 +55,16 @@ INLINE void pool_vectors(Window window, i64 c, i64 bytes, char *out, float divis
     }
 }
 
+INLINE i64 counted_taps(i64 start, i64 count, i64 size, i64 margin) {
+    return min(start + count, size + margin) - max(start, -margin);
+}
+
+INLINE float divisor_at(const window_args *w, i64 top, i64 left) {
+    if (w->fixed_divisor) return (float)w->divisor;
+    return (float)(counted_taps(top, w->window_height, w->in_height, w->counts_padding * w->top) *
+                   counted_taps(left, w->window_width, w->in_width, w->counts_padding * w->left));
+}
+
 /* Signed codes are compared with their top bit flipped. */
 INLINE void pool(const window_args *w, Band band, const int kind) {
     const i64 bytes = w->channels * (kind == LARGEST_CODE ? 1 : 4);
@@ -70,7 +80,7 @@ INLINE void pool(const window_args *w, Band band, const int kind) {
             window.down = ys.end - ys.first, window.across = xs.end - xs.first;
             window.first = image + (top * w->in_width + left) * bytes + ys.first * window.line_bytes +
                            xs.first * window.step_bytes;
-            const float divisor = kind == AVERAGE ? ((const float *)w->divisors)[oy * w->out_width + ox] : 1;
+            const float divisor = kind == AVERAGE ? divisor_at(w, top, left) : 1;
             i64 c = 0;
             for (; c + 4 * VECTOR_BYTES <= bytes; c += 4 * VECTOR_BYTES)
                 pool_vectors(window, c, 0, out, divisor, flip, kind, 4);

@@ -16,7 +16,13 @@ typedef struct {
     Strip first; /* over all of those rows */
 } Ring;
 
-/* Scratch: the ring, then a first layer's staged codes. */
+/* The ring, then a first layer's staged codes, and a word for each of their pixels. */
+INLINE i64 ring_scratch(const window_args *w, i64 reach, i64 item) {
+    const i64 rows = min((largest_part(w->down, w->out_height, 1) - 1) * w->stride_y + reach, w->in_height);
+    const i64 pixel_bytes = w->first_weight && w->x_type != TYPE_float32 ? staged_bytes(w->first_depth) + 4 : 0;
+    return (w->ring * SLICE * item + rows * pixel_bytes) * w->in_width;
+}
+
 static Ring ring_of(const window_args *w, i64 task, i64 reach, i64 item, char *scratch) {
     const Part channels = part_of(task % w->across, w->across, w->channels, SLICE);
     const Band band = band_of(w, task / w->across);

@@ -126,7 +126,15 @@ INLINE void finish_tile(const winograd_args *w, Corner at, i64 column, const cha
         }
 }
 
-/* Scratch: a padding pixel, the transformed tiles, their row terms, and one panel's products. */
+/* A padding pixel; then for each point the transformed tiles, one panel's products, and the row terms.
+ * Either of the first two may be padded by a cache line, and the products rounded up to one. */
+INLINE i64 winograd_scratch(const winograd_args *w) {
+    const i64 tiles = w->images * blocks(w->out_height, w->tile) * blocks(w->out_width, w->tile);
+    const i64 row_bytes = round_up(w->channels * (w->x_type == TYPE_float32 ? 4 : 2), 64);
+    const i64 point_bytes = largest_part(w->down, tiles, 1) * (row_bytes + 4 * PANEL + 4) + 3 * 64;
+    return row_bytes + (w->tile + 2) * (w->tile + 2) * point_bytes;
+}
+
 INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int tile, const int codes) {
     const int points = (tile + 2) * (tile + 2);
     const i64 total = w->images * blocks(w->out_height, tile) * blocks(w->out_width, tile);

@@ -1,0 +1,46 @@
+"""Rewrite a .dlg file in the current format, with payloads that the installed backends run from C."""
+
+import argparse
+import dataclasses
+
+from delegate_sdk.cli import Report, flags, partition
+from delegate_sdk.format.container import FORMAT_VERSION
+from delegate_sdk.format.program import Method, Step
+from delegate_sdk.format.reader import read_program
+from delegate_sdk.progress import stage
+from delegate_sdk.runtime.loader import StepLoader, upgraded
+from delegate_sdk.tools.explanation import obstacles_to_c
+from delegate_sdk.tools.files import check_output
+
+EXAMPLE = "delegate upgrade model.dlg -o upgraded.dlg"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a .dlg file")
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: replace it; older releases then cannot read it")
+    flags.add_limits(parser)
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    output = arguments.output or arguments.model
+    check_output(output, [])
+    with stage(f"reading {arguments.model}"):
+        old = read_program(arguments.model, limits=flags.limits(arguments))
+    loader = StepLoader(old)
+
+    def new_step(step: Step) -> Step:
+        if step.backend is None:
+            return step
+        plugin = loader.plugin(step)
+        return dataclasses.replace(upgraded(step, plugin), native=plugin.backend.library is not None)
+
+    def new_method(method: Method) -> Method:
+        variants = (dataclasses.replace(each, steps=(*map(new_step, each.steps),)) for each in method.variants)
+        return dataclasses.replace(method, variants=(*variants,))
+
+    with stage(f"writing {output}"):
+        methods = {name: new_method(method) for name, method in old.methods.items()}
+        new = dataclasses.replace(old, methods=methods, version=FORMAT_VERSION)
+        new.save(output)
+    report = {"file": output, "from_format": old.version, "format": new.version, "obstacles_to_c": obstacles_to_c(new)}
+    return Report(report, f"wrote {output} in format {new.version}\n{partition.from_c(report)}")

@@ -1,0 +1,132 @@
+"""The executable of a backend that has a library: Python's side of the backend ABI."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from delegate_sdk import _native
+from delegate_sdk.errors import FormatError, InputError, PluginError
+from delegate_sdk.format.blobs import aligned_bytes, loaded_blob
+from delegate_sdk.format.limits import LoadLimits, check_limit, check_workspace
+from delegate_sdk.format.program import Step
+from delegate_sdk.hooks import Backend, Executable, Run, Span
+from delegate_sdk.ir import Array, Graph
+
+
+class _Host(_native.Host):
+    """One backend's threads and packed weights in a session. Its steps keep it alive."""
+
+    def __init__(self, library: bytes, threads: int) -> None:
+        # By id, so that a weight which must be moved to be aligned is still one weight to the backend.
+        self.blobs: dict[int, tuple[object, Array]] = {}
+
+    def blob(self, given: bytes | Array) -> Array:
+        if id(given) not in self.blobs:
+            self.blobs[id(given)] = given, loaded_blob(given)
+        return self.blobs[id(given)][1]
+
+
+class LibraryRun(NamedTuple):
+    plan: _native.Plan
+    state: Array | None
+
+    def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        self.plan.run((*inputs, *outputs), self.state)
+
+    def marks(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[tuple[str, str, str, int]]:
+        """Runs, and gives the node, op, kernel and end in nanoseconds of each piece of work."""
+        marks: list[tuple[str, str, str, int]] = []
+        self.plan.run((*inputs, *outputs), self.state, marks)
+        return marks
+
+
+class Library(Executable):
+    thread_safe = True  # the host makes calls take turns if the backend needs that
+
+    def __init__(self, native: _native.Step, step: Step, limits: LoadLimits, updates_in_place: bool) -> None:
+        self._native, self._step, self._limits, self.updates_in_place = native, step, limits, updates_in_place
+        self._state: Array | None = None
+
+    def plan(self, graph: Graph) -> Run:
+        return self.plan_at(graph._sizes)
+
+    def plan_at(self, sizes: Mapping[str, Any]) -> Run:
+        """Needs no graph, whose copy would take longer than the library's planning."""
+        shapes = tuple(value.type.substitute(sizes).static_shape for value in (*self._step.inputs, *self._step.outputs))
+        try:
+            plan = _native.Plan(self._native, shapes, tuple(sizes), np.array([*sizes.values()], np.int64))
+        except OverflowError:
+            raise InputError(f"the model cannot run with sizes {dict(sizes)}: a size overflows 64 bits") from None
+        except InputError as error:
+            if sizes:
+                raise
+            raise FormatError(f"the file's own sizes do not fit its payload ({error}); lower the model again") from None
+        check_workspace(self._step, plan.workspace_bytes, sizes, self._limits)
+        return LibraryRun(plan, self._state)
+
+    def shortcut(self, run: Run, fallback: Callable[..., Any], single: bool) -> Callable[..., Any] | None:
+        return run.plan.shortcut(fallback, single) if isinstance(run, LibraryRun) else None
+
+    def profile(self, run: Run, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Span] | None:
+        if not isinstance(run, LibraryRun):
+            return None
+        spans: list[Span] = []
+        for node, op, _, end in run.marks(inputs, outputs):
+            if spans and spans[-1].node == node:
+                spans[-1] = spans[-1]._replace(end_ns=end)
+            else:
+                spans.append(Span(node, op, spans[-1].end_ns if spans else 0, end))
+        return spans
+
+    def close(self) -> None:
+        self._native.close()
+
+
+class StatefulLibrary(Library):
+    """One whose backend keeps state for each session."""
+
+    def __init__(self, native: _native.Step, step: Step, limits: LoadLimits, updates_in_place: bool) -> None:
+        super().__init__(native, step, limits, updates_in_place)
+        check_limit(limits, "arena_bytes", native.state_bytes, f"the bytes of {step.backend}'s state")
+        self._state = aligned_bytes(native.state_bytes)
+        self.reset()
+
+    def twin(self) -> "StatefulLibrary":
+        """With the same packed weights, and state of its own. Closing either closes both."""
+        return StatefulLibrary(self._native, self._step, self._limits, self.updates_in_place)
+
+    def reset(self) -> None:
+        self._native.reset(self._state)
+
+
+def load_library(backend: Backend, step: Step, threads: int, limits: LoadLimits, shared: dict[Any, Any]) -> Library:
+    assert backend.library is not None
+    host = shared[_Host]() if _Host in shared else None
+    if host is None:
+        host = _Host(os.fsencode(os.path.abspath(backend.library)), threads)
+        shared[_Host] = weakref.ref(host)
+    if host.name != backend.name:
+        raise PluginError(f"the library of the plugin {backend.name} is called {host.name}; make the names equal")
+    in_place, edges, payload = (
+        bool(host.flags & _native.DLG_UPDATES_IN_PLACE),
+        (*step.inputs, *step.outputs),
+        step.payload,
+    )
+    native = _native.Step(
+        host,
+        payload.data,
+        _text(payload.target),
+        tuple((_text(name), host.blob(blob)) for name, blob in payload.blobs.items()),
+        tuple(value.dtype for value in edges),
+        tuple(tuple(size if isinstance(size, int) else -1 for size in value.shape) for value in edges),
+        np.array([step.updates.get(i, -1) if in_place else -1 for i in range(len(step.outputs))], np.int32),
+    )
+    return (StatefulLibrary if native.state_bytes else Library)(native, step, limits, in_place)
+
+
+def _text(text: str) -> bytes:
+    """As C reads it from a file."""
+    return text.encode().partition(b"\0")[0]

@@ -1,0 +1,131 @@
+"""Linear layers and convolutions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from delegate_sdk import ops
+from delegate_sdk.ir import Decline, Node, Value
+from delegate_xnnpack_like import weights
+from delegate_xnnpack_like.builder import Builder, Table, Tensor
+from delegate_xnnpack_like.fusion import FLOAT32, Chain
+from delegate_xnnpack_like.lowerings.elementwise import dequantize_with, emit_map, floats
+from delegate_xnnpack_like.lowerings.rules import Lowering, geometry_problem, lowers, not_real, unless, window
+
+MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)
+
+
+def _is_integer(node: Node) -> bool:
+    """Whether the node is one that the reference computes in exact integers."""
+    return isinstance(node.op, ops.Weighted) and node.op.is_integer(node)
+
+
+def _layer_problem(node: Node) -> Decline | None:
+    x, weight, bias = node.inputs
+    if (problem := weights.weight_problem(weight, bias)) is not None:
+        return problem
+    if _is_integer(node) and math.prod(weight.type.static_shape) > MAX_INTEGER_DEPTH * bias.data.size:
+        return Decline(f"sums of more than {MAX_INTEGER_DEPTH} products could overflow int32")
+    return not_real(x, node.output)
+
+
+def _source(b: Builder, node: Node) -> Tensor:
+    return b.tensor(node.inputs[0]) if _is_integer(node) else floats(b, node.inputs[0])
+
+
+def _add_layer(b: Builder, chain: Chain, kind: str, operands: Sequence[Tensor], **options: Any) -> Tensor:
+    node, result = chain.head, chain.result
+    x, weight, bias = node.inputs[:3]
+    layer: Table = {"weight": weights.describe(b, weight)}
+    if integer := _is_integer(node):
+        assert isinstance(node.op, ops.Weighted) and x.quant
+        multipliers, offsets = map(b.blob, node.op.multipliers(node, bias.data))
+        layer |= {"multipliers": multipliers, "bias": offsets, "x_zero_point": int(x.quant.zero_point)}
+    else:
+        layer["bias"] = b.blob(bias.quant.dequantize(bias.data) if bias.quant else bias.data)
+    operands = [*operands, *([b.tensor(chain.residual)] if chain.residual else [])]
+    if result.quant and not integer:  # a float kernel, whose result is quantized afterwards
+        real = b.add(kind, operands, FLOAT32, result.shape, layer=layer, **options)
+        return emit_map(b, "copy", [real], result.dtype, result.quant, low=chain.low, high=chain.high)
+    zero = int(result.quant.zero_point) if result.quant else 0
+    layer |= {"out_zero_point": zero, "low": chain.low - zero, "high": chain.high - zero}
+    return b.add(kind, operands, result.dtype, result.shape, layer=layer | {"activation": chain.activation}, **options)
+
+
+def _is_among_codes(zero_point: Tensor, x: Value) -> bool:
+    """Whether a zero point is known to be within x's dtype; the integer kernels would overflow on a wild one."""
+    limits = np.iinfo(x.dtype)
+    return zero_point.bounds is not None and limits.min <= zero_point.bounds[0] and zero_point.bounds[1] <= limits.max
+
+
+def _product(b: Builder, node: Node) -> str:
+    """Which kernel computes a linear or dynamic_linear node."""
+    x, weight = node.inputs[:2]
+    quant, depth = weight.quant, weight.type.static_shape[1]
+    if _is_integer(node):
+        return "codes"
+    group = depth // quant.scale.shape[1] if quant and quant.scale.ndim else depth
+    if quant is None or (group != depth and group % 8):
+        return "floats"
+    if node.op.name == "linear":
+        return "weight_only"
+    nibbles = weights.fit_nibbles(weight, quant.qmin, quant.qmax) and weights.bits_needed(weight) == 4
+    if x.dtype == np.int8 and nibbles and group % 8 == 0:
+        return "dynamic_nibbles"
+    symmetric = (quant.zero_point == (0 if weight.dtype == np.int8 else 128)).all()
+    fits = symmetric and quant.per_channel(weight.shape, 0) and depth <= MAX_INTEGER_DEPTH
+    return "dynamic_codes" if fits and _is_among_codes(b.tensor(node.inputs[4]), x) else "weight_only"
+
+
+def _lower_linear(b: Builder, chain: Chain) -> Tensor:
+    node = chain.head
+    product = _product(b, node)
+    if node.op.name == "linear":
+        operands = [_source(b, node)]
+    else:
+        operands = [b.tensor(value) for value in (node.inputs[0], *node.inputs[3:])]
+        operands = operands if product.startswith("dynamic") else [dequantize_with(b, *operands)]
+    bits = weights.bits_needed(node.inputs[1]) if product in ("weight_only", "dynamic_nibbles") else None
+    return _add_layer(b, chain, "Linear", operands, product=product, bits=bits)
+
+
+@lowers("linear")
+def lower_linear(node: Node) -> Lowering | Decline:
+    return unless(_layer_problem(node), _lower_linear)
+
+
+@lowers("dynamic_linear")
+def lower_dynamic_linear(node: Node) -> Lowering | Decline:
+    x, weight, bias = node.inputs[:3]
+    if x.dtype.itemsize != 1:
+        return Decline(f"{x.name} is {x.dtype}; the kernel takes 8-bit codes")
+    return unless(weights.weight_problem(weight, bias), _lower_linear)
+
+
+def _tiles(b: Builder, node: Node) -> list[int]:
+    op, weight = node.op, node.inputs[1]
+    assert isinstance(op, ops.Conv)
+    plain = weight.shape[2:] == (3, 3) and (op.stride, op.dilation, op.groups) == ((1, 1), (1, 1), 1)
+    return [
+        0,
+        *(weights.safe_tiles(weight) if b.winograd and plain and bool(weight.quant) == _is_integer(node) else ()),
+    ]
+
+
+@lowers("conv", "conv_transpose")
+def lower_conv(node: Node) -> Lowering | Decline:
+    op = node.op
+    assert isinstance(op, ops.Conv | ops.ConvTranspose)
+
+    def lower(b: Builder, chain: Chain) -> Tensor:
+        steps = window(stride=op.stride, dilation=op.dilation, before=op.before, after=op.after)
+        kind, tiles = ("Conv", {"tiles": _tiles(b, node)}) if isinstance(op, ops.Conv) else ("ConvTranspose", {})
+        return _add_layer(b, chain, kind, [_source(b, node)], window=steps, groups=op.groups, **tiles)
+
+    problem = geometry_problem(node.inputs[0], op.stride, op.dilation, op.before, op.after)
+    problem = _layer_problem(node) if problem is None else problem
+    if problem is None and isinstance(op, ops.ConvTranspose) and math.prod(op.stride) > 1024:
+        return Decline("its strides make more than 1024 separate convolutions")
+    return unless(problem, lower)

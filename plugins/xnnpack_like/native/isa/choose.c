@@ -1,0 +1,58 @@
+/* Which instruction set a session uses. */
+#include <ctype.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "../kernels.h"
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+extern const Isa xnnpack_like_portable, xnnpack_like_avx2, xnnpack_like_avx512bw, xnnpack_like_avx512, xnnpack_like_neon;
+
+/* Those that this CPU has, best first. Returns their number. */
+static int available_isas(const Isa **found) {
+    int count = 0;
+#if defined(EMULATE_AVX512)
+    found[count++] = &xnnpack_like_avx512, found[count++] = &xnnpack_like_avx512bw;
+#elif defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2")) {
+        if (__builtin_cpu_supports("avx512vnni")) found[count++] = &xnnpack_like_avx512;
+        found[count++] = &xnnpack_like_avx512bw;
+    }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found[count++] = &xnnpack_like_avx2;
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found[count++] = &xnnpack_like_neon;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    found[count++] = &xnnpack_like_neon;
+#endif
+    found[count++] = &xnnpack_like_portable;
+    return count;
+}
+
+/* -1 for a name that is none of ours. Case, and spaces around it, do not count. */
+static int level_of(const char *name) {
+    static const struct {
+        const char *name;
+        int level;
+    } LEVELS[] = {{"portable", 0}, {"neon", 1}, {"avx2", 1}, {"avx512bw", 2}, {"avx512", 3}, {"", 3}};
+    while (isspace((unsigned char)*name)) name++;
+    size_t length = strlen(name);
+    while (length && isspace((unsigned char)name[length - 1])) length--;
+    for (size_t i = 0; i < sizeof LEVELS / sizeof *LEVELS; i++)
+        if (strlen(LEVELS[i].name) == length && !strncasecmp(LEVELS[i].name, name, length)) return LEVELS[i].level;
+    return -1;
+}
+
+const Isa *xnnpack_like_choose(void) {
+    const Isa *found[MAX_ISAS];
+    const char *cap = getenv(ISA_VARIABLE);
+    for (int i = 0, count = available_isas(found); i < count; i++)
+        if (level_of(found[i]->name) <= level_of(cap ? cap : "")) return found[i];
+    return NULL;
+}
+
+/* These two are for tests and benchmarks. */
+DLG_EXPORT const char *xnnpack_like_isa(void) { return xnnpack_like_choose() ? xnnpack_like_choose()->name : NULL; }
+DLG_EXPORT double xnnpack_like_peak(int codes, i64 rounds) { return xnnpack_like_choose() ? xnnpack_like_choose()->peak(codes, rounds) : 0; }

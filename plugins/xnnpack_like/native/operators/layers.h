@@ -1,0 +1,90 @@
+/* What linear layers and convolutions share: their weights, packed forms of those, and the call to a matrix kernel. */
+#pragma once
+#include "operators.h"
+
+/* Floats, or codes with a scale and a zero point for each block. Unused axes have size 1. Two are compared bytewise. */
+typedef struct {
+    const void *data;
+    const float *scales;
+    const int32_t *zero_points; /* NULL if all are `zero_point` */
+    i64 type, nibbles, zero_point, size[4], blocks[4];
+} Weight;
+
+/* weights.h */
+static Weight read_weight(Builder *b, dlg_table table, int rank);
+static inline i64 row_length(const Weight *w) { return w->size[1] * w->size[2] * w->size[3]; }
+static inline i64 scale_count(const Weight *w) { return w->blocks[0] * w->blocks[1] * w->blocks[2] * w->blocks[3]; }
+static inline i64 zero_point_at(const Weight *w, i64 block) { return w->zero_points ? w->zero_points[block] : w->zero_point; }
+static inline i64 signed_shift(i64 type) { return type == TYPE_int8 ? 0 : -128; } /* makes codes and zero points int8 */
+static inline int code_at(const Weight *w, i64 index) {
+    const uint8_t *data = w->data;
+    const int bits = w->nibbles ? 4 : 8, sign = (w->type == TYPE_int8) << (bits - 1);
+    return ((w->nibbles ? data[index / 2] >> index % 2 * 4 & 15 : data[index]) ^ sign) - sign;
+}
+static int all_zero_points_are(const Weight *w, i64 value);
+static void dequantize_row(const Weight *w, i64 row, float *to);
+/* Every element, as a float or as a byte. The memory may be brief. */
+static const float *reals_of(Builder *b, const Weight *w);
+static const void *codes_of(Builder *b, const Weight *w);
+
+/* A form of a weight is packed once in a model, whatever the method or the shape. */
+typedef struct {
+    enum { FLOAT_PANELS, CODE_PANELS, GROUP_PANELS, DEPTHWISE_FLOATS, DEPTHWISE_CODES, DEPTHWISE_DOTS, TRANSFORMED } layout;
+    int32_t details[7];
+} Form;
+
+struct Packed {
+    Packed *next;
+    Weight source;
+    Form form;
+    void *weight, *scale, *zero;
+    void *sums; /* of each column's codes, or of its real weights */
+    void *own;  /* each column's term in the inner-product identity, negated; zeros on ISAs that do not pair */
+};
+
+typedef struct Layer Layer;
+static const Packed *packed(Builder *b, const Layer *layer, Form form, void (*pack)(Builder *b, const Layer *layer, Packed *result));
+static void *lasting(Builder *b, i64 count, i64 item_bytes); /* for as long as the model; not cleared */
+
+struct Layer {
+    Weight weight;
+    i64 columns, groups, x_type, x_zero;
+    const float *bias, *multipliers; /* with the second, sums are exact integers */
+    Epilogue epilogue;
+};
+
+/* gemm.h */
+static Layer read_layer(Builder *b, dlg_table table, int rank, i64 groups, int transposed);
+static void *column_vector(Builder *b, const Layer *layer, const void *words); /* each group's padded to whole panels */
+static i64 staged_zero(Builder *b, const Layer *layer); /* x's zero point, once it is of the type that dot products take */
+/* These pack [group][column][channel][tap] for f32_gemm and qs8_gemm. */
+static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result);
+/* A kernel with its constants and its epilogue, which no shape changes. */
+typedef struct {
+    const Kernel *kernel;
+    gemm_args args;
+} Product;
+static Product dense_product(Builder *b, const Layer *layer, const Packed *panels, i64 depth);
+static Call *begin_product(Builder *b, const Product *product);
+static void add_product(Builder *b, Call *call, i64 rows, i64 columns, i64 depth, i64 batches);
+
+/* conv.h, depthwise.h and winograd.h */
+typedef struct {
+    Layer layer;
+    Window window;
+    unsigned tiles; /* one bit for each that may be chosen */
+    /* Each method's constants, once it has been chosen. */
+    Product direct;
+    const Kernel *depthwise_kernel;
+    window_args depthwise;
+    winograd_args winograd[2];
+} Conv;
+
+static int create_depthwise(Builder *b, Conv *conv); /* returns 0 if it does not take the convolution */
+static void add_depthwise(Builder *b, const Conv *conv, View x, View out);
+static unsigned possible_tiles(Builder *b, const Conv *conv, dlg_vector allowed);
+static i64 choose_tile(Builder *b, const Conv *conv, View out); /* 2 or 4, or 0 for the direct method */
+static View add_winograd(Builder *b, Conv *conv, i64 tile, View x, const View *residual, View out);
+
+/* groups.h: weights that stay in 4 or 8 bits */
+static Product grouped_product(Builder *b, const Layer *layer, i64 bits, int dynamic);
