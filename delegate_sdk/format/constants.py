@@ -1,6 +1,5 @@
 """Reads the data section. Raw constants are views of the mapped file."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,8 +59,29 @@ class ConstantReader:
             return np.broadcast_to(np.zeros((), dtype), shape)
         if entry.encoding == Encoding.Nibbles:
             require(dtype.kind in "iu" and dtype.itemsize == 1, "a 4-bit constant is not of an 8-bit integer type")
-            return functools.partial(_unpack_nibbles, stored, dtype, shape)
+            return Nibbles(stored, dtype, shape)
         return stored.view(dtype).reshape(shape)
+
+
+class Nibbles:
+    """A constant with two codes in each byte. Calling it unpacks all of them; indexing, only the rows asked for."""
+
+    def __init__(self, packed: Array, dtype: DType, shape: tuple[int, ...]) -> None:
+        self._packed, self._dtype, self.shape = packed, dtype, shape
+
+    def __call__(self) -> Array:
+        return _unpack_nibbles(self._packed, self._dtype, self.shape)
+
+    def __getitem__(self, index: tuple[Any, ...]) -> Array:
+        if len(index) > 1:
+            return np.asarray(self()[index])
+        width, rows = math.prod(self.shape[1:]), np.asarray(index[0], np.intp)
+        shape = (*rows.shape, *self.shape[1:])
+        if width % 2 == 0:
+            return _unpack_nibbles(self._packed.reshape(self.shape[0], width // 2)[rows].ravel(), self._dtype, shape)
+        places = (rows.reshape(-1, 1) % max(self.shape[0], 1) * width + np.arange(width)).ravel()  # rows share bytes
+        pairs = _unpack_nibbles(self._packed[places // 2], self._dtype, (len(places), 2))
+        return np.asarray(pairs[np.arange(len(places)), places % 2]).reshape(shape)
 
 
 def _unpack_nibbles(packed: Array, dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -9,7 +9,7 @@ from delegate_sdk.ir.dims import Dim
 from delegate_sdk.ir.graph import Node
 from delegate_sdk.ir.op import Kernel, Op, to_real, to_stored
 from delegate_sdk.ir.types import FLOAT64, Array, TensorType, require, shapes_may_match
-from delegate_sdk.ops.indexing import checked, real_rows
+from delegate_sdk.ops.indexing import checked, picks_rows, real_rows
 from delegate_sdk.ops.registry import common_dtype, register
 
 BLOCK_ELEMENTS = 1 << 18  # of the rows that are held at once, which no limit on memory counts
@@ -57,7 +57,7 @@ class EmbeddingBag(Op):
         def run(stored: Array, *operands: Array) -> list[Array]:
             return [to_stored(self._pooled(stored, table, *map(to_real, operands, types)), node.output.type)]
 
-        return run
+        return picks_rows(run)
 
     def _pooled(
         self, table: Array, type_: TensorType, indices: Array, offsets: Array, weights: Array | None = None

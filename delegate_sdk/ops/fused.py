@@ -1,7 +1,7 @@
 """A node that carries its meaning as a graph of core ops, and the loop that runs a graph."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,13 +13,20 @@ from delegate_sdk.ir.types import Array, TensorType, shapes_may_match
 from delegate_sdk.ops.registry import register
 
 
+def _packed_table(node: Node, kernel: Kernel) -> list[Any]:
+    """A 4-bit table as it lies in the file, if the kernel only picks rows of it: unpacking all would take long."""
+    storage = node.inputs[0].storage if getattr(kernel, "picks_rows", False) else None
+    return [storage] if hasattr(storage, "__getitem__") else []
+
+
 def interpreter(graph: Graph, kernel_for: Callable[[Node], Kernel] | None = None) -> Kernel:
     """A function from a static graph's inputs to its outputs, which may be views of inputs or constants."""
     last_use = {value: node for node in graph.nodes for value in (*node.outputs, *node.inputs)}
     steps = [
         (
             node,
-            kernel_for(node) if kernel_for else node.op.kernel(node),
+            kernel := kernel_for(node) if kernel_for else node.op.kernel(node),
+            _packed_table(node, kernel),
             [v for v in dict.fromkeys((*node.inputs, *node.outputs)) if last_use[v] is node and not graph.is_output(v)],
         )
         for node in graph.nodes
@@ -28,9 +35,9 @@ def interpreter(graph: Graph, kernel_for: Callable[[Node], Kernel] | None = None
     def run(*inputs: Array) -> list[Array]:
         live = dict(zip(graph.inputs, inputs, strict=True))
         with np.errstate(all="ignore"):
-            for node, kernel, finished in steps:
+            for node, kernel, table, finished in steps:
                 try:
-                    results = kernel(*[v.data if v.is_constant else live[v] for v in node.inputs])
+                    results = kernel(*table, *[v.data if v.is_constant else live[v] for v in node.inputs[len(table) :]])
                 except InputError as error:
                     raise InputError(f"{node.name}: {error}") from None
                 live.update(zip(node.outputs, results, strict=True))

@@ -21,6 +21,12 @@ def checked(indices: Array, size: int, wrap: bool = False) -> Array:
     return indices
 
 
+def picks_rows(kernel: Kernel) -> Kernel:
+    """Marks a kernel that needs only `shape` and indexing of its first operand, which may then stay packed."""
+    vars(kernel)["picks_rows"] = True
+    return kernel
+
+
 def real_rows(stored: Array, type_: TensorType, indices: Array, axis: int = 0) -> Array:
     """The real numbers at `indices` on `axis`. Only these are widened or dequantized, since a table may be huge."""
     rows, quant = np.asarray(stored[along(axis, indices)]), type_.quant
@@ -59,7 +65,7 @@ class Take(Op):
             indices = checked(indices, stored.shape[self.axis], self.wrap)
             return [to_stored(real_rows(stored, table, indices, self.axis), node.output.type)]
 
-        return run
+        return picks_rows(run)
 
 
 @register

@@ -1,5 +1,6 @@
 """The reference runtime: each op's numpy meaning, one after another. It runs host steps and any payload."""
 
+import functools
 import time
 from collections.abc import Sequence
 
@@ -65,6 +66,7 @@ def _updater(node: Node) -> Kernel:
 
 
 def _timed(node: Node, kernel: Kernel, log: list[tuple[Node, int, int]]) -> Kernel:
+    @functools.wraps(kernel)
     def run(*operands: Array) -> Sequence[Array]:
         start = time.perf_counter_ns()
         results = kernel(*operands)

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from delegate_sdk import ops
+from delegate_sdk import load, ops
 from delegate_sdk.ir import Graph, Quantization, TensorType
 from delegate_sdk.ir.dtypes import BFLOAT16
 from delegate_sdk.ir.op import to_real
+from delegate_sdk.lowering.pipeline import lower_graphs, positional_signature
 from delegate_sdk.ops import attention, bags
 
 MIB = 1 << 20
@@ -54,6 +55,21 @@ def test_a_lookup_widens_only_the_rows_that_it_reads(kind):
 def test_columns_are_looked_up_with_their_own_scales(kind):
     (table, quant), ids = table_of(kind, np.random.default_rng(0)), np.array([63, -1, 0, 17, -48])
     assert np.array_equal(measured(ops.Take(1, True), table, ids, quant=quant)[0], quant.dequantize(table)[:, ids])
+
+
+@pytest.mark.parametrize("width", [64, 33])
+def test_a_file_s_4_bit_table_is_unpacked_by_the_row(width, tmp_path):
+    graph, rng, ids = Graph(), np.random.default_rng(0), np.array([0, 1, 2, -1, -2, 777])
+    codes = rng.integers(-8, 8, (40_001, width), np.int8)
+    table = graph.constant(codes, codes.dtype, quant := Quantization(rng.uniform(0.1, 1, (40_001, 1)), 0, -8, 7))
+    like = TensorType(np.dtype("float32"), (6, width))
+    graph.outputs = [graph.add(ops.Take(wrap=True), table, graph.input("ids", TensorType(ids.dtype, (6,))), like=like)]
+    lower_graphs({"forward": (graph, positional_signature(graph))}, {}, [], False).save(tmp_path / "m.dlg")
+    session = load(tmp_path / "m.dlg")
+    tracemalloc.start()
+    (rows,), peak = session.run(ids), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(rows, quant.dequantize(codes)[ids]) and peak < MIB / 4
 
 
 def test_long_bags_are_never_held_whole():
