@@ -10,7 +10,7 @@ _NAMES = {
     "I": "uint uint32", "q": "long int64", "Q": "ulong uint64", "f": "float float32", "d": "double float64",
 }  # fmt: skip
 _CODES = {name: code for code, names in _NAMES.items() for name in names.split()}
-_DECLARATION = re.compile(r"\b(table|struct|enum|union)\s+(\w+)\s*(?::\s*(\w+))?[^{};]*\{([^}]*)\}")
+_DECLARATION = re.compile(r"\b(table|struct|enum|union)\s+(\w+)\s*(?::\s*(\w+))?([^{};]*)\{([^}]*)\}")
 _FIELD = re.compile(r"\s*(\w+)\s*:\s*(\[?)\s*([\w.]+)\s*\]?\s*(?:=\s*([\w.+-]+))?\s*(?:\((.*)\))?\s*", re.S)
 
 
@@ -47,17 +47,19 @@ class Definitions(NamedTuple):
 def parse(text: str) -> Definitions:
     text = re.sub(r"//[^\n]*|/\*.*?\*/", "", text, flags=re.S)
     declared, codes = _DECLARATION.findall(text), dict(_CODES)
-    kinds = {name: kind for kind, name, _, _ in declared}
+    kinds = {name: kind for kind, name, *_ in declared}
     enums: dict[str, dict[str, int]] = {}
-    for kind, name, base, body in declared:
+    for kind, name, base, attributes, body in declared:
         if kind == "struct":
             raise ValueError(f"{name} is a struct; make it a table")
+        if re.search(r"\bbit_flags\b", attributes):  # its members would be positions, not values
+            raise ValueError(f"{name} is a bit_flags enum; make its fields integers, or a bool for each flag")
         if kind != "table":
             enums[name] = _members(body, first=int(kind == "union"))
             codes |= {name: _CODES[base]} if kind == "enum" else {}
     tables = {
         name: [field for line in body.split(";") if line.strip() for field in _fields(line, kinds, codes, enums)]
-        for kind, name, _, body in declared
+        for kind, name, *_, body in declared
         if kind == "table"
     }
     roots, identifiers = re.findall(r"root_type\s+(\w+)", text), re.findall(r'file_identifier\s+"(.{4})"', text)

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import math
-import shutil
 import struct
 import subprocess
 from pathlib import Path
 
 import flatbuffers
 import pytest
+from c_builds import require
 from flat_tables import as_dicts
 
 from delegate_sdk import FormatError
@@ -58,7 +58,19 @@ def test_what_is_written_is_read():
     assert (picture.title, picture.colour, picture.palette) == ("é", SCHEMA.enums["Colour"]["Blue"], (-1, 7))
     assert (picture.figure_type, picture.figure.sides, picture.words) == (2, (3, 65535), ("a", "bc"))
     assert (picture.data, picture.big, picture.lowest, picture.shown) == (b"\1\2\3", 2**64 - 1, -math.inf, True)
-    assert (inner.colour, inner.figure.radius, inner.shown, inner.words, repr(inner.shift)) == (0, 1.5, False, (), "-0.0")
+    assert (inner.colour, inner.figure.radius, inner.shown, inner.words) == (0, 1.5, False, ())
+    assert repr(inner.shift) == "-0.0"
+
+
+def test_enums_and_unions_give_their_numbers():
+    SCHEMA.enums["Colour"].clear()  # a caller's change must not reach the writer
+    assert SCHEMA.enums == {"Colour": {"Red": -1, "Green": 0, "Blue": 7}, "Figure": {"Circle": 1, "Square": 2}}
+
+
+def test_a_field_from_a_later_schema_asks_for_an_upgrade():
+    later = Schema(TEXT.replace("big: uint64;", "big: uint64; added: int;"))
+    with pytest.raises(FormatError, match="upgrade the backend"):
+        SCHEMA.read(later.write({"title": "", "added": 1}))
 
 
 def test_nested_bytes_are_aligned_for_any_field():
@@ -67,13 +79,12 @@ def test_nested_bytes_are_aligned_for_any_field():
 
 
 def test_flatc_takes_our_schemas_and_reads_what_we_write(tmp_path):
-    if not (flatc := shutil.which("flatc", path=ROOT / ".tools/flatc/bin")):
-        pytest.skip("`make check-generated` installs flatc")
+    require("flatc")
     ours = [*ROOT.glob("delegate_sdk/format/schema/*.fbs"), *ROOT.glob("plugins/*/delegate_*/*.fbs")]
-    subprocess.run([flatc, "--cpp", "--no-warnings", "-o", tmp_path, *ours], check=True)
+    subprocess.run(["flatc", "--cpp", "--no-warnings", "-o", tmp_path, *ours], check=True)
     (tmp_path / "test.fbs").write_text(TEXT)
     (tmp_path / "test.bin").write_bytes(SCHEMA.write(FULL))
-    subprocess.run([flatc, "--json", "--strict-json", "test.fbs", "--", "test.bin"], cwd=tmp_path, check=True)
+    subprocess.run(["flatc", "--json", "--strict-json", "test.fbs", "--", "test.bin"], cwd=tmp_path, check=True)
     read = json.loads((tmp_path / "test.json").read_text())
     assert (read["palette"], read["figure_type"], read["figure"]) == (["Red", "Blue"], "Square", {"sides": [3, 65535]})
     assert (read["title"], read["data"], read["inner"][0]["shown"], read["big"]) == ("é", [1, 2, 3], False, 2**64 - 1)
@@ -113,7 +124,11 @@ def test_a_length_past_the_end_is_refused(fields, length):
 
 @pytest.mark.parametrize(
     ("root", "message"),
-    [({}, "needs its field title"), ({"titel": ""}, "no field 'titel'"), ({"title": "", "colour": "Pink"}, "no member")],
+    [
+        ({}, "needs its field title"),
+        ({"titel": ""}, "no field 'titel'"),
+        ({"title": "", "colour": "Pink"}, "no member"),
+    ],
 )
 def test_a_slip_in_what_is_written_is_named(root, message):
     with pytest.raises(ValueError, match=message):
