@@ -33,7 +33,7 @@ _checked_for_overrides: weakref.WeakSet[Graph] = weakref.WeakSet()
 @hookimpl
 def delegate_backend() -> Backend:
     return Backend(
-        "nnpi_like", "0.1.0", options=Options, limits=Limits(static_shapes=True), package="delegate-nnpi-like"
+        "nnpi_like", "0.2.0", options=Options, limits=Limits(static_shapes=True), package="delegate-nnpi-like"
     )
 
 

@@ -1,30 +1,28 @@
 """Each core's schedule as a FlatBuffer, and the checks that it fits the graph beside it."""
 
 import itertools
-import struct
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-import flatbuffers
-
-from delegate_nnpi_like import schedule_generated as fb
 from delegate_nnpi_like.layout import Layout
 from delegate_nnpi_like.options import MAX_CORES
 from delegate_nnpi_like.schedule import Task
 from delegate_sdk import FormatError
+from delegate_sdk.hooks import Schema
 from delegate_sdk.ir import Graph
 
 VERSION = 1
-_IDENTIFIER = b"NNPI"
+SCHEMA = Schema(Path(__file__).with_name("schedule.fbs").read_text(encoding="utf-8"))
 
 
 def write_schedule(graph: Graph, tasks: Sequence[Task], cores: int) -> bytes:
     index = {node: i for i, node in enumerate(graph.nodes)}
-    lists = [fb.CoreT([]) for _ in range(cores)]
+    lists: list[list[dict[str, Any]]] = [[] for _ in range(cores)]
     for task in tasks:
-        lists[task.core].tasks.append(fb.TaskT([index[node] for node in task.nodes], task.start_ns, task.end_ns))
-    builder = flatbuffers.Builder()
-    builder.Finish(fb.ScheduleT(VERSION, len(index), lists).Pack(builder), _IDENTIFIER)
-    return bytes(builder.Output())
+        nodes = [index[node] for node in task.nodes]
+        lists[task.core].append({"nodes": nodes, "start_ns": task.start_ns, "end_ns": task.end_ns})
+    return SCHEMA.write({"version": VERSION, "node_count": len(index), "cores": [{"tasks": own} for own in lists]})
 
 
 def _require(condition: object, problem: str) -> None:
@@ -32,34 +30,17 @@ def _require(condition: object, problem: str) -> None:
         raise FormatError(f"the nnpi_like schedule is damaged: {problem}; lower the model again, or use reference=True")
 
 
-def _parse(data: bytes, node_count: int) -> list[tuple[int, list[int], int, int]]:
-    """(core, node indices, start, end) for each task. FlatBuffers has no verifier in Python."""
-    _require(data[4:8] == _IDENTIFIER, "it lacks its identifier")
-    root = fb.Schedule.GetRootAs(data)
-    if root.Version() > VERSION:
-        raise FormatError(f"the nnpi_like schedule has version {root.Version()}; upgrade delegate-nnpi-like to run it")
-    _require(root.NodeCount() == node_count, f"it is for {root.NodeCount()} nodes, and the graph has {node_count}")
-    _require(0 < root.CoresLength() <= MAX_CORES, f"it has {root.CoresLength()} cores")
-    found: list[tuple[int, list[int], int, int]] = []
-    unlisted = node_count  # bounds the work, even if tasks share one long vector
-    for number in range(root.CoresLength()):
-        core = root.Cores(number)
-        for task in map(core.Tasks, range(core.TasksLength())):
-            _require(0 < task.NodesLength() <= unlisted, "its counts are wrong")
-            unlisted -= task.NodesLength()
-            found.append((number, task.NodesAsNumpy().tolist(), task.StartNs(), task.EndNs()))
-    return found
-
-
 def read_schedule(layout: Layout, data: bytes) -> list[Task]:
     """Tasks that are sure to compute every value once, and never to wait for each other in a circle."""
     graph, nodes = layout.graph, layout.graph.nodes
     _require(graph.is_static, "its graph has dynamic shapes")
-    try:
-        entries = _parse(bytes(data), len(nodes))
-    except (struct.error, ValueError, TypeError, IndexError) as error:
-        entries = []
-        _require(False, f"it cannot be parsed ({error})")
+    root = SCHEMA.read(data)
+    if root.version > VERSION:
+        raise FormatError(f"the nnpi_like schedule has version {root.version}; upgrade delegate-nnpi-like to run it")
+    _require(root.node_count == len(nodes), f"it is for {root.node_count} nodes, and the graph has {len(nodes)}")
+    _require(0 < len(root.cores) <= MAX_CORES, f"it has {len(root.cores)} cores")
+    entries = [(core, t.nodes, t.start_ns, t.end_ns) for core, own in enumerate(root.cores) for t in own.tasks]
+    _require(all(indices for _, indices, _, _ in entries), "a task is empty")
     work = [index for index, node in enumerate(nodes) if node not in layout.views]
     listed = sorted(index for _, indices, _, _ in entries for index in indices)
     _require(listed == work, "it does not list each of the graph's working nodes once")

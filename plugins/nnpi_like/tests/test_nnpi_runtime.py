@@ -8,14 +8,14 @@ import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import flatbuffers
 import numpy as np
 import pytest
 import threadpoolctl
-from delegate_nnpi_like import _native, blas, perfetto_trace, pool, schedule_generated, simulated_timeline
+from delegate_nnpi_like import _native, blas, perfetto_trace, pool, simulated_timeline
 from delegate_nnpi_like.executable import Chip
 from delegate_nnpi_like.layout import Layout
-from delegate_nnpi_like.payload import read_schedule
+from delegate_nnpi_like.payload import SCHEMA, read_schedule
+from flat_tables import as_dicts
 from small_graphs import assert_same_bits, coded, evaluate, linear, lowered, samples
 
 from delegate_sdk import DelegateError, FormatError, ops
@@ -168,31 +168,33 @@ def test_each_chunk_s_chain_runs_on_the_core_that_the_payload_names(graph, step)
 
 
 def swap_last_nodes(schedule):
-    first, second = (core.tasks[0].nodes for core in schedule.cores[:2])
+    first, second = (tasks_of(schedule, core)[0]["nodes"] for core in (0, 1))
     first[-1], second[-1] = second[-1], first[-1]
 
 
+def tasks_of(schedule, core):
+    return schedule["cores"][core]["tasks"]
+
+
 DAMAGE = {
-    "an index past the end": lambda s: s.cores[0].tasks[0].nodes.append(1000),
-    "a missing task": lambda s: s.cores[1].tasks.pop(),
-    "a repeated task": lambda s: s.cores[1].tasks.insert(0, s.cores[0].tasks[0]),
-    "an empty task": lambda s: s.cores[0].tasks[0].nodes.clear(),
-    "a deadlock": lambda s: s.cores[0].tasks.reverse(),
-    "a broken chain": swap_last_nodes,
-    "another graph": lambda s: setattr(s, "nodeCount", 3),
-    "a later version": lambda s: setattr(s, "version", 2),
+    "an index past the end": (lambda s: tasks_of(s, 0)[0]["nodes"].append(1000), "working nodes once"),
+    "a missing task": (lambda s: tasks_of(s, 1).pop(), "working nodes once"),
+    "a repeated task": (lambda s: tasks_of(s, 1).insert(0, tasks_of(s, 0)[0]), "working nodes once"),
+    "an empty task": (lambda s: tasks_of(s, 0).append({}), "a task is empty"),
+    "a deadlock": (lambda s: tasks_of(s, 0).reverse(), "out of order"),
+    "a broken chain": (swap_last_nodes, "not a chain"),
+    "time running backwards": (lambda s: tasks_of(s, 0)[0].update(start_ns=2, end_ns=1), "ends before it starts"),
+    "no cores": (lambda s: s["cores"].clear(), "0 cores"),
+    "another graph": (lambda s: s.update(node_count=3), "for 3 nodes"),
+    "a later version": (lambda s: s.update(version=2), "upgrade delegate-nnpi-like"),
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-def test_a_schedule_that_does_not_fit_its_graph_is_refused(damage, step):
-    schedule, builder = schedule_generated.ScheduleT.InitFromPackedBuf(step.payload.data), flatbuffers.Builder()
-    for task in (task for core in schedule.cores for task in core.tasks):
-        task.nodes = task.nodes.tolist()
-    damage(schedule)
-    builder.Finish(schedule.Pack(builder), b"NNPI")
-    with pytest.raises(FormatError, match="nnpi_like schedule"):
-        read_schedule(Layout(step.graph), builder.Output())
+@pytest.mark.parametrize(("damage", "message"), DAMAGE.values(), ids=DAMAGE)
+def test_a_schedule_that_does_not_fit_its_graph_is_refused(damage, message, step):
+    damage(schedule := as_dicts(SCHEMA.read(step.payload.data)))
+    with pytest.raises(FormatError, match=f"nnpi_like schedule .*{message}"):
+        read_schedule(Layout(step.graph), SCHEMA.write(schedule))
 
 
 def test_a_changed_byte_is_refused_or_harmless(step):
