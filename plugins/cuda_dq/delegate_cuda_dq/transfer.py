@@ -1,17 +1,11 @@
 """The payload: which conversions a step does, in which formats."""
 
-import struct
 from typing import NamedTuple
 
-import flatbuffers
-
-from delegate_cuda_dq import transfer_generated as fb
-from delegate_cuda_dq.formats import ELEMENTS, INTEGERS, LAYOUTS
+from delegate_cuda_dq.formats import ELEMENTS, INTEGERS, LAYOUTS, SCHEMA
 from delegate_sdk import FormatError, GraphError
 from delegate_sdk.ir import Decline, Graph, Node
 from delegate_sdk.ops import rowwise
-
-_IDENTIFIER = b"CUDQ"
 
 
 class Conversion(NamedTuple):
@@ -62,27 +56,20 @@ def plan(graph: Graph) -> Transfer | Decline:
 
 
 def write(transfer: Transfer) -> bytes:
-    builder = flatbuffers.Builder(256)
-    root = fb.TransferT(*([fb.ConversionT(*conversion) for conversion in group] for group in transfer))
-    builder.Finish(root.Pack(builder), _IDENTIFIER)
-    return bytes(builder.Output())
+    return SCHEMA.write({name: [entry._asdict() for entry in group] for name, group in transfer._asdict().items()})
 
 
 def read(data: bytes, graph: Graph) -> Transfer:
-    """The payload, once it is known to be just what `graph` calls for. FlatBuffers itself checks nothing."""
+    """The payload, once it is known to be just what `graph` calls for."""
+    root = SCHEMA.read(data)
+    groups = root.quantize, root.dequantize
+    stored = Transfer(*(tuple(Conversion(c.node, c.codes, c.element) for c in group) for group in groups))
     try:
         graph.verify()
         expected = plan(graph)
-        if isinstance(expected, Decline):
-            raise ValueError(expected.reason)
-        if bytes(data[4:8]) != _IDENTIFIER:
-            raise ValueError("it is not a cuda_dq payload")
-        root = fb.Transfer.GetRootAs(data)
-        stored = ((root.Quantize, root.QuantizeLength()), (root.Dequantize, root.DequantizeLength()))
-        for (entry, count), wanted in zip(stored, expected, strict=True):
-            entries = map(entry, range(count))
-            if count != len(wanted) or tuple((c.Node(), c.Codes(), c.Element()) for c in entries) != wanted:
-                raise ValueError("it lists other conversions")
-    except (GraphError, ValueError, TypeError, IndexError, struct.error) as error:
-        raise FormatError(f"the cuda_dq payload does not fit its graph ({error}); lower the model again") from None
-    return expected
+    except GraphError as error:
+        expected = Decline(str(error))
+    if stored != expected:
+        problem = expected.reason if isinstance(expected, Decline) else "it lists other conversions"
+        raise FormatError(f"the cuda_dq payload does not fit its graph ({problem}); lower the model again")
+    return stored

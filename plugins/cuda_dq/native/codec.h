@@ -9,7 +9,7 @@
 #error "the packed formats are little-endian"
 #endif
 
-/* Numbered as in schema/transfer.fbs. */
+/* Numbered as in delegate_cuda_dq/transfer.fbs. */
 enum element { F32, F16, BF16, ELEMENTS };
 enum layout { ROWS_8_F32, ROWS_8_F16, ROWS_4, ROWS_2, LAYOUTS };
 

@@ -114,7 +114,10 @@ def test_a_damaged_payload_is_refused_or_harmless():
     step = three_tensors()[0].methods["forward"].variants[0].steps[0]
     data, right = step.payload.data, transfer.plan(step.graph)
     wrong = right._replace(dequantize=(right.dequantize[0]._replace(element=0), *right.dequantize[1:]))
-    for bad in (b"", data[:20], transfer.write(wrong), transfer.write(right._replace(dequantize=()))):
+    for bad in (b"", data[:20]):
+        with pytest.raises(FormatError, match="payload is damaged"):
+            transfer.read(bad, step.graph)
+    for bad in (transfer.write(wrong), transfer.write(right._replace(dequantize=()))):
         with pytest.raises(FormatError, match="does not fit its graph"):
             transfer.read(bad, step.graph)
     for index in range(len(data)):

@@ -10,7 +10,7 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-// Numbered as in schema/transfer.fbs.
+// Numbered as in delegate_cuda_dq/transfer.fbs.
 enum Element { FLOAT32, FLOAT16, BFLOAT16 };
 enum Codes { ROWS_8_F32, ROWS_8_F16, ROWS_4, ROWS_2, INT8, UINT8, INT16, UINT16, INT32 };
 
