@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"(?:^`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.M | re.S)
+# A block after "`FILE`:" is written there, one after "From `FILE`:" quotes it, and any other is run.
+BLOCK = re.compile(r"(?:^(From )?`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.M | re.S)
 
 
 def test_the_tutorial_works(tmp_path):
@@ -16,13 +17,18 @@ def test_the_tutorial_works(tmp_path):
     pip = {"TARGET": site, "UPGRADE": "1", "NO_DEPS": "1", "NO_INDEX": "1", "NO_BUILD_ISOLATION": "0"}  # 0 means none
     environment = os.environ | {"PATH": path, "PYTHONPATH": site} | {f"PIP_{name}": pip[name] for name in pip}
     printed = []
-    for name, language, code in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
-        if name:
+    for quotes, name, language, code in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
+        if quotes:
+            assert code in (tmp_path / name).read_text()
+        elif name:
             (tmp_path / name).write_text(code)
-            continue
-        assert language == "sh", f"this block would never run:\n{code}"
-        done = subprocess.run(["bash", "-ec", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
-        printed.append(done.stdout)
-    assert re.search(r"^toy\b.*0\.1\.0", printed[0], re.M) and "1 passed" in printed[0]
-    assert "no kernel for tanh" in printed[-1]
+        else:
+            assert language == "sh", f"this block would never run:\n{code}"
+            done = subprocess.run(["bash", "-ec", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
+            assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+            printed.append(done.stdout)
+    started, verified, inspected, from_c, rebuilt = printed
+    assert re.search(r"^toy\b.*0\.1\.0", started, re.M) and "1 passed" in started and "1 passed" in verified
+    assert "no kernel for tanh" in inspected and "It does not run from C" in inspected
+    assert re.search(r"\btoy\b.*linear x2, relu", from_c)
+    assert "output tanh: float32[3, 4]" in from_c and "output tanh: float32[3, 4]" in rebuilt
