@@ -34,13 +34,14 @@ $(VENV)/.tools: requirements-dev.txt $(wildcard plugins/*/requirements-dev.txt) 
 	$(BIN)/pip install --quiet $(addprefix -r ,$^)
 	@touch $@
 
-$(VENV)/.core: pyproject.toml $(VENV)/.examples
+# A package is rebuilt only when its own native code or packaging changes.
+native = $(shell find $(1) \( -name build -o -name tests \) -prune -o \
+	\( -name '*.[ch]' -o -name setup.py -o -name flags.txt -o -name pyproject.toml \) -print)
+
+$(VENV)/.core: pyproject.toml setup.py $(call native,runtime) $(VENV)/.examples
 	$(BIN)/pip install --quiet -e '.[torch]'
 	@touch $@
 
-# A plugin is rebuilt only when its own native code or packaging changes.
-native = $(shell find $(1) \( -name build -o -name tests \) -prune -o \
-	\( -name '*.[ch]' -o -name setup.py -o -name flags.py -o -name pyproject.toml \) -print)
 $(foreach plugin,$(PLUGINS),$(eval $(VENV)/.plugin-$(notdir $(plugin)): $(call native,$(plugin))))
 
 $(VENV)/.plugin-%: | $(VENV)/.core
@@ -57,24 +58,18 @@ format: $(READY) ## Fix what ruff can
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-# Only those who change a schema need flatc. Its output differs by version, so the version is pinned.
-FLATC_VERSION := 25.12.19
-FLATC ?= .tools/flatc/bin/flatc
-GENERATE := $(FLATC) --python --gen-onefile --gen-object-api --gen-all
-
-.tools/flatc/bin/flatc:
-	@command -v micromamba >/dev/null || { echo "This needs flatc $(FLATC_VERSION): install micromamba, or pass FLATC=path/to/flatc"; exit 1; }
-	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/flatc" --channel conda-forge flatbuffers=$(FLATC_VERSION)
-
 # Not from the environment, where OUT often means something else.
 OUT := .
-generate: $(FLATC) ## Write the Python code for the FlatBuffers schemas
-	$(GENERATE) -o $(OUT)/delegate_sdk/format schema/program.fbs
-	$(foreach plugin,$(PLUGINS),$(GENERATE) -o $(OUT)/$(plugin)/delegate_$(notdir $(plugin)) $(plugin)/schema/*.fbs &&) true
+XNNPACK_LIKE := plugins/xnnpack_like
+generate: $(VENV)/.core ## Write the C accessors for the FlatBuffers schemas, and copy the backend header
+	@mkdir -p $(OUT)/runtime/src $(OUT)/$(XNNPACK_LIKE)/native
+	$(BIN)/python mk/c_accessors.py --layouts $(wildcard delegate_sdk/format/schema/*.fbs) > $(OUT)/runtime/src/schema_generated.h
+	$(BIN)/python mk/c_accessors.py $(XNNPACK_LIKE)/delegate_xnnpack_like/operators.fbs > $(OUT)/$(XNNPACK_LIKE)/native/operators_generated.h
+	cp runtime/include/delegate_backend.h $(OUT)/$(XNNPACK_LIKE)/native/
 
-check-generated: $(FLATC) ## Check that it is current
+check-generated: ## Check that those are current
 	@rm -rf build/generated && $(MAKE) --silent generate OUT=build/generated
-	@cd build/generated && for file in $$(find . -name '*.py'); do \
+	@cd build/generated && for file in $$(find . -type f); do \
 		cmp "$$file" "$(CURDIR)/$$file" || { echo "$$file is stale; run make generate"; exit 1; }; done
 
 include $(wildcard mk/*.mk plugins/*/targets.mk)

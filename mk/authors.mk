@@ -11,5 +11,5 @@ support-%: $(READY)
 api-docs: $(READY) ## Write docs/api.md
 	$(BIN)/python docs/api_reference.py > docs/api.md.new && mv docs/api.md.new docs/api.md
 
-tutorial: $(READY) $(FLATC) ## Run every block of docs/tutorial.md
-	PATH="$(abspath $(dir $(FLATC))):$$PATH" $(BIN)/pytest -q tests/testing/follow_tutorial.py
+tutorial: $(READY) ## Run every block of docs/tutorial.md
+	$(BIN)/pytest -q tests/testing/follow_tutorial.py

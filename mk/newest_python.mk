@@ -4,7 +4,7 @@
 NEWEST_PYTHONS ?= 3.15 3.14t
 # What rests on the interpreter (locks, signals, forks, C extensions, files), less the long runs. ARGS names others.
 NEWEST_TESTS = tests/runtime tests/format tests/ir plugins/nnpi_like -k "not (memory_is_flat or fuzz or conformance$(NEEDS_GIL))"
-# Importing xnnpack_like would turn the GIL back on for all later tests.
+# Loading a backend's library would turn the GIL back on for all later tests.
 NEEDS_GIL = $(if $(filter %t,$*), or xnnpack_like)
 
 test-newest-python: $(addprefix test-python-,$(NEWEST_PYTHONS)) ## Run the runtime's tests on the newest Pythons, without torch
