@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from delegate_sdk.errors import DelegateError, FormatError
@@ -14,10 +14,10 @@ from delegate_sdk.format.container import FORMAT_VERSION
 from delegate_sdk.hooks.answers import Payload
 from delegate_sdk.ir import Array, Dim, Graph, Value
 from delegate_sdk.ir.signature import Signature
-from delegate_sdk.records import Record
 
 
-class Step(Record):
+@dataclass(frozen=True)
+class Step:
     """One call: to a backend's payload, or to the reference runtime if `backend` is None.
 
     `inputs` and `outputs` are the variant's values. Their positions, inputs first, are the external ids,
@@ -37,7 +37,8 @@ class Step(Record):
     arithmetic: Dim | None = None  # of an opaque payload, whose graph cannot be counted
 
 
-class Declined(Record):
+@dataclass(frozen=True)
+class Declined:
     node: str
     op: str
     backend: str
@@ -45,7 +46,8 @@ class Declined(Record):
     line: str = ""
 
 
-class Variant(Record):
+@dataclass(frozen=True)
+class Variant:
     """A method's steps, for calls whose named dimensions have `sizes`; for any call if that is empty."""
 
     inputs: tuple[Value, ...]
@@ -55,13 +57,15 @@ class Variant(Record):
     sizes: Mapping[str, int] = field(default_factory=dict)
 
 
-class Method(Record):
+@dataclass(frozen=True)
+class Method:
     signature: Signature
     inputs: tuple[Value, ...]  # with their named dimensions, whichever variant runs
     variants: tuple[Variant, ...]  # the first that fits a call runs
 
 
-class Program(Record):
+@dataclass(frozen=True)
+class Program:
     """What `lower` returns."""
 
     methods: Mapping[str, Method]

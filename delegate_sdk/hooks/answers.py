@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from delegate_sdk.ir import Array, Graph, Node, TensorType, Value
-from delegate_sdk.records import Record
 
 if TYPE_CHECKING:
     from delegate_sdk.passes import Rule
@@ -16,11 +15,13 @@ if TYPE_CHECKING:
 HOOK_VERSION = 1
 
 
-class NoOptions(Record):
+@dataclass(frozen=True)
+class NoOptions:
     pass
 
 
-class Limits(Record):
+@dataclass(frozen=True)
+class Limits:
     """Bounds on one region; None is no bound. The core cuts regions to fit, and drops those not worth a call."""
 
     _: KW_ONLY
@@ -31,7 +32,8 @@ class Limits(Record):
     static_shapes: bool = False
 
 
-class Tolerance(Record):
+@dataclass(frozen=True)
+class Tolerance:
     """How far results may be from the reference runtime's: floats by rtol and atol, quantized values in steps."""
 
     _: KW_ONLY
@@ -41,7 +43,8 @@ class Tolerance(Record):
     finite_only: bool = False  # True promises nothing where an operand or a result is NaN or infinite
 
 
-class QuantizationNeeds(Record):
+@dataclass(frozen=True)
+class QuantizationNeeds:
     """What `delegate_sdk.quantize` must produce for the backend's integer kernels to take it."""
 
     _: KW_ONLY
@@ -51,7 +54,8 @@ class QuantizationNeeds(Record):
     ops: frozenset[str] | None = None  # the core ops worth quantizing statically; None for the quantizer's choice
 
 
-class Backend(Record):
+@dataclass(frozen=True)
+class Backend:
     """The answer to `delegate_backend`."""
 
     name: str
@@ -72,7 +76,8 @@ class Backend(Record):
     hook_version: int = field(default=1, kw_only=True)  # stays 1 when HOOK_VERSION rises, for plugins that never said
 
 
-class Qdq(Record):
+@dataclass(frozen=True)
+class Qdq:
     """The answer to `delegate_qdq`, for one node that has a quantized operand or result."""
 
     _: KW_ONLY
@@ -83,14 +88,16 @@ class Qdq(Record):
     edge: Literal["inside", "outside"] = "inside"
 
 
-class Claim(Record):
+@dataclass(frozen=True)
+class Claim:
     """An answer to `delegate_partition`: take `nodes`, among them the offered one, as one Fused node of `kind`."""
 
     nodes: Sequence[Node]
     kind: str
 
 
-class Payload(Record):
+@dataclass(frozen=True)
+class Payload:
     """The answer to `delegate_serialize`."""
 
     data: bytes = b""  # a FlatBuffer in the plugin's own schema

@@ -1,7 +1,8 @@
-from delegate_sdk.records import Record
+from dataclasses import dataclass
 
 
-class Decline(Record):
+@dataclass(frozen=True)
+class Decline:
     """Why a rule or a backend leaves something alone, in words that help its user. It is false in a test."""
 
     reason: str

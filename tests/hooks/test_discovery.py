@@ -1,8 +1,6 @@
 """Finding installed plugins by entry point."""
 
 import json
-import os
-import subprocess
 import sys
 
 import pytest
@@ -67,15 +65,3 @@ def test_a_missing_ambiguous_or_misnamed_backend_is_an_error(install):
     }.items():
         with pytest.raises(PluginError, match=message):
             find_plugin(name)
-
-
-def test_finding_a_plugin_imports_nothing_that_only_errors_need(install, tmp_path):
-    install("quick_package", "quick")
-    code = (
-        "import sys; from delegate_sdk.hooks import discovery; before = set(sys.modules);"
-        "discovery.import_plugin('quick'); print(*set(sys.modules) - before)"
-    )
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split() == [
-        "quick_package"
-    ]

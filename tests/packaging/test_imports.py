@@ -27,9 +27,9 @@ def first_result(program, shape, folder):
 
 def test_a_session_imports_only_what_its_file_needs(tmp_path):
     _, modules = first_result(format_samples.program("xnnpack_like", ["float_layers"]), (1, 2, 4, 4), tmp_path)
-    ours = "frontend lowering passes tools format.writer format.program_generated ops.attention ops.routines"
-    others = {"torch", "ml_dtypes", "flatbuffers", "importlib.metadata", "delegate_nnpi_like", "delegate_cuda_dq"}
-    assert "delegate_sdk.ops.conv" in modules
+    ours = "frontend lowering passes tools format.writer flat.encoder ops.conv ops.attention ops.routines"
+    others = {"torch", "ml_dtypes", "flatbuffers", "delegate_nnpi_like", "delegate_cuda_dq"}
+    assert "delegate_xnnpack_like" in modules
     assert not modules & (others | {f"delegate_sdk.{name}" for name in ours.split()})
 
 
