@@ -1,12 +1,14 @@
 """What a deployer pays besides latency, on xnnpack_like and on the peers that are installed.
 
-    deployment.py [peak] [load] [shapes] [tokens] [--folder DIR]
+    deployment.py [peak] [load] [shapes] [start] [tokens] [--folder DIR]
 
-peak: one core's register-only rates. load: time and memory to load ResNet-50. shapes: a first call at a new
-shape. tokens: distilgpt2's decoding rate. Files are made once, in the folder; each load is a fresh process.
+peak: one core's register-only rates. load: time and memory to load ResNet-50. shapes: MiniLM on mixed shapes,
+against repeated ones. start: a C process's first result. tokens: distilgpt2's decoding rate.
+Files are made once, in the folder; each load is a fresh process.
 """
 
 import argparse
+import ctypes
 import gc
 import importlib.util
 import json
@@ -130,31 +132,63 @@ def load(folder):
             print(f"{engine:12} {name:24} file {size:6.1f} MB  load {elapsed * 1e3:6.0f} ms  memory {grown:6.1f} MB")
 
 
+def tokens_of(batch, length):
+    return np.full((batch, length), 1000), np.ones((batch, length), np.int64)
+
+
+def make_minilm(folder):
+    import torch
+    import transformers
+
+    import delegate_sdk
+
+    names, example = ["input_ids", "attention_mask"], tuple(map(torch.from_numpy, tokens_of(2, 32)))
+    model = first_output(transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"), names)
+    axes = {0: torch.export.Dim("batch", min=1, max=16), 1: torch.export.Dim("length", min=2, max=512)}
+    exported = torch.export.export(model, example, dynamic_shapes={"inputs": (axes, axes)})
+    if "onnxruntime" in peers():
+        from onnxruntime import quantization
+
+        plain, dynamic = folder / "minilm.onnx", {name: {0: "batch", 1: "length"} for name in names}
+        torch.onnx.export(model, example, plain, input_names=names, dynamic_axes=dynamic, dynamo=False)
+        quantization.quantize_dynamic(plain, folder / "minilm-int8.onnx", op_types_to_quantize=["MatMul"])
+    delegate_sdk.lower(delegate_sdk.quantize(exported, "dynamic"), BACKENDS, strict=True).save(
+        folder / "minilm-int8.dlg"
+    )
+
+
 def shapes(folder):
-    def tokens_of(length):
-        return np.full((1, length), 1000), np.ones((1, length), np.int64)
-
-    if not (folder / "minilm.dlg").exists():
-        import torch
-        import transformers
-
-        import delegate_sdk
-
-        names, example = ["input_ids", "attention_mask"], tuple(map(torch.from_numpy, tokens_of(32)))
-        model = first_output(transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"), names)
-        axes = {1: torch.export.Dim("length", min=2, max=512)}
-        exported = torch.export.export(model, example, dynamic_shapes={"inputs": (axes, axes)})
-        delegate_sdk.lower(exported, BACKENDS, strict=True).save(folder / "minilm.dlg")
-        if peers():
-            dynamic = {name: {1: "length"} for name in names}
-            torch.onnx.export(
-                model, example, folder / "minilm.onnx", input_names=names, dynamic_axes=dynamic, dynamo=False
-            )
+    """Each shape is timed twice in a row: the first time is among mixed shapes, and the second is repeated."""
+    if not (folder / "minilm-int8.dlg").exists():
+        make_minilm(folder)
+    calls = [tokens_of(*shape) for shape in np.random.default_rng(0).integers((1, 8), (5, 96), (300, 2))]
     for engine in ("ours", *peers()):
-        run = opener(engine)(folder / ("minilm.dlg" if engine == "ours" else "minilm.onnx"))
-        run(*tokens_of(64))
-        first, later = np.median([[seconds(run, *tokens_of(n)) for _ in range(2)] for n in range(20, 45)], 0) * 1e3
-        print(f"{engine:12} MiniLM, 20 to 44 tokens: first call {first:.1f} ms, second {later:.1f} ms")
+        run = opener(engine)(folder / f"minilm-int8.{'dlg' if engine == 'ours' else 'onnx'}")
+        mixed, repeated = np.mean([[seconds(run, *call) for _ in range(2)] for call in calls], 0) * 1e3
+        print(
+            f"{engine:12} int8 MiniLM: mixed {mixed:.2f} ms, repeated {repeated:.2f} ms, ratio {mixed / repeated:.2f}"
+        )
+
+
+def start(folder):
+    """The whole of a delegate-run process, which writes its result and exits."""
+    import footprint
+    from delegate_xnnpack_like import LIBRARY
+
+    model, x = footprint.small_model(folder)
+    command = [
+        Path(sys.executable).with_name("delegate-run"),
+        "model.dlg",
+        "x.npy",
+        "--backend",
+        LIBRARY,
+        "--output",
+        "y",
+    ]
+    run = partial(subprocess.run, command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    times = [seconds(run) * 1e3 for _ in range(51)][1:]
+    np.testing.assert_allclose(np.load(folder / "y0.npy"), model(x).detach(), rtol=1e-4, atol=1e-4)
+    print(f"delegate-run, a small float32 CNN: median {np.median(times):.1f} ms ({min(times):.1f} to {max(times):.1f})")
 
 
 def tokens(folder):
@@ -181,18 +215,18 @@ def tokens(folder):
 
 
 def peak(folder):
-    from delegate_xnnpack_like import _native, engine
+    from delegate_xnnpack_like import LIBRARY
 
-    isa, rounds = engine.choose_isa(), 20_000_000
-    for name, codes in (("fp32", False), ("int8", True)):
-        best = min(seconds(_native.peak, isa.number, codes, rounds) for _ in range(7))
-        print(
-            f"{isa.name} {name}: {_native.peak(isa.number, codes, rounds) / best / 1e9:.1f} billion operations a second"
-        )
+    library, rounds = ctypes.CDLL(LIBRARY), ctypes.c_int64(20_000_000)
+    library.xnnpack_like_isa.restype, library.xnnpack_like_peak.restype = ctypes.c_char_p, ctypes.c_double
+    for name, codes in (("fp32", 0), ("int8", 1)):
+        best = min(seconds(library.xnnpack_like_peak, codes, rounds) for _ in range(7))
+        rate = library.xnnpack_like_peak(codes, rounds) / best / 1e9
+        print(f"{library.xnnpack_like_isa().decode()} {name}: {rate:.1f} billion operations a second")
 
 
 def main():
-    parts = {part.__name__: part for part in (peak, load, shapes, tokens)}
+    parts = {part.__name__: part for part in (peak, load, shapes, start, tokens)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))

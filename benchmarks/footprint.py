@@ -13,6 +13,7 @@ import sys
 import time
 import venv
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,10 +43,8 @@ def environment(folder: Path, requirements: list[str], key: str) -> Path:
     return folder / "bin/python"
 
 
-def write_models(folder: Path, onnx: Path) -> None:
-    if not onnx.exists():  # only the export needs it, so it counts toward neither size
-        pip_install(sys.executable, "--no-warn-conflicts", "--target", onnx, "onnx")
-    sys.path.append(str(onnx))
+def small_model(folder: Path) -> tuple[Any, Any]:
+    """A small CNN and its input, which are also written as model.dlg and x.npy."""
     import torch
     from torch import nn
 
@@ -54,11 +53,21 @@ def write_models(folder: Path, onnx: Path) -> None:
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Conv2d(i, o, 3), nn.ReLU(), nn.MaxPool2d(2)) for i, o in ((3, 16), (16, 32))]
     model, x = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(32 * 6 * 6, 10)).eval(), torch.randn(1, 3, 32, 32)
+    delegate_sdk.lower(torch.export.export(model, (x,)), ["xnnpack_like"], strict=True).save(folder / "model.dlg")
+    np.save(folder / "x.npy", x.numpy())
+    return model, x
+
+
+def write_models(folder: Path, onnx: Path) -> None:
+    if not onnx.exists():  # only the export needs it, so it counts toward neither size
+        pip_install(sys.executable, "--no-warn-conflicts", "--target", onnx, "onnx")
+    sys.path.append(str(onnx))
+    import torch
+
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    delegate_sdk.lower(torch.export.export(model, (x,)), ["xnnpack_like"], strict=True).save(folder / "model.dlg")
+    model, x = small_model(folder)
     torch.onnx.export(model, (x,), folder / "model.onnx", input_names=["x"], dynamo=False)
-    np.save(folder / "x.npy", x.numpy())
     np.save(folder / "expected.npy", model(x).detach().numpy())
 
 
