@@ -21,7 +21,7 @@ INTERNAL = {
     "Graph": "deriving insert remove",
     "Node": "position",
     "Op": "fields infer result_types sees_quantization substitute update",
-    "Program": "methods release_pages state",
+    "Program": "attachments is_mapped methods release_pages state version",
     "Quantization": "reciprocal same_values",
     "TensorType": "check",
     "Verdict": "static_shapes support",

@@ -94,7 +94,9 @@ def classify_from_c(options, program, x, logits):
     if not all(step["backend"] in config["backends"] for step in program.describe()["steps"]):
         print(f"\nThis file does not run from C; `delegate inspect {options.output}` says why.")
         return
-    executable, pixel_file, logit_file = (options.output.absolute().with_suffix(end) for end in (".c.out", ".in", ".out"))
+    executable, pixel_file, logit_file = (
+        options.output.absolute().with_suffix(end) for end in (".c.out", ".in", ".out")
+    )
     build = [*shlex.split(os.environ.get("CC", "cc")), Path(__file__).with_suffix(".c"), "-o", executable]
     build += [f"-I{config['include']}", config["library"], f"-Wl,-rpath,{Path(config['library']).parent}"]
     subprocess.run(build, check=True)

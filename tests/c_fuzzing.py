@@ -32,7 +32,9 @@ def without_graphs(program):
     def variant(old):
         return dataclasses.replace(old, steps=(*map(step, old.steps),))
 
-    methods = {name: dataclasses.replace(m, variants=(*map(variant, m.variants),)) for name, m in program.methods.items()}
+    methods = {
+        name: dataclasses.replace(m, variants=(*map(variant, m.variants),)) for name, m in program.methods.items()
+    }
     return dataclasses.replace(program, methods=methods)
 
 

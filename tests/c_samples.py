@@ -20,7 +20,7 @@ def _conv(graph, rng, x, outputs, window, groups=1, like=None):
 
 def images(graph, rng):
     """Large sizes are worth several threads and Winograd's method, and small ones are not."""
-    x = _conv(graph, rng, graph.input("x", floats(1, 16, N, 4 * N)), 16, 3)
+    x = _conv(graph, rng, graph.input("x", floats(1, 16, N, 48)), 16, 3)
     graph.outputs = [_conv(graph, rng, _conv(graph, rng, x, 24, 1), 24, 3, groups=24)]
 
 
@@ -28,6 +28,10 @@ def coded_images(graph, rng):
     x = _conv(graph, rng, graph.input("x", coded(0.03, -3, 1, 32, N, N)), 8, 3, like=coded(0.05, 2))
     x = _conv(graph, rng, x, 20, 1, like=coded(0.05, -7))
     graph.outputs = [_conv(graph, rng, x, 20, 3, groups=20, like=coded(0.04))]
+
+
+def derived_size(graph, rng):
+    graph.outputs = [graph.add(ops.OPS["neg"](), graph.input("x", floats(N, 4 * N)))]
 
 
 def embedding(graph, rng):
@@ -56,7 +60,7 @@ def cached(graph, rng):
 
 
 METHODS = {name: build for name, build in format_samples.METHODS.items() if name not in ("fused", "routine", "rowwise")}
-METHODS |= {build.__name__: build for build in (images, coded_images, embedding, swapping, cached)}
+METHODS |= {build.__name__: build for build in (images, coded_images, derived_size, embedding, swapping, cached)}
 STATE = format_samples.STATE | {"left": np.array([1, 2], F32), "right": np.array([3, 4], F32)}
 
 

@@ -7,6 +7,12 @@ from delegate_sdk.flat.encoder import encode
 from delegate_sdk.format.layout import PAYLOAD, PROGRAM
 
 
+def _lax(definitions):
+    """So that a required field can be left out."""
+    tables = {name: [f._replace(required=False) for f in fields] for name, fields in definitions.tables.items()}
+    return definitions._replace(tables=tables)
+
+
 def as_dicts(value):
     """What a reader gave, as a writer takes it."""
     if isinstance(value, tuple):
@@ -19,7 +25,7 @@ def change(root, place, value):
     name, _, rest = place.partition(".")
     if name == "payload":
         change(inner := as_dicts(decode(root[name], PAYLOAD)), rest, value)
-        root[name] = encode(inner, PAYLOAD)
+        root[name] = encode(inner, _lax(PAYLOAD))
     elif rest:
         change(root[int(name) if name.isdigit() else name], rest, value)
     else:

@@ -1,9 +1,14 @@
-"""Checks five pretrained Hugging Face models against PyTorch, in float32. They are downloaded on first use."""
+"""Checks five pretrained Hugging Face models against PyTorch, in float32, from Python and from C.
+
+They are downloaded on first use. distilgpt2 also generates text with its cache.
+"""
 
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -11,6 +16,8 @@ from torch.export import Dim
 
 import delegate_sdk
 from delegate_sdk.frontend.quantization.registration import register_ops
+from delegate_sdk.hooks.plugins import find_plugin
+from delegate_sdk.testing.c_runtime import CSession
 
 LIMIT = 1e-4  # of each output's range
 
@@ -81,7 +88,36 @@ def check(name, load, calls, axes, backends, path):
             verdict = "right" if error <= LIMIT else "WRONG"
             print(f"{verdict}  {name} {shape}: off by {error:.1e}; steps {len(steps)}, host ops {on_host}", flush=True)
             right &= verdict == "right"
+        if libraries := libraries_of(backends):
+            with CSession(path, libraries) as from_c:
+                for call in calls:
+                    results = from_c.run(*(tensor.numpy() for tensor in call.values()))
+                    same = [r.tobytes() for r in results] == [r.tobytes() for r in session.run(**call).values()]
+                    print(f"{'right' if same else 'WRONG'}  {name} from C, against Python's bits", flush=True)
+                    right &= same
     return right
+
+
+def libraries_of(backends):
+    return [library for name in backends if (library := find_plugin(name).backend.library)]
+
+
+def check_generation(backends, path, count=32):
+    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+    import generate
+
+    model, tokenizer = generate.load_model()
+    prompt = tokenizer.encode(generate.PROMPT)
+    delegate_sdk.lower(generate.export_methods(model, 64), backends).save(path)
+    with CSession(path, libraries_of(backends)) as from_c:
+
+        def logits(method, *inputs):
+            return from_c.run(*inputs, method=method)[0]
+
+        session = SimpleNamespace(methods={name: partial(logits, name) for name in ("prefill", "decode")})
+        same = list(generate.generate(session, prompt, count)) == generate.generate_with_pytorch(model, prompt, count)
+    print(f"{'right' if same else 'WRONG'}  distilgpt2 with its cache from C, against PyTorch's {count} tokens")
+    return same
 
 
 def main():
@@ -98,6 +134,8 @@ def main():
         verdicts = [
             check(name, *known[name], backends, Path(folder) / f"{name}.dlg") for name in options.names or known
         ]
+        if "distilgpt2" in (options.names or known) and libraries_of(backends):
+            verdicts.append(check_generation(backends, Path(folder) / "cached.dlg"))
     return 0 if all(verdicts) else 1
 
 

@@ -36,7 +36,7 @@ def check_limit(limits: LoadLimits, name: str, found: int, what: str) -> None:
         )
 
 
-def check_arena(variant: Variant, sizes: Mapping[str, int], limits: LoadLimits) -> None:
+def check_arena(variant: Variant, sizes: Mapping[str, int], limits: LoadLimits, read_graphs: bool = False) -> None:
     """Refuses sizes at which the variant's tensors pass `limits.arena_bytes`. Call it before any step plans."""
     known: dict[Dim, int] = {}
 
@@ -56,7 +56,7 @@ def check_arena(variant: Variant, sizes: Mapping[str, int], limits: LoadLimits) 
 
     def inside(graph: Graph) -> int:
         """Its own inputs and outputs are counted by whatever holds it."""
-        if is_deferred(graph):  # check_workspace stands in
+        if is_deferred(graph) and not read_graphs:  # check_workspace stands in
             return 0
         work = [(n.inputs, n.outputs, inside(n.op.body) if isinstance(n.op, Fused) else 0) for n in graph.nodes]
         return _peak(work, lambda value: 0 if graph.is_output(value) else size_of(value), ())

@@ -1,35 +1,26 @@
 """The executable of a backend that has a library: Python's side of the backend ABI."""
 
-import os
-import weakref
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from delegate_sdk import _native
-from delegate_sdk.errors import FormatError, InputError, PluginError
-from delegate_sdk.format.blobs import aligned_bytes, loaded_blob
+from delegate_sdk.errors import FormatError, InputError
+from delegate_sdk.format.blobs import aligned_bytes
 from delegate_sdk.format.limits import LoadLimits, check_limit, check_workspace
 from delegate_sdk.format.program import Step
-from delegate_sdk.hooks import Backend, Executable, Run, Span
+from delegate_sdk.hooks import Executable, Run, Span
 from delegate_sdk.ir import Array, Graph
 
-
-class _Host(_native.Host):
-    """One backend's threads and packed weights in a session. Its steps keep it alive."""
-
-    def __init__(self, library: bytes, threads: int) -> None:
-        # By id, so that a weight which must be moved to be aligned is still one weight to the backend.
-        self.blobs: dict[int, tuple[object, Array]] = {}
-
-    def blob(self, given: bytes | Array) -> Array:
-        if id(given) not in self.blobs:
-            self.blobs[id(given)] = given, loaded_blob(given)
-        return self.blobs[id(given)][1]
+if TYPE_CHECKING:
+    from delegate_sdk import _native
 
 
-class LibraryRun(NamedTuple):
+@dataclass(slots=True)
+class LibraryRun:
     plan: _native.Plan
     state: Array | None
 
@@ -55,9 +46,11 @@ class Library(Executable):
 
     def plan_at(self, sizes: Mapping[str, Any]) -> Run:
         """Needs no graph, whose copy would take longer than the library's planning."""
+        from delegate_sdk._native import Plan
+
         shapes = tuple(value.type.substitute(sizes).static_shape for value in (*self._step.inputs, *self._step.outputs))
         try:
-            plan = _native.Plan(self._native, shapes, tuple(sizes), np.array([*sizes.values()], np.int64))
+            plan = Plan(self._native, shapes, tuple(sizes), np.array([*sizes.values()], np.int64))
         except OverflowError:
             raise InputError(f"the model cannot run with sizes {dict(sizes)}: a size overflows 64 bits") from None
         except InputError as error:
@@ -94,39 +87,9 @@ class StatefulLibrary(Library):
         self._state = aligned_bytes(native.state_bytes)
         self.reset()
 
-    def twin(self) -> "StatefulLibrary":
+    def twin(self) -> StatefulLibrary:
         """With the same packed weights, and state of its own. Closing either closes both."""
         return StatefulLibrary(self._native, self._step, self._limits, self.updates_in_place)
 
     def reset(self) -> None:
         self._native.reset(self._state)
-
-
-def load_library(backend: Backend, step: Step, threads: int, limits: LoadLimits, shared: dict[Any, Any]) -> Library:
-    assert backend.library is not None
-    host = shared[_Host]() if _Host in shared else None
-    if host is None:
-        host = _Host(os.fsencode(os.path.abspath(backend.library)), threads)
-        shared[_Host] = weakref.ref(host)
-    if host.name != backend.name:
-        raise PluginError(f"the library of the plugin {backend.name} is called {host.name}; make the names equal")
-    in_place, edges, payload = (
-        bool(host.flags & _native.DLG_UPDATES_IN_PLACE),
-        (*step.inputs, *step.outputs),
-        step.payload,
-    )
-    native = _native.Step(
-        host,
-        payload.data,
-        _text(payload.target),
-        tuple((_text(name), host.blob(blob)) for name, blob in payload.blobs.items()),
-        tuple(value.dtype for value in edges),
-        tuple(tuple(size if isinstance(size, int) else -1 for size in value.shape) for value in edges),
-        np.array([step.updates.get(i, -1) if in_place else -1 for i in range(len(step.outputs))], np.int32),
-    )
-    return (StatefulLibrary if native.state_bytes else Library)(native, step, limits, in_place)
-
-
-def _text(text: str) -> bytes:
-    """As C reads it from a file."""
-    return text.encode().partition(b"\0")[0]

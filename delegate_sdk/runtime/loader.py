@@ -14,7 +14,6 @@ from delegate_sdk.hooks import Executable
 from delegate_sdk.hooks.options import build_options, check_option_owners
 from delegate_sdk.hooks.plugins import Plugin, find_plugin, installed
 from delegate_sdk.runtime.cpus import thread_count
-from delegate_sdk.runtime.library import load_library
 from delegate_sdk.runtime.reference import Reference
 
 
@@ -63,6 +62,8 @@ class StepLoader:
                 given = {"graph": step.graph, "payload": as_loaded(step.payload), "options": settings, "shared": shared}
                 executable = plugin.call("delegate_load", _about(step), **given, threads=self.threads)
             if executable is None and plugin.backend.library is not None:
+                from delegate_sdk.runtime.library_host import load_library
+
                 executable = load_library(plugin.backend, step, self.threads, self._limits, shared)
         if executable is None and not step.payload.keep_graph:
             raise PluginError(f"{step.backend} left the graph out of its payload, so only that plugin can run it")

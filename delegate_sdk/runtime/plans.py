@@ -44,7 +44,7 @@ class Plans:
                 if sizes:
                     check_arena(variant, sizes, self._limits)
                 with self._turns.locks["planning"]:  # one for the model, whose payloads share packed weights
-                    plan = self._plans[shapes] = self._plans.get(shapes) or Plan(variant, steps, signature, sizes)
+                    plan = self._plans[shapes] = self._plans.get(shapes) or self._plan(variant, steps, sizes)
                     if len(self._plans) == 1:  # backends have packed their weights by now
                         self._release_pages()
                     while len(self._plans) > MAX_PLANS:
@@ -53,6 +53,13 @@ class Plans:
         raise InputError(
             f"the file was lowered for the sizes {self._buckets()} only, and got {sizes}; lower it for these too"
         )
+
+    def _plan(self, variant: Variant, steps: Sequence[LoadedStep], sizes: Mapping[str, int]) -> Plan:
+        try:
+            return Plan(variant, steps, self.method.signature, sizes)
+        except MemoryError:
+            check_arena(variant, sizes, self._limits, read_graphs=True)  # a limit that is passed says more
+            raise
 
     def _buckets(self) -> list[dict[str, int]]:
         return [dict(variant.sizes) for variant in self.method.variants if variant.sizes]

@@ -36,7 +36,9 @@ class Tensor(c.Structure):
         """It shares the array's memory, and does not keep that alive."""
         shape, strides = ((c.c_int64 * array.ndim)(*sizes) for sizes in (array.shape, array.strides))
         strides[:] = [step // array.itemsize for step in array.strides]
-        return cls(array.ctypes.data, (1, 0), array.ndim, _KINDS.index(array.dtype.kind), 8 * array.itemsize, 1, shape, strides)
+        return cls(
+            array.ctypes.data, (1, 0), array.ndim, _KINDS.index(array.dtype.kind), 8 * array.itemsize, 1, shape, strides
+        )
 
     @property
     def type(self) -> tuple[DType, tuple[int, ...]]:

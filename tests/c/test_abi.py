@@ -51,7 +51,11 @@ def build(tmp_path):
 def opened(runtime, plugin, graph=None):
     path = plugin.library.with_suffix(".dlg")
     lowered(graph or chain(floats(symbol("n")), NEG), [plugin, "xnnpack_like"], strict=True).save(path)
-    with CSession(path, [plugin.library, LIBRARY]) if runtime == "c" else delegate_sdk.load(path, backends=[plugin]) as session:
+    with (
+        CSession(path, [plugin.library, LIBRARY])
+        if runtime == "c"
+        else delegate_sdk.load(path, backends=[plugin]) as session
+    ):
         yield session
 
 
@@ -103,7 +107,10 @@ def test_a_library_that_does_not_fit_is_refused_in_words(runtime, build, macro, 
 
 @each_runtime
 def test_a_missing_library_is_named(runtime, tmp_path):
-    with pytest.raises(DelegateError, match=r"cannot load a backend.*gone\.so"), opened(runtime, Counter(tmp_path / "gone.so")):
+    with (
+        pytest.raises(DelegateError, match=r"cannot load a backend.*gone\.so"),
+        opened(runtime, Counter(tmp_path / "gone.so")),
+    ):
         pass
 
 

@@ -15,12 +15,15 @@ from delegate_sdk.tools import c_files
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("samples") / "model.dlg"
-    c_samples.program().save(path)
+    # exercise.c gives one size to every axis that varies.
+    c_samples.program([name for name in c_samples.METHODS if name != "derived_size"]).save(path)
     return path
 
 
 def exercise(build, check, path):
-    done = subprocess.run([*c_builds.program(build, Path(__file__).with_name("exercise.c")), check, path], capture_output=True, text=True)
+    done = subprocess.run(
+        [*c_builds.program(build, Path(__file__).with_name("exercise.c")), check, path], capture_output=True, text=True
+    )
     assert (done.returncode, done.stderr) == (0, "")
     return int(done.stdout)
 
@@ -29,7 +32,9 @@ def test_a_call_with_a_known_shape_allocates_nothing(path):
     assert exercise("sanitized", "allocations", path) == 0
 
 
-@pytest.mark.parametrize("names", [["coded_images", "cached"], ["dynamic_linear", "swapping", "embedding"]], ids="+".join)
+@pytest.mark.parametrize(
+    "names", [["coded_images", "cached"], ["dynamic_linear", "swapping", "embedding"]], ids="+".join
+)
 def test_failing_each_allocation_in_turn_gives_an_error_and_no_leak(tmp_path, names):
     c_samples.program(names).save(tmp_path / "model.dlg")
     assert exercise("sanitized", "failures", tmp_path / "model.dlg") > 100

@@ -83,11 +83,23 @@ def test_a_file_opens_from_memory_if_that_is_aligned(path):
     c_samples.program(["int8"]).save(path)
     with CSession(path, [LIBRARY]) as session:
         file, model = loaded_blob(path.read_bytes()), c.c_void_p()
-        call("dlg_model_open_memory", session.runtime, c.c_void_p(file.ctypes.data), c.c_size_t(file.size), c.byref(model))
+        call(
+            "dlg_model_open_memory",
+            session.runtime,
+            c.c_void_p(file.ctypes.data),
+            c.c_size_t(file.size),
+            c.byref(model),
+        )
         assert library().dlg_model_method_name(model, c.c_size_t(0)) == b"int8"
         library().dlg_model_free(model)
         with pytest.raises(CError, match="aligned to 64"):
-            call("dlg_model_open_memory", session.runtime, c.c_void_p(file.ctypes.data + 8), c.c_size_t(99), c.byref(model))
+            call(
+                "dlg_model_open_memory",
+                session.runtime,
+                c.c_void_p(file.ctypes.data + 8),
+                c.c_size_t(99),
+                c.byref(model),
+            )
 
 
 METHOD = "methods.0"
@@ -121,7 +133,7 @@ LIES = [
     ("int8", f"{VARIANT}.values.types.0.shape.kind", "Int", "not made of sizes"),
     ("int8", "constants.0.offset", 2**63, "outside the file"),
     ("int8", "constants.1.offset", 0, "overlap"),
-    ("swapping", "constants.0.size", 1, "does not fit its type"),
+    ("swapping", "constants.1.size", 1, "does not fit its type"),
     ("swapping", "constants.0.encoding", 3, "does not fit its type"),
     ("dynamic", f"{SYMBOL}.ints", [1, 99], "two different bounds"),
     ("dynamic", f"{SYMBOL}.text", "m", "no input's shape gives"),
@@ -167,7 +179,9 @@ def test_each_limit_is_python_s(path, name):
     assert limit > 1 and opens(path, **{f"max_{name}": limit})
 
 
-@pytest.mark.parametrize(("option", "value"), [("threads", -1), ("threads", 1025), ("max_rank", 65), ("max_nesting", 257)])
+@pytest.mark.parametrize(
+    ("option", "value"), [("threads", -1), ("threads", 1025), ("max_rank", 65), ("max_nesting", 257)]
+)
 def test_an_absurd_option_is_refused(path, option, value):
     with pytest.raises(CError, match=option):
         opens(path, **{option: value})

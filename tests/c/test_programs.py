@@ -43,7 +43,9 @@ def test_delegate_run_runs_and_times_a_file(delegate_run, order, version):
     with open("x.npy", "wb") as file:
         np.lib.format.write_array(file, x, version)
     printed = delegate_run("model.dlg", "x.npy", "--output", "y", "--runs", "3", "--threads", "2")
-    assert re.fullmatch(r"  output neg: float32\[2, 3, 4\]\nload .* ms, first call .* median .* over 3 calls\n", printed)
+    assert re.fullmatch(
+        r"  output neg: float32\[2, 3, 4\]\nload .* ms, first call .* median .* over 3 calls\n", printed
+    )
     np.testing.assert_array_equal(np.load("y0.npy"), -x, strict=True)
 
 
@@ -68,7 +70,9 @@ def test_delegate_run_names_what_is_wrong_with_an_input(delegate_run, message):
     assert re.search(message, delegate_run("model.dlg", "x.npy", status=1))
 
 
-@pytest.mark.parametrize("words", [[], ["model.dlg", "--runs", "0"], ["model.dlg", "--fast", "1"], ["model.dlg", "--output"]])
+@pytest.mark.parametrize(
+    "words", [[], ["model.dlg", "--runs", "0"], ["model.dlg", "--fast", "1"], ["model.dlg", "--output"]]
+)
 def test_delegate_run_refuses_wrong_flags(delegate_run, words):
     assert re.search("usage|--help|positive integer", delegate_run(*words, status=2))
 
@@ -79,7 +83,9 @@ def classifier(tmp_path):
     graph = c_samples.program(["int8"], backends=[]).methods["int8"].variants[0].steps[0].graph.copy()
     graph.outputs = [graph.add(ops.Dequantize(), graph.outputs[0])]
     labels = [f"class {index}" for index in range(20)]
-    lowered(graph, ["xnnpack_like"], strict=True).save(tmp_path / "model.dlg", attachments={"labels": "\n".join(labels).encode()})
+    lowered(graph, ["xnnpack_like"], strict=True).save(
+        tmp_path / "model.dlg", attachments={"labels": "\n".join(labels).encode()}
+    )
     (x := np.random.default_rng(0).standard_normal((1, 2, 3, 3), F32)).tofile(tmp_path / "pixels")
     (logits,) = delegate_sdk.load(tmp_path / "model.dlg").run(x)
 
@@ -96,7 +102,17 @@ def test_the_example_builds_against_what_delegate_config_finds(tmp_path, capsys,
     config = json.loads(capsys.readouterr().out)
     assert config["backends"] == {"xnnpack_like": str(LIBRARY)}
     rpath = f"-Wl,-rpath,{Path(config['library']).parent}"
-    run("cc", "-Wall", "-Werror", CLASSIFY, f"-I{config['include']}", config["library"], rpath, "-o", tmp_path / "classify")
+    run(
+        "cc",
+        "-Wall",
+        "-Werror",
+        CLASSIFY,
+        f"-I{config['include']}",
+        config["library"],
+        rpath,
+        "-o",
+        tmp_path / "classify",
+    )
     classifier(tmp_path / "classify")
     assert main(["config", "--backend", "nnpi_like"]) == 1 and "only under Python" in capsys.readouterr().err
 
@@ -120,7 +136,9 @@ def install(source, prefix, *options):
 
 def test_cmake_installs_libraries_that_cmake_and_pkg_config_find(tmp_path, classifier):
     c_builds.require("cmake", "pkg-config")
-    install(c_builds.RUNTIME, tmp_path / "first", "-DCMAKE_C_FLAGS=-Wall -Wextra -Wno-unused-parameter -pedantic -Werror")
+    install(
+        c_builds.RUNTIME, tmp_path / "first", "-DCMAKE_C_FLAGS=-Wall -Wextra -Wno-unused-parameter -pedantic -Werror"
+    )
     prefix = (tmp_path / "first").rename(tmp_path / "moved")
     (project := tmp_path / "project").mkdir()
     (project / "CMakeLists.txt").write_text(
@@ -132,7 +150,9 @@ def test_cmake_installs_libraries_that_cmake_and_pkg_config_find(tmp_path, class
     )
     run("cmake", "-S", project, "-B", project, f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", project)
-    flags = run("pkg-config", "--cflags", "--libs", "delegate", env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"})
+    flags = run(
+        "pkg-config", "--cflags", "--libs", "delegate", env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
+    )
     run("cc", CLASSIFY, *flags.split(), f"-Wl,-rpath,{prefix}/lib", "-o", project / "configured")
     for name in ("shared", "static", "configured"):
         classifier(project / name)
@@ -145,6 +165,15 @@ def test_a_cross_build_for_aarch64_gives_python_s_bits(tmp_path, classifier):
     cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", f"-DCMAKE_C_COMPILER={compiler}"]
     install(c_builds.RUNTIME, prefix, *cross)
     install(c_builds.PLUGIN, prefix, *cross, "-DCMAKE_C_FLAGS=-DCOMPACT")  # the same kernels, quicker to compile
-    run(compiler, CLASSIFY, f"-I{prefix}/include", prefix / "lib/libdelegate.a", "-pthread", "-ldl", "-o", tmp_path / "classify")
+    run(
+        compiler,
+        CLASSIFY,
+        f"-I{prefix}/include",
+        prefix / "lib/libdelegate.a",
+        "-pthread",
+        "-ldl",
+        "-o",
+        tmp_path / "classify",
+    )
     emulator = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
     classifier(*emulator, tmp_path / "classify", backend=prefix / "lib/libxnnpack_like.so")

@@ -101,13 +101,24 @@ def test_methods_names_types_and_attachments_are_listed(program, session):
     call("dlg_model_signature", session.model, b"attention", c.byref(pointer := c.POINTER(Signature)()))
     found, described = pointer.contents, program.describe()["methods"]["attention"]
     assert [name.decode() for name in found.input_names[: found.input_count]] == ["x", "mask"]
-    assert [name.decode() for name in found.output_names[: found.output_count]] == [v["name"] for v in described["outputs"]]
+    assert [name.decode() for name in found.output_names[: found.output_count]] == [
+        v["name"] for v in described["outputs"]
+    ]
     assert (found.inputs[1].type, found.outputs[0].type) == ((F32, (1, 1, -1, -1)), (F32, (1, 2, -1, 4)))
     data, size = c.c_void_p(), c.c_size_t()
     for name, contents in ((b"labels", b"cat\ndog"), (b"empty", b"")):
         call("dlg_model_attachment", session.model, name, c.byref(data), c.byref(size))
         assert c.string_at(data, size.value) == contents
-    refused(INPUT, "no attachment other", call, "dlg_model_attachment", session.model, b"other", c.byref(data), c.byref(size))
+    refused(
+        INPUT,
+        "no attachment other",
+        call,
+        "dlg_model_attachment",
+        session.model,
+        b"other",
+        c.byref(data),
+        c.byref(size),
+    )
 
 
 WRONG_CALLS = {
@@ -118,11 +129,17 @@ WRONG_CALLS = {
     "size 5 on axis 1, which must be 4; export with dynamic_shapes": ("dynamic", [np.ones((3, 5), F32)]),
     "size 17 on axis 0.*n from 1 to 16": ("dynamic", [np.ones((17, 4), F32)]),
     "exported for sizes where n <= 12": ("dynamic", [np.ones((13, 4), F32)]),
-    "mask has size 2 on axis 2, which must be 3": ("attention", [np.ones((1, 2, 3, 4), F32), np.ones((1, 1, 2, 3), F32)]),
+    "mask has size 2 on axis 2, which must be 3": (
+        "attention",
+        [np.ones((1, 2, 3, 4), F32), np.ones((1, 1, 2, 3), F32)],
+    ),
     "make it contiguous": ("dynamic", [np.ones((4, 3), F32).T]),
     "not aligned": ("dynamic", [np.ones(49, np.uint8)[1:].view(F32).reshape(3, 4)]),
     "index 9 is out of range for an axis of size 5": ("indexed", [np.array([0, 9, 0])]),
-    "changes its input rows, which shares memory with x": ("mutating", [rows := np.ones((5, 4), F32), np.zeros(1, int), rows[:1]]),
+    "changes its input rows, which shares memory with x": (
+        "mutating",
+        [rows := np.ones((5, 4), F32), np.zeros(1, int), rows[:1]],
+    ),
 }
 
 
@@ -134,7 +151,10 @@ def test_a_wrong_call_is_refused_and_harms_nothing(program, session, message):
     assert_same_bits(session.run(*arguments(program, "dynamic"), method="dynamic"), before)
 
 
-@pytest.mark.parametrize(("field", "value", "message"), [("data", None, "no data"), ("shape", None, "no shape"), ("device", (2, 0), "on the CPU")])
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [("data", None, "no data"), ("shape", None, "no shape"), ("device", (2, 0), "on the CPU")],
+)
 def test_a_tensor_that_is_not_filled_in_is_refused(session, field, value, message):
     setattr(tensor := Tensor.of(x := np.ones((3, 4), F32)), field, value)
     results = c.byref(c.c_void_p()), c.byref(c.c_size_t())
@@ -143,7 +163,20 @@ def test_a_tensor_that_is_not_filled_in_is_refused(session, field, value, messag
 
 
 def test_null_handles_are_errors():
-    for name in "runtime_load_backend runtime_add_backend model_open model_open_memory model_signature model_attachment session_create session_reset run run_into prepare runtime_create".split():
+    for name in [
+        "runtime_load_backend",
+        "runtime_add_backend",
+        "model_open",
+        "model_open_memory",
+        "model_signature",
+        "model_attachment",
+        "session_create",
+        "session_reset",
+        "run",
+        "run_into",
+        "prepare",
+        "runtime_create",
+    ]:
         refused(USAGE, "needs", call, f"dlg_{name}", *[None] * 6)
 
 
@@ -160,7 +193,9 @@ def test_a_failure_while_state_changes_in_place_asks_for_a_reset(program, sessio
 def test_results_go_into_the_caller_s_own_tensors(program, session):
     (x,), outputs, count = arguments(program, "dynamic", n=5), c.POINTER(Tensor)(), c.c_size_t()
     (shape_only := Tensor.of(x)).data = None
-    call("dlg_prepare", session.session, b"dynamic", c.byref(shape_only), c.c_size_t(1), c.byref(outputs), c.byref(count))
+    call(
+        "dlg_prepare", session.session, b"dynamic", c.byref(shape_only), c.c_size_t(1), c.byref(outputs), c.byref(count)
+    )
     assert (count.value, outputs[0].type, outputs[0].data) == (1, (F32, (10, 3)), None)
 
     def run_into(*results):
@@ -224,7 +259,9 @@ def test_buckets_are_chosen_by_size(opened):
     program = c_samples.program(["dynamic"], buckets={"n": [2, 5]})
     session, plain = opened(program), opened(c_samples.program(["dynamic"]))
     for n in (5, 2):
-        assert_same_bits(session.run(*arguments(program, "dynamic", n=n)), plain.run(*arguments(program, "dynamic", n=n)))
+        assert_same_bits(
+            session.run(*arguments(program, "dynamic", n=n)), plain.run(*arguments(program, "dynamic", n=n))
+        )
     refused(INPUT, "none of the file's buckets", session.run, *arguments(program, "dynamic", n=3))
 
 

@@ -8,7 +8,7 @@ import hashlib
 import importlib.util
 import os
 import random
-import runpy
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -28,7 +28,7 @@ def build(name):
     files = sorted([*plugin.glob("native/**/*.[ch]"), *plugin.glob("delegate_*/*.c")])
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
     if not (library := BUILD / f"{name}-{digest}.so").exists():
-        flags = runpy.run_path(str(ROOT / "plugins/xnnpack_like/native/flags.py"))["FLAGS"]
+        flags = shlex.split((ROOT / "plugins/xnnpack_like/native/flags.txt").read_text(), comments=True)
         flags += ["-O0", "-g1", "-DCOMPACT", "-fsanitize=address", "-shared", "-fPIC", "-pthread"]
         flags += ["-static-libasan"]  # a shared library then links no runtime, and uses the one that is preloaded
         flags += [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
@@ -50,22 +50,17 @@ def restart_under_sanitizer():
     os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | environment)
 
 
-def allocate_separately(buffers):
-    """Inside one arena, the sanitizer could not see a kernel overrun its buffer."""
-    for buffer in buffers:
-        buffer.array = np.zeros(buffer.nbytes, np.uint8)
-    return 0
-
-
 def main():
-    for name, library in zip(PLUGINS, os.environ["SANITIZED_LIBRARIES"].split(os.pathsep), strict=True):
+    libraries = dict(zip(PLUGINS, os.environ["SANITIZED_LIBRARIES"].split(os.pathsep), strict=True))
+    plain = libraries.pop("xnnpack_like")  # the others are extension modules
+    for name, library in libraries.items():
         spec = importlib.util.spec_from_file_location(f"delegate_{name}._native", library)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
     with atheris.instrument_imports(include=["delegate_sdk", *(f"delegate_{name}" for name in PLUGINS)]):
         import format_fuzzing
         import format_oddities  # it imports every op, which sessions would otherwise do later, uninstrumented
-    sys.modules["delegate_xnnpack_like.arena"].place = allocate_separately
+    sys.modules["delegate_xnnpack_like"].LIBRARY = plain
     corpus, stages = Path(tempfile.mkdtemp(prefix="corpus-", dir=BUILD)), collections.Counter()
     seeds = format_fuzzing.seeds(corpus)
 

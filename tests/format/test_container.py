@@ -49,7 +49,7 @@ WRONG = {
     "ONNX model": lambda _: b"\x08\x0a\x12\x07pytorch" + bytes(100),
     "text mode": lambda file: file.replace(b"\r\n", b"\n"),
     "is damaged: it has": lambda file: file + b"\n",
-    "too new: it has format 2.*upgrade": lambda file: format_fuzzing.sealed(*format_fuzzing.split(file), version=2),
+    "too new: it has format 3.*upgrade": lambda file: format_fuzzing.sealed(*format_fuzzing.split(file), version=3),
     "is not a .dlg file": lambda _: b"<html>",
 }
 

@@ -173,3 +173,17 @@ def test_methods_keep_their_own_bounds_for_a_dimension_of_one_name(tmp_path):
     assert session.methods["b"](x)[0].tolist() == [-1] * 9
     with pytest.raises(delegate_sdk.InputError, match="4"):
         session.methods["a"](x)
+
+
+def test_attachments_are_kept_through_a_second_save(tmp_path):
+    attachments = {"tokenizer.json": "é".encode(), "empty": b"", "zeros": bytes(5000)}
+    one_step(chain(floats(2), ops.OPS["neg"]())).save(tmp_path / "first.dlg", attachments=attachments)
+    read_program(tmp_path / "first.dlg").save(tmp_path / "second.dlg")
+    assert delegate_sdk.load(tmp_path / "second.dlg").clone().attachments == attachments
+
+
+@pytest.mark.parametrize("attachments", [{"labels": "text"}, {1: b""}, {"a\0b": b""}, [b""]], ids=ascii)
+def test_attachments_must_be_bytes_by_name(tmp_path, attachments):
+    with pytest.raises(delegate_sdk.DelegateError, match="attachment"):
+        one_step(chain(floats(2), ops.OPS["neg"]())).save(tmp_path / "model.dlg", attachments=attachments)
+    assert not list(tmp_path.iterdir())

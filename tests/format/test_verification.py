@@ -1,21 +1,13 @@
 """Files with true checksums and false contents are refused before a plugin sees them."""
 
-import re
-import struct
-from pathlib import Path
-
-import flatbuffers
-import format_fuzzing
 import format_samples
 import numpy as np
 import pytest
-from delegate_sdk.format.decoder import Decoder
+from flat_tables import falsify
 from small_graphs import F32, chain, floats, lowered
 
 import delegate_sdk
 from delegate_sdk import DelegateError, FormatError, LoadLimits, ops
-from delegate_sdk.format import layout
-from delegate_sdk.format import program_generated as fb
 from delegate_sdk.format.limits import check_arena
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.ir import Graph, symbol
@@ -26,38 +18,6 @@ RELU = ops.OPS["relu"]()
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.dlg"
-
-
-def test_the_decoder_knows_the_schema():
-    files = (Path(__file__).parents[2] / "schema").glob("*.fbs")
-    schema = re.sub("//.*", "", "".join(map(Path.read_text, files)))
-    for old, new in ((r" \(required.*?\)", "!"), (": (LiteralKind|Encoding)", ": ubyte"), (" ?([:=]) ", r"\1")):
-        schema = re.sub(old, new, schema)
-    tables = {name: body.replace(";", "").split() for name, body in re.findall(r"table (\w+) {(.*?)}", schema, re.S)}
-    assert tables == {name: fields.split() for name, fields in layout.TABLES.items()}
-    for ours, generated in ((layout.Kind, fb.LiteralKind), (layout.Encoding, fb.Encoding)):
-        assert [i for i in vars(ours).items() if i[0][0] != "_"] == [
-            i for i in vars(generated).items() if i[0][0] != "_"
-        ]
-
-
-def packed(root, identifier):
-    builder = flatbuffers.Builder()
-    builder.Finish(root.Pack(builder), identifier)
-    return bytes(builder.Output())
-
-
-def change(root, place, value):
-    """Sets the field at a dotted path, through nested payloads."""
-    name, _, rest = place.partition(".")
-    if name == "payload":
-        change(inner := fb.PayloadT.InitFromPackedBuf(root.payload.tobytes()), rest, value)
-        root.payload = np.frombuffer(packed(inner, b"DLGP"), np.uint8)
-    elif rest:
-        change(root[int(name)] if name.isdigit() else getattr(root, name), rest, value)
-    else:
-        assert hasattr(root, name)
-        setattr(root, name, value)
 
 
 METHOD = "methods.0"
@@ -94,15 +54,15 @@ LIES = [
     ("fused", f"{GRAPH}.types.0.dtype", "object", "does not know; upgrade"),
     ("fused", f"{GRAPH}.types.0.shape.ints", [2, -3], "negative size"),
     ("fused", f"{GRAPH}.types.0.shape.ints", [0, 2**31, 2**31], "overflows"),
-    ("fused", f"{GRAPH}.types.0.shape.kind", fb.LiteralKind.Int, "not made of sizes"),
+    ("fused", f"{GRAPH}.types.0.shape.kind", "Int", "not made of sizes"),
     ("fused", f"{GRAPH}.types.0.shape", None, "lacks its shape"),
     ("int8", "constants.0.offset", 2**63, "outside the file"),
     ("int8", "constants.1.offset", 0, "overlap"),
     ("int8", "constants.0.size", 1, "does not fit its type"),
     ("int8", "constants.0.encoding", 3, "does not fit its type"),
-    ("float_layers", f"{GRAPH}.ops.0.attributeValues.0.ints", [0, 1], "stride"),
-    ("float_layers", f"{GRAPH}.ops.0.attributeValues.0.ints", [2**62, 1], "31 bits"),
-    ("float_layers", f"{GRAPH}.ops.0.attributeValues.0.kind", fb.LiteralKind.Nothing, "cannot have stride"),
+    ("float_layers", f"{GRAPH}.ops.0.attribute_values.0.ints", [0, 1], "stride"),
+    ("float_layers", f"{GRAPH}.ops.0.attribute_values.0.ints", [2**62, 1], "31 bits"),
+    ("float_layers", f"{GRAPH}.ops.0.attribute_values.0.kind", "Nothing", "cannot have stride"),
     ("dynamic", f"{SYMBOL}.ints", [1, 99], "two different bounds"),
     ("dynamic", f"{SYMBOL}.text", "m", "no input's shape gives the dimension n"),
 ]
@@ -111,34 +71,9 @@ LIES = [
 @pytest.mark.parametrize(("sample", "place", "value", "message"), LIES, ids=[lie[3] for lie in LIES])
 def test_a_false_field_is_refused(path, sample, place, value, message):
     format_samples.program("host", [sample]).save(path)
-    table, data = format_fuzzing.split(path.read_bytes())
-    change(root := fb.ProgramT.InitFromPackedBuf(table), place, value)
-    path.write_bytes(format_fuzzing.sealed(packed(root, b"DLG1"), data))
+    falsify(path, place, value)
     with pytest.raises(FormatError, match=message):
         read_program(path)
-
-
-def test_shared_tables_cannot_multiply_the_work():
-    builder, inner = flatbuffers.Builder(), []
-    for _ in range(50):  # 2**50 leaves, if each reference were followed
-        fb.LiteralStartItemsVector(builder, len(inner))
-        for offset in inner:
-            builder.PrependUOffsetTRelative(offset)
-        items = builder.EndVector()
-        fb.LiteralStart(builder)
-        fb.LiteralAddItems(builder, items)
-        inner = [fb.LiteralEnd(builder)] * 2
-    builder.Finish(inner[0], b"TEST")
-    with pytest.raises(DelegateError, match="share or overlap"):
-        Decoder(LoadLimits()).decode(bytes(builder.Output()), "Literal", b"TEST")
-
-
-@pytest.mark.parametrize("length", [100, 2**31, 2**32 - 1])
-@pytest.mark.parametrize("fields", [{"ints": [7] * 3}, {"text": "abc"}], ids=["vector", "string"])
-def test_a_length_past_the_end_is_refused(fields, length):
-    data = packed(fb.LiteralT(**fields), b"TEST").replace(struct.pack("<I", 3), struct.pack("<I", length))
-    with pytest.raises(DelegateError, match="leads outside"):
-        Decoder(LoadLimits()).decode(data, "Literal", b"TEST")
 
 
 @pytest.mark.parametrize(("name", "needed"), [("nodes", 3), ("rank", 2), ("nesting", 7), ("arena_bytes", 72)])

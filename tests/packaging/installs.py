@@ -19,6 +19,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PLUGINS = {f"delegate_{path.parent.name}": path.parent for path in sorted(ROOT.glob("plugins/*/pyproject.toml"))}
 SOURCES = {"delegate_sdk": ROOT, **PLUGINS}
+NATIVE_MODULES = ("delegate_sdk._native", "delegate_nnpi_like._native", "delegate_cuda_dq._native")
 EXTRAS = "[torch,distributed]"
 
 
@@ -59,7 +60,7 @@ class Environment:
         self.run(self.python, shutil.copy(Path(__file__).with_name("main_job.py"), self.folder))
 
     def check_backends(self):
-        self.run(self.python, "-c", "import " + ", ".join(f"{package}._native" for package in PLUGINS))
+        self.run(self.python, "-c", "import " + ", ".join(NATIVE_MODULES))
         listed = json.loads(self.run(self.delegate, "backends", "--json").stdout)["backends"]
         assert {row["name"]: row["error"] for row in listed} == {path.name: None for path in PLUGINS.values()}
 
@@ -86,7 +87,7 @@ def test_a_distribution_is_whole_typed_and_licensed(package):
     with zipfile.ZipFile(built(package)) as wheel, tarfile.open(built(package, ".tar.gz")) as sdist:
         names = set(wheel.namelist())
         info = next(name.partition("/")[0] for name in names if ".dist-info/" in name)
-        assert {name.partition("/")[0] for name in names} == {package, info}
+        assert {name.partition("/")[0] for name in names} <= {package, info, info.replace(".dist-info", ".data")}
         assert {f"{package}/py.typed", *(name for name in tracked if not name.endswith((".c", ".h")))} <= names
         metadata = email.message_from_bytes(wheel.read(f"{info}/METADATA"))
         assert metadata["License-Expression"] == "Apache-2.0" and metadata["Summary"] and metadata.get_payload()
@@ -115,6 +116,17 @@ def test_the_runtime_runs_the_file_without_torch(runtime):
     assert "No module named 'torch'" in runtime.run(runtime.python, "-c", "import torch", status=1).stderr
     runtime.run(runtime.delegate, "run", "model.dlg", "image.npy", "-o", "again.npy")
     np.testing.assert_array_equal(np.load(runtime.folder / "again.npy"), np.load(runtime.folder / "result.npy"))
+
+
+def test_the_wheels_run_the_file_from_c(runtime):
+    config = json.loads(runtime.run(runtime.delegate, "config", "--json").stdout)
+    library, backend = Path(config["library"]), config["backends"]["xnnpack_like"]
+    assert all(Path(path).is_relative_to(runtime.folder) for path in (config["include"], library, backend))
+    flags = [f"-I{config['include']}", library, f"-Wl,-rpath,{library.parent}"]
+    runtime.run("cc", ROOT / "runtime/tools/run.c", *flags, "-o", "own-run")
+    for prefix, command in {"own": "./own-run", "installed": runtime.python.with_name("delegate-run")}.items():
+        runtime.run(command, "model.dlg", "image.npy", "--backend", backend, "--output", prefix)
+        np.testing.assert_array_equal(*(np.load(runtime.folder / name) for name in (f"{prefix}0.npy", "result.npy")))
 
 
 def test_lowering_without_torch_names_the_extra(runtime):

@@ -151,3 +151,10 @@ def test_an_unknown_method_is_named_and_is_still_a_missing_key():
 def test_a_session_is_not_sent_to_another_process(runner, duplicate):
     with serve(program(runner)) as session, pytest.raises(DelegateError, match="pass the file's path"):
         duplicate(session)
+
+
+@pytest.mark.parametrize("reference", [False, True])
+@pytest.mark.parametrize("options", [{"cuda_dq": {"devise": "cpu"}}, {"cuda_qd": {"device": "cpu"}}], ids=str)
+def test_an_unknown_load_option_is_refused_on_the_reference_runtime_too(options, reference):
+    with pytest.raises(DelegateError, match=r"devise|cuda_qd"):
+        load(program("cuda_dq"), options=options, reference=reference)

@@ -1,10 +1,10 @@
 """Threads and memory: bounded while a session serves, and given back when it ends."""
 
+import ctypes
 import gc
 import os
 import sys
 import time
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -86,32 +86,42 @@ def test_an_executable_is_closed_once_when_the_last_method_is_dropped():
     assert executable.closes == 1
 
 
+class Mallinfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_heap", "g", "h")]
+
+
+def allocated_bytes():
+    """By malloc, for numpy and native code alike."""
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = Mallinfo
+    return (info := ask()).mapped + info.in_heap
+
+
+@on_linux
 @threaded
 @pytest.mark.parametrize("how", ["closed", "dropped"])
 def test_packed_weights_are_freed_with_the_session(runner, how):
     lowered, weights = program(runner, rows=4, width=1024), 2 * 4 << 20
-    serve(lowered).close()
-    tracemalloc.start()  # numpy reports to it
-    try:
-        session = serve(lowered)
-        run = session.run
-        run(noise(0, 4, 1024))
-        loaded = tracemalloc.get_traced_memory()[0]
-        session.close() if how == "closed" else (session := None, run := None)
-        gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < min(weights / 50, loaded)
-    finally:
-        tracemalloc.stop()
+    serve(lowered).run(noise(0, 4, 1024))
+    gc.collect()
+    before, session = allocated_bytes(), serve(lowered)
+    run = session.run
+    run(noise(0, 4, 1024))
+    loaded = allocated_bytes() - before
+    session.close() if how == "closed" else (session := None, run := None)
+    gc.collect()
+    assert allocated_bytes() - before < min(weights / 50, loaded)
 
 
 @on_linux
-def test_closing_lets_go_of_the_file(tmp_path):
-    program("xnnpack_like").save(tmp_path / "served.dlg")
+@each_runner
+def test_closing_lets_go_of_the_file_at_once(tmp_path, runner):
+    program(runner).save(tmp_path / "served.dlg")
     session = delegate_sdk.load(tmp_path / "served.dlg")
     run = session.run
+    run(noise())
     assert str(tmp_path) in Path("/proc/self/maps").read_text()
     session.close()
-    gc.collect()
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
     with pytest.raises(DelegateError, match="closed"):
         run(noise())

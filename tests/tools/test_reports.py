@@ -81,10 +81,19 @@ def test_inspect_gives_each_cause_once_whichever_values_the_reasons_name(delegat
     assert out.count("fussy:") == 4 and "and 2 other nodes" in out
 
 
-def test_inspect_does_not_guess_an_opaque_steps_arithmetic(delegate, save, mlp):
-    save(mlp(), opaque=True)
-    assert delegate("inspect", "model.dlg", "--json").data["variants"][0]["uncounted_steps"] == [0, 2]
-    assert "at least 0.0%" in delegate("inspect", "model.dlg", "--html", "page.html").out
+def test_inspect_counts_an_opaque_steps_arithmetic_as_it_was_lowered(delegate, save, mlp):
+    variants = []
+    for opaque in (False, True):
+        save(mlp(), opaque=opaque)
+        variants += delegate("inspect", "model.dlg", "--json").data["variants"]
+    assert variants[1]["uncounted_steps"] == []
+    assert variants[1]["delegated_share"] == variants[0]["delegated_share"] > 0.5
+
+
+def test_inspect_does_not_guess_the_arithmetic_that_format_1_did_not_record(delegate):
+    old = str(Path(__file__).parents[1] / "format/golden/format1-vendor.dlg")
+    assert delegate("inspect", old, "--json").data["variants"][0]["uncounted_steps"] == [0]
+    assert "at least 0.0%" in delegate("inspect", old, "--html", "page.html").out
 
 
 def test_names_cannot_steer_the_terminal(delegate, save):

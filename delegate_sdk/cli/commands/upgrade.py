@@ -17,7 +17,7 @@ EXAMPLE = "delegate upgrade model.dlg -o upgraded.dlg"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .dlg file")
-    parser.add_argument("-o", "--output", metavar="FILE", help="default: replace it; older releases then cannot read it")
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: replace it, which older releases cannot read")
     flags.add_limits(parser)
 
 

@@ -53,12 +53,16 @@ class Isa:
         values = dict(zip(variant.inputs, map(np.asarray, inputs), strict=True))
         values |= {value: np.empty(value.shape, value.dtype) for value in step.outputs}
         with contextlib.closing(StepLoader(program, threads)(step)) as executable:
-            marks = executable.plan(step.graph).marks(*([*map(values.get, side)] for side in (step.inputs, step.outputs)))
+            marks = executable.plan(step.graph).marks(
+                *([*map(values.get, side)] for side in (step.inputs, step.outputs))
+            )
         return [values[value] for value in variant.outputs], [kernel for _, _, kernel, _ in marks]
 
     def run_file(self, path, inputs, threads):
         sources = c_builds.RUNTIME / "tools" / "run.c", c_builds.FOREIGN / "traced.c"
-        command = c_builds.program(self.build, *sources, flags=("-DDLG_LINKED_BACKEND", "-Ddlg_backend_entry=traced_entry"))
+        command = c_builds.program(
+            self.build, *sources, flags=("-DDLG_LINKED_BACKEND", "-Ddlg_backend_entry=traced_entry")
+        )
         with tempfile.TemporaryDirectory() as folder:
             files = [f"{folder}/in{index}.npy" for index in range(len(inputs))]
             list(map(np.save, files, inputs))

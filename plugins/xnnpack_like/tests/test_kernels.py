@@ -264,7 +264,9 @@ def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkey
     monkeypatch.setattr("delegate_xnnpack_like.lowerings.layers._tiles", lambda b, node: [tile * b.winograd])
     for dtype, result, padding in ((I8, I8, 1), (U8, None, 0)):
         x = codes(dtype, 2, 36, 9, 7)
-        got, want, kernels = run(isa, layer(conv(padding=padding), x, codes(I8, 19, 36, 3, 3), result=result, relu=True), x)
+        got, want, kernels = run(
+            isa, layer(conv(padding=padding), x, codes(I8, 19, 36, 3, 3), result=result, relu=True), x
+        )
         assert "qs8_winograd" in kernels
         np.testing.assert_array_equal(got[0], want[0])
     x = noise(1, 33, 10, 11)

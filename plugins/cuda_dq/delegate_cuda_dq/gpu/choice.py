@@ -40,8 +40,9 @@ def find_gpu(device: Any) -> Gpu | None:
                 if device != "auto":
                     raise CudaError(f"cannot use {device}: {error}. device='cpu' needs no GPU") from error
                 if not _devices.auto_is_cpu:
+                    # As text: a handler that keeps the record would keep the traceback, and so the model.
                     logging.getLogger("delegate_cuda_dq").warning(
-                        "cuda_dq dequantizes on the CPU, as %s. Pass device='cpu' to silence this.", error
+                        "cuda_dq dequantizes on the CPU, as %s. Pass device='cpu' to silence this.", str(error)
                     )
                 _devices.auto_is_cpu = True
         return _devices.opened.get(ordinal)

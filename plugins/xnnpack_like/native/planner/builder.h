@@ -44,7 +44,9 @@ static void free_heap(const dlg_host *host, Heap *heap) {
 static i64 times(Builder *b, i64 a, i64 c) {
     i64 product;
     require_sizes(b, a >= 0 && c >= 0, "a size is negative");
-    require_sizes(b, !__builtin_mul_overflow(a, c, &product) && product < MAX_BYTES, "it needs a terabyte or more");
+    if (__builtin_mul_overflow(a, c, &product) || product >= MAX_BYTES)
+        longjmp(b->failed, b->machine->host->fail(DLG_ERROR_MEMORY, "out of memory: %.80s needs a terabyte or more",
+                                                  node_at_hand(b)));
     return product;
 }
 
