@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from fake_backends import load
 from served_models import (
     SLOTS,
     WIDTH,
