@@ -1,7 +1,6 @@
 from collections.abc import Callable
 from typing import Any
 
-DLG_THREAD_SAFE: int
 DLG_UPDATES_IN_PLACE: int
 
 class Host:

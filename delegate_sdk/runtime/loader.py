@@ -3,10 +3,10 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from delegate_sdk.errors import DelegateError, PluginError
+from delegate_sdk.errors import DelegateError, FormatError, PluginError
 from delegate_sdk.format.blobs import as_loaded
 from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits
 from delegate_sdk.format.program import Program, Step
@@ -60,14 +60,32 @@ class StepLoader:
             step, settings = upgraded(step, plugin), self._settings(plugin)
             if plugin.implements("delegate_load"):
                 given = {"graph": step.graph, "payload": as_loaded(step.payload), "options": settings, "shared": shared}
-                executable = plugin.call("delegate_load", _about(step), **given, threads=self.threads)
+                with _naming_versions(step, plugin):
+                    executable = plugin.call("delegate_load", _about(step), **given, threads=self.threads)
             if executable is None and plugin.backend.library is not None:
-                from delegate_sdk.runtime.library_host import load_library
-
-                executable = load_library(plugin.backend, step, self.threads, self._limits, shared)
+                executable = self.from_library(step)
         if executable is None and not step.payload.keep_graph:
             raise PluginError(f"{step.backend} left the graph out of its payload, so only that plugin can run it")
         return Reference() if executable is None else executable
+
+    def from_library(self, step: Step) -> Executable:
+        from delegate_sdk.runtime.library_host import load_library
+
+        plugin = self.plugin(step)
+        with _naming_versions(step, plugin):
+            return load_library(plugin.backend, step, self.threads, self._limits, self._shared[plugin.name])
+
+
+@contextlib.contextmanager
+def _naming_versions(step: Step, plugin: Plugin) -> Iterator[None]:
+    """To a plugin, a payload of another version looks damaged."""
+    try:
+        yield
+    except FormatError as error:
+        if step.backend_version != plugin.backend.version:
+            wrote, installed = (f"{plugin.name} {v!r:.40}" for v in (step.backend_version, plugin.backend.version))
+            error.args = (f"{error}. Or install {wrote}, which wrote it, in place of {installed}",)
+        raise
 
 
 def all_steps(program: Program) -> list[Step]:

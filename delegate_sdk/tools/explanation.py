@@ -55,7 +55,8 @@ def obstacles_to_c(program: Program) -> list[str]:
         found.append(f"it has host steps ({named}); lower it strictly, to backends that take every op")
     # Format 1 does not say which backends have a library.
     in_python = dict.fromkeys(s.backend for s in steps if s.backend and not s.native and program.version > 1)
-    return found + [f"{name} runs only under Python; lower to a backend that has a library" for name in in_python]
+    way_out = "lower to a backend that has a library, or if a later version has one, run `delegate upgrade` with that"
+    return found + [f"{name} runs only under Python; {way_out}" for name in in_python]
 
 
 def reasons_by_node(variant: Variant) -> dict[str, list[dict[str, str]]]:

@@ -67,9 +67,12 @@ DLG_EXPORT int dlg_run(dlg_session *session, const char *method, const dlg_tenso
 /* The same, into the caller's own tensors. */
 DLG_EXPORT int dlg_run_into(dlg_session *session, const char *method, const dlg_tensor *inputs, size_t input_count,
                             const dlg_tensor *outputs, size_t output_count);
-/* Plans and allocates for these shapes, and gives those of the outputs. No data is read or given. */
+/* Plans and allocates for these shapes, and gives those of the outputs. No data is read or given, and the
+ * results of the last dlg_run stay. */
 DLG_EXPORT int dlg_prepare(dlg_session *session, const char *method, const dlg_tensor *inputs, size_t input_count,
                            const dlg_tensor **outputs, size_t *output_count);
+/* NULL; or why the last call's sizes, though allowed, may give a wrong result or a slow one. */
+DLG_EXPORT const char *dlg_session_warning(const dlg_session *session);
 
 /* These take NULL, and any order: a model lasts until its sessions are freed, and a runtime until its models are. */
 DLG_EXPORT void dlg_session_free(dlg_session *session);

@@ -455,8 +455,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     import_array();
     PyObject *module = PyModule_Create(&definition);
     if (!module || PyModule_AddType(module, &HostType) || PyModule_AddType(module, &StepType) ||
-        PyModule_AddType(module, &PlanType) || PyModule_AddIntMacro(module, DLG_UPDATES_IN_PLACE) ||
-        PyModule_AddIntMacro(module, DLG_THREAD_SAFE))
+        PyModule_AddType(module, &PlanType) || PyModule_AddIntMacro(module, DLG_UPDATES_IN_PLACE))
         return Py_XDECREF(module), NULL;
     return module;
 }

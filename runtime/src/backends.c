@@ -20,6 +20,17 @@ static int check_table(const dlg_backend *given) {
     return DLG_OK;
 }
 
+/* A backend that is not thread-safe may drive one device, so all runtimes share its lock. */
+static Lock *shared_lock(const dlg_backend *given) {
+    enum { COUNT = 64 }; /* any further ones share the last */
+    static const dlg_backend *_Atomic owners[COUNT];
+    static Lock locks[COUNT];
+    int i = 0;
+    for (const dlg_backend *owner = NULL; i < COUNT - 1; i++, owner = NULL)
+        if (atomic_compare_exchange_strong(owners + i, &owner, given) || owner == given) break;
+    return locks + i;
+}
+
 static int add(dlg_runtime *runtime, const dlg_backend *given) {
     Backend *backend = dlg_backend_named(runtime, given->name);
     if (backend && backend->given == given) return DLG_OK;
@@ -27,6 +38,7 @@ static int add(dlg_runtime *runtime, const dlg_backend *given) {
     TRY(dlg_zeros(&runtime->host, 1, sizeof *backend, &backend));
     memcpy(&backend->table, given, given->size < sizeof *given ? given->size : sizeof *given);
     backend->host = &runtime->host, backend->given = given, backend->next = runtime->backends;
+    backend->lock = backend->table.flags & DLG_THREAD_SAFE ? &backend->own_lock : shared_lock(given);
     runtime->backends = backend;
     return DLG_OK;
 }
@@ -51,12 +63,12 @@ int dlg_runtime_load_backend(dlg_runtime *runtime, const char *library) {
 }
 
 static void enter(Backend *backend, int locks) {
-    if (locks) take_lock(&backend->lock);
+    if (locks) take_lock(backend->lock);
     dlg_clear_error();
 }
 
 static int leave(Backend *backend, int locks, int status) {
-    if (locks) drop_lock(&backend->lock);
+    if (locks) drop_lock(backend->lock);
     if (!status) return DLG_OK;
     if (!*dlg_error()) dlg_fail(status, "the backend %.80s failed with status %d", backend->table.name, status);
     return status > DLG_OK && status <= DLG_ERROR_USAGE ? status : DLG_ERROR_BACKEND;
@@ -94,14 +106,14 @@ void dlg_backend_forget(Backend *backend, void *executable, void *plan) {
         backend->host->release(backend->host, plan);
         return;
     }
-    take_lock(&backend->lock);
+    take_lock(backend->lock);
     backend->table.forget(executable, plan);
-    drop_lock(&backend->lock);
+    drop_lock(backend->lock);
 }
 
 void dlg_backend_destroy(Backend *backend, void *executable) {
-    take_lock(&backend->lock);
+    take_lock(backend->lock);
     if (backend->table.destroy) backend->table.destroy(executable);
     else backend->host->release(backend->host, executable);
-    drop_lock(&backend->lock);
+    drop_lock(backend->lock);
 }

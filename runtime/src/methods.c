@@ -190,6 +190,9 @@ int dlg_read_method(dlg_model *model, dlg_table table, Method *method) {
     method->guards = Method_guards(table);
     for (size_t i = 0; i < method->guards.count; i++)
         TRY(dlg_check_size(method, Guard_condition(dlg_item_table(method->guards, i))));
+    method->cautions = Method_cautions(table);
+    for (size_t i = 0; i < method->cautions.count; i++)
+        TRY(dlg_check_size(method, Guard_condition(dlg_item_table(method->cautions, i))));
     REQUIRE(variants.count, "a method has no variant");
     KEEP(variants.count, method->variants);
     for (size_t i = 0; i < variants.count; i++)

@@ -38,8 +38,8 @@ static int find_backend(dlg_model *model, Variant *variant, Step *step) {
     if (!Step_native(step->table))
         return dlg_fail(DLG_ERROR_BACKEND, "needs the backend %.80s, which runs only under Python; lower to a backend "
                         "that has a library, such as xnnpack_like", name);
-    return dlg_fail(DLG_ERROR_BACKEND, "needs the backend %.80s; add it with dlg_runtime_load_backend first. "
-                    "`delegate config` gives its library", name);
+    return dlg_fail(DLG_ERROR_BACKEND, "needs the backend %.80s; add it with dlg_runtime_load_backend first, "
+                    "or with delegate-run's --backend. `delegate config` gives its library", name);
 }
 
 static int shared_pointer(dlg_model *model, Backend *backend, void ***pointer) {

@@ -68,7 +68,7 @@ typedef struct {
     size_t *states;  /* for each input after the arguments */
     size_t *changed; /* for each output after the results, the input that it replaces */
     size_t changed_count, write_count;
-    dlg_vector guards;
+    dlg_vector guards, cautions;
     Variant *variants;
     size_t variant_count;
 } Method;
@@ -163,7 +163,8 @@ typedef struct Plan {
     Place *places;
     Place *targets; /* for each output: where it is once the steps have run, and copies are made */
     PlannedStep *steps;
-    dlg_tensor *results;
+    dlg_tensor *results, *result_types; /* the second have no data */
+    const char *warning;
     uint64_t *result_at, results_bytes, workspace_at, work_bytes;
 } Plan;
 

@@ -18,6 +18,19 @@ static int choose_variant(Plan *plan, const int64_t *dimensions) {
                     "lower it for these too");
 }
 
+static const char *warning_for(const Plan *plan, const int64_t *dimensions) {
+    const Method *method = plan->method;
+    size_t fixed = 0;
+    int64_t holds;
+    for (size_t i = 0; i < method->cautions.count; i++)
+        if (!dlg_evaluate(method, dimensions, Guard_condition(dlg_item_table(method->cautions, i)), &holds) || !holds)
+            return "export traced only sizes from 2, and this call has a 1; if the model tests that size, the result is "
+                   "that of the other branch. To be sure, export a method for this size";
+    for (size_t i = 0; i < method->dimension_count; i++) fixed += plan->variant->fixed[i] != NONE;
+    if (fixed || method->variant_count == 1) return NULL;
+    return "these sizes are in none of the buckets, so the static-shape backends do not take them; lower it for these too";
+}
+
 static int check_arena(const dlg_model *model, uint64_t bytes) {
     const int status = dlg_check_limit(bytes, model->runtime->options.max_arena_bytes, "max_arena_bytes",
                                        "the bytes that it holds at once");
@@ -122,11 +135,13 @@ static int place_values(const dlg_model *model, Plan *plan) {
     KEEP(edges->count, plan->places);
     KEEP(edges->output_count, plan->targets);
     KEEP(results, plan->results);
+    KEEP(results, plan->result_types);
     KEEP(results, plan->result_at);
     for (size_t i = results; i--;) { /* a step writes a result where the caller gets it first */
         const size_t value = index_of(plan, edges->outputs[i]);
         plan->targets[i] = plan->places[value] = (Place){IN_RESULT, i};
         plan->results[i] = plan->tensors[value], plan->result_at[i] = plan->results_bytes;
+        plan->result_types[i] = plan->tensors[value], plan->result_types[i].data = NULL;
         TRY(check_arena(model, plan->results_bytes += aligned(plan->bytes[value])));
     }
     for (size_t i = 0; i < edges->count; i++)
@@ -178,6 +193,7 @@ static int fill(const dlg_model *model, Plan *plan, const int64_t *shapes) {
     KEEP(plan->method->dimension_count, dimensions);
     TRY(dlg_bind_dimensions(plan->method, shapes, dimensions));
     TRY(choose_variant(plan, dimensions));
+    plan->warning = warning_for(plan, dimensions);
     KEEP(plan->variant->step_count, plan->steps);
     TRY(size_values(model, plan, dimensions));
     TRY(place_values(model, plan));

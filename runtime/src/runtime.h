@@ -24,7 +24,7 @@ typedef struct Backend {
     const dlg_host *host;
     const dlg_backend *given;
     dlg_backend table; /* whole, whatever the size of that one */
-    Lock lock;
+    Lock *lock, own_lock;
 } Backend;
 
 struct dlg_runtime {

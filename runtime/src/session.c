@@ -21,13 +21,16 @@ struct dlg_session {
     int torn;     /* a call stopped while it was changing the state */
     Plan **plans; /* for each method, the most recent first */
     Block work, results, spare; /* the last two change places when a call takes the results of the one before */
+    const char *warning;        /* about the last call */
     /* The call in progress. */
     int64_t *shapes;
     Span *arguments, *outputs;
 };
 
+static int has_room(Block block, uint64_t bytes) { return block.memory && block.bytes >= bytes; }
+
 static int grow(const dlg_host *host, Block *block, uint64_t bytes) {
-    if (block->memory && block->bytes >= bytes) return DLG_OK;
+    if (has_room(*block, bytes)) return DLG_OK;
     host->release(host, block->memory);
     block->bytes = 0;
     TRY(dlg_allocate(host, bytes, &block->memory));
@@ -158,9 +161,11 @@ static int begin(dlg_session *session, const char *name, const dlg_tensor *input
                  Plan **plan) {
     const Method *method;
     if (!session) return dlg_fail(DLG_ERROR_USAGE, "a call needs a session");
+    session->warning = NULL;
     TRY(dlg_find_method(session->model, name, &method));
     TRY(read_arguments(session, method, inputs, count, needs_data));
     TRY(find_plan(session, method, plan));
+    session->warning = (*plan)->warning;
     return grow(session->model->host, &session->work, (*plan)->work_bytes);
 }
 
@@ -241,38 +246,45 @@ static int holds_an_argument(const dlg_session *session, const Plan *plan, Block
     return first_overlap((Span){block.memory, block.bytes}, session->arguments, count, NULL) < count;
 }
 
-static int call(dlg_session *session, const char *method, const dlg_tensor *inputs, size_t input_count, int runs,
-                const dlg_tensor **outputs, size_t *output_count) {
-    Plan *plan;
+static int clear_outputs(const dlg_tensor **outputs, size_t *output_count) {
     if (!outputs || !output_count) return dlg_fail(DLG_ERROR_USAGE, "a call needs places for its outputs and their count");
     *outputs = NULL, *output_count = 0;
-    TRY(begin(session, method, inputs, input_count, runs, &plan));
-    if (runs && holds_an_argument(session, plan, session->results)) {
-        if (holds_an_argument(session, plan, session->spare))
-            return dlg_fail(DLG_ERROR_INPUT, "an input is a result from before the last call; copy a result to keep it");
-        const Block taken = session->results;
-        session->results = session->spare, session->spare = taken;
-    }
-    TRY(grow(session->model->host, &session->results, plan->results_bytes));
-    const size_t count = plan->method->signature.output_count;
-    for (size_t i = 0; i < count; i++) {
-        session->outputs[i].start = session->results.memory + plan->result_at[i];
-        plan->results[i].data = runs ? session->outputs[i].start : NULL;
-    }
-    if (runs) TRY(execute(session, plan));
-    *outputs = plan->results, *output_count = count;
     return DLG_OK;
 }
 
 int dlg_run(dlg_session *session, const char *method, const dlg_tensor *inputs, size_t input_count,
             const dlg_tensor **outputs, size_t *output_count) {
-    return call(session, method, inputs, input_count, 1, outputs, output_count);
+    Plan *plan;
+    TRY(clear_outputs(outputs, output_count));
+    TRY(begin(session, method, inputs, input_count, 1, &plan));
+    const Block last = session->results, spare = session->spare;
+    const int last_is_read = holds_an_argument(session, plan, last), spare_is_read = holds_an_argument(session, plan, spare);
+    if (last_is_read && spare_is_read)
+        return dlg_fail(DLG_ERROR_INPUT, "an input is a result from before the last call; copy a result to keep it");
+    if (last_is_read || (!spare_is_read && !has_room(last, plan->results_bytes) && has_room(spare, plan->results_bytes)))
+        session->results = spare, session->spare = last;
+    TRY(grow(session->model->host, &session->results, plan->results_bytes));
+    const size_t count = plan->method->signature.output_count;
+    for (size_t i = 0; i < count; i++)
+        plan->results[i].data = session->outputs[i].start = session->results.memory + plan->result_at[i];
+    TRY(execute(session, plan));
+    *outputs = plan->results, *output_count = count;
+    return DLG_OK;
 }
 
+/* It leaves the last results as they are, since they may be what the next call takes. */
 int dlg_prepare(dlg_session *session, const char *method, const dlg_tensor *inputs, size_t input_count,
                 const dlg_tensor **outputs, size_t *output_count) {
-    return call(session, method, inputs, input_count, 0, outputs, output_count);
+    Plan *plan;
+    TRY(clear_outputs(outputs, output_count));
+    TRY(begin(session, method, inputs, input_count, 0, &plan));
+    if (!has_room(session->results, plan->results_bytes))
+        TRY(grow(session->model->host, &session->spare, plan->results_bytes));
+    *outputs = plan->result_types, *output_count = plan->method->signature.output_count;
+    return DLG_OK;
 }
+
+const char *dlg_session_warning(const dlg_session *session) { return session ? session->warning : NULL; }
 
 int dlg_run_into(dlg_session *session, const char *method, const dlg_tensor *inputs, size_t input_count,
                  const dlg_tensor *outputs, size_t count) {

@@ -1,6 +1,7 @@
 /* delegate-run. With -DDLG_LINKED_BACKEND, it has the backend that it is linked with. */
 #define _POSIX_C_SOURCE 200809L
 #include <time.h>
+#include <unistd.h>
 
 #include "npy.h"
 
@@ -133,6 +134,7 @@ static void run(const Arguments *a, dlg_model *model, double load_ms) {
         const double start = now_ms();
         check(dlg_run(session, a->method, inputs, a->file_count, &outputs, &count));
         times[call] = now_ms() - start;
+        if (!call && dlg_session_warning(session)) fprintf(stderr, "delegate-run: warning: %s\n", dlg_session_warning(session));
         if (!call && a->output) save(a->output, outputs, count);
     }
     show("output", method->output_names, outputs, count);
@@ -144,6 +146,14 @@ static void run(const Arguments *a, dlg_model *model, double load_ms) {
     free(inputs), free(times), dlg_session_free(session);
 }
 
+/* dlopen looks for a bare name everywhere but in the current folder. */
+static void load_backend(dlg_runtime *runtime, const char *library) {
+    char *path = items(strlen(library) + 2, 1);
+    sprintf(path, "%s%s", !strchr(library, '/') && !access(library, F_OK) ? "./" : "", library);
+    check(dlg_runtime_load_backend(runtime, path));
+    free(path);
+}
+
 int main(int count, char **words) {
     const Arguments a = parse(count, words);
     const double start = now_ms();
@@ -153,7 +163,7 @@ int main(int count, char **words) {
 #if defined(DLG_LINKED_BACKEND)
     check(dlg_runtime_add_backend(runtime, dlg_backend_entry));
 #endif
-    for (size_t i = 0; i < a.backend_count; i++) check(dlg_runtime_load_backend(runtime, a.backends[i]));
+    for (size_t i = 0; i < a.backend_count; i++) load_backend(runtime, a.backends[i]);
     check(dlg_model_open(runtime, a.model, &model));
     if (a.lists) list_methods(model);
     else run(&a, model, now_ms() - start);

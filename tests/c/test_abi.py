@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
+from flat_tables import falsify
 from small_graphs import F32, chain, floats, lowered
 
 import delegate_sdk
 from delegate_sdk import DelegateError, PluginError, ops
+from delegate_sdk.cli import main
 from delegate_sdk.hooks import Backend, Payload, hookimpl
 from delegate_sdk.ir import Graph, symbol
 from delegate_sdk.testing.c_runtime import CSession
@@ -172,3 +174,21 @@ def test_a_header_compiles_alone_with_no_warning(header, language):
     warnings = ["-Wall", "-Wextra", "-Wconversion", "-pedantic", "-Werror"]
     source = f'#include "{c_files.INCLUDE / header}"\n'
     subprocess.run([*language, *warnings, "-fsyntax-only", "-"], input=source, text=True, check=True)
+
+
+@each_runtime
+def test_two_loads_of_a_backend_that_is_not_thread_safe_take_turns(runtime, build):
+    plugin, x = build(), np.ones(1 << 18, F32)
+    with opened(runtime, plugin) as first, opened(runtime, plugin) as second, ThreadPoolExecutor(2) as pool:
+        lasts = pool.map(lambda session: [session.run(x)[0][0] for _ in range(100)][-1], (first, second))
+        assert list(lasts) == [199, 199]
+
+
+def test_upgrade_keeps_a_file_whose_payload_the_library_cannot_read(tmp_path, capsys):
+    program = lowered(chain(floats(2), NEG), ["xnnpack_like"])
+    program.save(path := tmp_path / "model.dlg")
+    falsify(path, "methods.0.variants.0.steps.0.payload.data", b"of another version")
+    falsify(path, "methods.0.variants.0.steps.0.backend_version", "9.0")
+    before = path.read_bytes()
+    assert main(["upgrade", str(path)]) == 1 and path.read_bytes() == before
+    assert "install xnnpack_like '9.0', which wrote it" in capsys.readouterr().err

@@ -14,7 +14,7 @@ from small_graphs import F32, assert_same_bits, chain, floats, lowered
 import delegate_sdk
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, dims, symbol
-from delegate_sdk.ir.signature import Tree
+from delegate_sdk.ir.signature import Guard, Tree
 from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
 from delegate_sdk.testing.c_runtime import CError, CSession, Tensor, call, library, tensors
 
@@ -272,3 +272,33 @@ def test_a_call_past_the_memory_limit_is_refused(opened):
     with warnings.catch_warnings(action="error"):
         assert session.run(np.ones(100, F32))[0].tolist() == [[-100] * 100]
     refused(FORMAT, "over the limit of 1048576.*max_arena_bytes", session.run, np.ones(1000, F32))
+
+
+@pytest.mark.parametrize("size", [16, 1_000_000])
+def test_preparing_leaves_the_last_results_for_the_next_call(opened, size):
+    graph = Graph()
+    x = graph.input("x", floats(symbol("n")))
+    graph.outputs = [graph.add(ops.Concat(0), x, x)]
+    session, given, one = (
+        opened(lowered(graph, ["xnnpack_like"], strict=True)).session,
+        np.ones(size, F32),
+        c.c_size_t(1),
+    )
+    first, types, second = (c.POINTER(Tensor)() for _ in range(3))
+    count = c.byref(c.c_size_t())
+    call("dlg_run", session, None, *tensors([given]), c.byref(first), count)
+    call("dlg_prepare", session, None, *tensors([given]), c.byref(types), count)
+    call("dlg_prepare", session, None, first, one, c.byref(types), count)
+    assert (types[0].type, types[0].data) == ((F32, (4 * size,)), None)
+    call("dlg_run", session, None, first, one, c.byref(second), count)
+    np.testing.assert_array_equal(second[0].copy(), np.ones(4 * size, F32))
+
+
+def test_a_size_that_export_did_not_trace_gives_a_warning(opened):
+    graph = chain(floats(n := symbol("n", 1)), NEG)
+    signature = positional_signature(graph)._replace(cautions=(Guard(dims.apply("le", 2, n), "n >= 2"),))
+    session = opened(lower_graphs({"forward": (graph, signature)}, {}, find_targets(["xnnpack_like"], None), True))
+    (ask := library().dlg_session_warning).restype = c.c_char_p
+    for size in (1, 2, 1):
+        assert session.run(np.ones(size, F32))[0].tolist() == [-1] * size
+        assert (b"export traced only" in (ask(session.session) or b"")) == (size == 1)

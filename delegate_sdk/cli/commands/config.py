@@ -39,4 +39,6 @@ def run(arguments: argparse.Namespace) -> Report:
 
 def _library_of(name: str) -> str | None:
     library = find_plugin(name).backend.library
+    if library is not None and not os.path.isfile(library):
+        raise DelegateError(f"{name}'s library {library} is missing; reinstall its package")
     return None if library is None else os.path.abspath(library)

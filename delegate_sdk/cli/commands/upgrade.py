@@ -26,13 +26,16 @@ def run(arguments: argparse.Namespace) -> Report:
     check_output(output, [])
     with stage(f"reading {arguments.model}"):
         old = read_program(arguments.model, limits=flags.limits(arguments))
-    loader = StepLoader(old)
+    loader = StepLoader(old, threads=1, limits=flags.limits(arguments))
 
     def new_step(step: Step) -> Step:
         if step.backend is None:
             return step
         plugin = loader.plugin(step)
-        return dataclasses.replace(upgraded(step, plugin), native=plugin.backend.library is not None)
+        step = dataclasses.replace(upgraded(step, plugin), native=plugin.backend.library is not None)
+        if step.native:  # so that a payload which the library cannot read is refused, and the file stays
+            loader.from_library(step).close()
+        return step
 
     def new_method(method: Method) -> Method:
         variants = (dataclasses.replace(each, steps=(*map(new_step, each.steps),)) for each in method.variants)
