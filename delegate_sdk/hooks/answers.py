@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from delegate_sdk.ir import Array, Graph, Node, TensorType, Value
+from delegate_sdk.ir.frozen import Frozen
 
 if TYPE_CHECKING:
     from delegate_sdk.passes import Rule
@@ -15,13 +16,11 @@ if TYPE_CHECKING:
 HOOK_VERSION = 1
 
 
-@dataclass(frozen=True)
-class NoOptions:
+class NoOptions(Frozen):
     pass
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Frozen):
     """Bounds on one region; None is no bound. The core cuts regions to fit, and drops those not worth a call."""
 
     _: KW_ONLY
@@ -32,8 +31,7 @@ class Limits:
     static_shapes: bool = False
 
 
-@dataclass(frozen=True)
-class Tolerance:
+class Tolerance(Frozen):
     """How far results may be from the reference runtime's: floats by rtol and atol, quantized values in steps."""
 
     _: KW_ONLY
@@ -43,8 +41,7 @@ class Tolerance:
     finite_only: bool = False  # True promises nothing where an operand or a result is NaN or infinite
 
 
-@dataclass(frozen=True)
-class QuantizationNeeds:
+class QuantizationNeeds(Frozen):
     """What `delegate_sdk.quantize` must produce for the backend's integer kernels to take it."""
 
     _: KW_ONLY
@@ -54,8 +51,7 @@ class QuantizationNeeds:
     ops: frozenset[str] | None = None  # the core ops worth quantizing statically; None for the quantizer's choice
 
 
-@dataclass(frozen=True)
-class Backend:
+class Backend(Frozen):
     """The answer to `delegate_backend`."""
 
     name: str
@@ -76,8 +72,7 @@ class Backend:
     hook_version: int = field(default=1, kw_only=True)  # stays 1 when HOOK_VERSION rises, for plugins that never said
 
 
-@dataclass(frozen=True)
-class Qdq:
+class Qdq(Frozen):
     """The answer to `delegate_qdq`, for one node that has a quantized operand or result."""
 
     _: KW_ONLY
@@ -88,16 +83,14 @@ class Qdq:
     edge: Literal["inside", "outside"] = "inside"
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(Frozen):
     """An answer to `delegate_partition`: take `nodes`, among them the offered one, as one Fused node of `kind`."""
 
     nodes: Sequence[Node]
     kind: str
 
 
-@dataclass(frozen=True)
-class Payload:
+class Payload(Frozen):
     """The answer to `delegate_serialize`."""
 
     data: bytes = b""  # a FlatBuffer in the plugin's own schema

@@ -1,8 +1,7 @@
-from dataclasses import dataclass
+from delegate_sdk.ir.frozen import Frozen
 
 
-@dataclass(frozen=True)
-class Decline:
+class Decline(Frozen):
     """Why a rule or a backend leaves something alone, in words that help its user. It is false in a test."""
 
     reason: str

@@ -240,3 +240,10 @@ def test_extensions_override_and_wrap_a_backends_hooks():
 def test_an_extension_without_hooks_is_refused():
     with pytest.raises(PluginError, match="the extension veto has no hooks"):
         lower(graph_of("a = relu x"), backend(), extensions=["veto"])
+
+
+def test_a_subclass_of_an_answer_can_add_fields():
+    class Noted(Payload):
+        note: str = ""
+
+    assert (Noted(b"x", note="y").data, Noted(note="y").note) == (b"x", "y")
