@@ -3,6 +3,8 @@
 Backends are written with `delegate_sdk.hooks`, `delegate_sdk.ir`, `delegate_sdk.ops` and `delegate_sdk.passes`.
 """
 
+import importlib
+
 from delegate_sdk.api.lowering import lower
 from delegate_sdk.api.quantization import quantize
 from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError, PluginError, UnsupportedError
@@ -27,3 +29,10 @@ __all__ = [
     "lower",
     "quantize",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`delegate_sdk.text` is imported when it is first used, so that other programs start no later."""
+    if name != "text":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.text")

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PLUGINS = {f"delegate_{path.parent.name}": path.parent for path in sorted(ROOT.glob("plugins/*/pyproject.toml"))}
 SOURCES = {"delegate_sdk": ROOT, **PLUGINS}
 NATIVE_MODULES = ("delegate_sdk._native", "delegate_nnpi_like._native", "delegate_cuda_dq._native")
-EXTRAS = "[torch,distributed]"
+EXTRAS = "[torch,distributed,text]"
 
 
 def built(package, suffix=".whl"):
@@ -95,7 +95,7 @@ def test_a_distribution_is_whole_typed_and_licensed(package):
         assert wheel.read(f"{info}/licenses/LICENSE") == licence
         assert sdist.extractfile(f"{info.removesuffix('.dist-info')}/LICENSE").read() == licence
     if package == "delegate_sdk":
-        assert sorted(metadata.get_all("Provides-Extra")) == ["distributed", "torch"]
+        assert sorted(metadata.get_all("Provides-Extra")) == ["distributed", "generate", "text", "torch"]
 
 
 def test_the_wheels_do_the_main_job(full):
