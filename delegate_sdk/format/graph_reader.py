@@ -10,7 +10,7 @@ from delegate_sdk.format.layout import Kind
 from delegate_sdk.format.limits import LoadLimits, check_limit
 from delegate_sdk.hooks.options import conforms
 from delegate_sdk.ir import Dim, Expr, Graph, Node, Op, Quantization, Source, TensorType, Value, dims
-from delegate_sdk.ir.types import FLOAT32, INT32, NUMPY_DTYPES, DType, require
+from delegate_sdk.ir.types import FLOAT16, FLOAT32, INT32, NUMPY_DTYPES, DType, require
 from delegate_sdk.ops import Fused
 from delegate_sdk.ops.registry import find_op
 
@@ -83,7 +83,8 @@ class GraphReader:
     def _quantization(self, table: Any, tensor: tuple[Dim, ...]) -> Quantization:
         shape = table.shape
         require(not shape or (len(shape) == len(tensor) and min(shape) >= 0), "scales do not fit their tensor")
-        scale = self._constants.array(table.scale, FLOAT32, shape) if shape else table.only_scale
+        stored = FLOAT16 if table.half_scale else FLOAT32
+        scale = self._constants.array(table.scale, stored, shape) if shape else table.only_scale
         zero_point = table.only_zero_point if table.uniform else self._constants.array(table.zero_point, INT32, shape)
         quant = Quantization(scale, zero_point, table.qmin, table.qmax)
         if not shape:

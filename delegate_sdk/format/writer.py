@@ -196,7 +196,10 @@ class _Writer:
         if quant.per_tensor:
             table["only_scale"], table["reciprocal"] = float(quant.scale), quant.reciprocal
         else:
-            table["shape"], table["scale"] = quant.scale.shape, self.constants.add(quant.scale)
+            with np.errstate(all="ignore"):
+                halves = quant.scale.astype(np.float16)
+            table["half_scale"] = exact = np.array_equal(halves, quant.scale)
+            table["shape"], table["scale"] = quant.scale.shape, self.constants.add(halves if exact else quant.scale)
         return table
 
     def op(self, op: Op) -> Any:

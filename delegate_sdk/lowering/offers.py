@@ -1,4 +1,4 @@
-"""Offers each node to one backend, in the forms that it asks for: as it is, prepared, unfolded, or expanded."""
+"""Offers each node to one backend: as part of a larger op, as it is, prepared, unfolded, or expanded."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,6 +10,7 @@ from delegate_sdk.lowering.edits import Edit, Editor
 from delegate_sdk.lowering.target import Delegated, Target, arithmetic, is_folded
 from delegate_sdk.passes import Rule
 from delegate_sdk.passes.engine import attempt
+from delegate_sdk.passes.patterns import PATTERN_RULES
 
 _MAX_DEPTH = 6  # forms of forms
 _EDGE_OPS = ("quantize", "dequantize")
@@ -26,8 +27,11 @@ class Offers:
         self._edits: list[Edit] = []
 
     def make(self) -> None:
+        for rule in PATTERN_RULES:  # first, as they make the nodes before theirs needless
+            for node in [node for node in self.graph.nodes if node.op.name in rule.ops]:
+                self._offer_pattern(node, rule)
         for node in self.graph.nodes:
-            if node in self.graph and not isinstance(node.op, Delegated):
+            if node in self.graph and node not in self.claimed and not isinstance(node.op, Delegated):
                 self._offer(node, 0)
         for node in [node for node in self.graph.nodes if node in self.claimed and self._is_at_edge(node)]:
             if self.target.qdq(node).edge == "outside":
@@ -66,6 +70,10 @@ class Offers:
                 self._offer_other_forms(node, depth + 1)
         else:
             self.claimed.add(node)
+
+    def _offer_pattern(self, node: Node, rule: Rule) -> None:
+        if node in self.graph and (outcome := attempt(self.graph, node, rule)):
+            self._try([node], *outcome, _MAX_DEPTH, lambda taken, left: node.output.producer in taken)
 
     def _offer_other_forms(self, node: Node, depth: int) -> None:
         for rule in self.target.plugin.backend.prepare:

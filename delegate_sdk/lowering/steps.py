@@ -8,15 +8,23 @@ from delegate_sdk.hooks import in_place_updates
 from delegate_sdk.ir import Decline, Graph, Node
 from delegate_sdk.ir.graph import boundary, subgraph
 from delegate_sdk.lowering.compiling import compile_region, labels
+from delegate_sdk.lowering.edits import Editor
 from delegate_sdk.lowering.offers import Offers
 from delegate_sdk.lowering.regions import levels, regions
 from delegate_sdk.lowering.target import Delegated, Target
 from delegate_sdk.ops.fused import collapse
+from delegate_sdk.passes.engine import attempt
+from delegate_sdk.passes.patterns import find_grouped_attention
 
 
 def delegate(graph: Graph, targets: Sequence[Target]) -> Variant:
     """Gives `graph`, which is used up, to each backend in turn and the rest to the host."""
     declined: list[Declined] = []
+    if not targets:  # so that on the host too, a step costs what the tokens so far cost
+        editor = Editor(graph)
+        for node in [node for node in graph.nodes if node.op.name == "attention"]:
+            if outcome := attempt(graph, node, find_grouped_attention):
+                editor.substitute([node], *outcome)
     for index, target in enumerate(targets):
         offers = Offers(graph, target, targets[index + 1 :])
         offers.make()

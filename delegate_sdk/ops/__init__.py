@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from delegate_sdk.ops.bags import EmbeddingBag
     from delegate_sdk.ops.conv import Conv, ConvTranspose
     from delegate_sdk.ops.creation import Arange, Size
+    from delegate_sdk.ops.grouped_attention import GroupedAttention
     from delegate_sdk.ops.indexing import Gather, Index, IndexPut, Put, Scatter, Take
-    from delegate_sdk.ops.linear import DynamicLinear, Linear, MatMul, Weighted
+    from delegate_sdk.ops.linear import DynamicLinear, GroupedLinear, Linear, MatMul, MixedLinear, Weighted
     from delegate_sdk.ops.movement import Concat, Expand, Pad, Permute, Reshape, Slice, SliceUpdate
     from delegate_sdk.ops.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
     from delegate_sdk.ops.ordering import Sort
@@ -75,6 +76,8 @@ __all__ = [
     "Fused",
     "Gather",
     "GroupNorm",
+    "GroupedAttention",
+    "GroupedLinear",
     "Index",
     "IndexPut",
     "LayerNorm",
@@ -83,6 +86,7 @@ __all__ = [
     "LogSoftmax",
     "MatMul",
     "MaxPool",
+    "MixedLinear",
     "Pad",
     "Permute",
     "Put",

@@ -8,8 +8,20 @@ from delegate_sdk.ir import dims
 from delegate_sdk.ir.dims import Dim
 from delegate_sdk.ir.graph import Graph, Node, Value
 from delegate_sdk.ir.op import Kernel, Op, to_real, to_stored
-from delegate_sdk.ir.types import FLOAT32, FLOAT64, Array, TensorType, broadcast_shapes, require, to_codes
-from delegate_sdk.ops.elementwise import elementwise
+from delegate_sdk.ir.types import (
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    Array,
+    TensorType,
+    broadcast_shapes,
+    is_half,
+    require,
+    shapes_may_match,
+    to_codes,
+)
+from delegate_sdk.ops.elementwise import Convert, elementwise
 from delegate_sdk.ops.movement import Permute, Reshape
 from delegate_sdk.ops.quantization import DequantizeDynamic, check_dynamic_parameters
 from delegate_sdk.ops.registry import common_dtype, register
@@ -153,6 +165,63 @@ class DynamicLinear(Op):
     def expand(self, graph: Graph, *inputs: Value) -> Value | None:
         x, weight, bias, scale, zero_point = inputs
         return graph.add(Linear(), graph.add(DequantizeDynamic(), x, scale, zero_point), weight, bias)
+
+
+@register
+class GroupedLinear(Op):
+    """`linear` on int8 codes[..., G, n], which are each row's G groups, with a scale[..., G, 1] computed at run time.
+
+    The operands are the codes, a quantized weight[N, G * n], the bias and the scale. There is no zero point.
+    """
+
+    name = "grouped_linear"
+    sees_quantization = True
+
+    def infer(self, x: TensorType, weight: TensorType, bias: TensorType, scale: TensorType) -> TensorType:
+        require(x.dtype == INT8 and x.rank >= 2 and not x.quant and weight.quant, "x is plain int8, and w quantized")
+        require(bias.dtype == scale.dtype == FLOAT32, "the bias and the scale are float32")
+        require(shapes_may_match(scale.shape, (*x.shape[:-1], 1)), "there is one scale for each group")
+        return TensorType(FLOAT32, _linear_shape(x.with_shape(_joined(x.shape)), weight, bias))
+
+    def arithmetic(self, node: Node) -> Dim:
+        return Linear().arithmetic(node)
+
+    def kernel(self, node: Node) -> Kernel:
+        def run(x: Array, weight: Array, bias: Array, scale: Array) -> list[Array]:
+            rows = (x * scale).reshape(*x.shape[:-2], weight.shape[1])
+            return [Linear().evaluate(rows, to_real(weight, node.inputs[1].type), bias)]
+
+        return run
+
+    def expand(self, graph: Graph, *inputs: Value) -> Value | None:
+        x, weight, bias, scale = inputs
+        real = graph.add(DequantizeDynamic(), x, scale, graph.constant(0, INT32))
+        return graph.add(Linear(), graph.add(Reshape(_joined(x.shape)), real), weight, bias)
+
+
+def _joined(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    return (*shape[:-2], shape[-2] * shape[-1])
+
+
+@register
+class MixedLinear(Op):
+    """A float32 `linear` whose weight is stored as float16 or bfloat16."""
+
+    name = "mixed_linear"
+
+    def infer(self, x: TensorType, weight: TensorType, bias: TensorType) -> TensorType:
+        require(x.dtype == bias.dtype == FLOAT32 and is_half(weight.dtype), "only the weight has 16 bits")
+        return TensorType(FLOAT32, _linear_shape(x, weight, bias))
+
+    def evaluate(self, x: Array, weight: Array, bias: Array) -> Any:
+        return Linear().evaluate(x, weight, bias)
+
+    def arithmetic(self, node: Node) -> Dim:
+        return Linear().arithmetic(node)
+
+    def expand(self, graph: Graph, *inputs: Value) -> Value | None:
+        x, weight, bias = inputs
+        return graph.add(Linear(), x, graph.add(Convert(FLOAT32), weight), bias)
 
 
 @register

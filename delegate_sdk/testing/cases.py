@@ -22,14 +22,17 @@ _SCHEMES: dict[str, Sequence[Scheme]] = {
     **dict.fromkeys(("linear", "conv", "conv_transpose", "take"), PLAIN + STATIC + WEIGHT_ONLY),
     **dict.fromkeys(("quantize", "dequantize", "choose_qparams", "quantize_dynamic", "dequantize_dynamic"), _FLOATS),
     **dict.fromkeys(("rescale", "reinterpret"), STATIC),
-    "dynamic_linear": DYNAMIC,
+    **dict.fromkeys(("dynamic_linear", "grouped_linear"), DYNAMIC),
+    "mixed_linear": PLAIN[:1],
+    "grouped_attention": _FLOATS,
     "convert": PLAIN,
     **dict.fromkeys(CHAINS, PLAIN[:2] + STATIC),
     **dict.fromkeys(LINEAR_CHAINS, PLAIN[:2] + STATIC + WEIGHT_ONLY + DYNAMIC),
     **dict.fromkeys(("quantize+dequantize", "dequantize_rowwise+lookup"), PLAIN[:3]),
 }
 # These have many more paths through a kernel than the rest, so they get that many times the cases.
-_EFFORT = {"linear": 4, "dynamic_linear": 4, "conv": 6, "conv_transpose": 2, "matmul": 2, "attention": 3}
+_EFFORT = {"conv": 6, "conv_transpose": 2, "matmul": 2, "attention": 3, "mixed_linear": 2}
+_EFFORT |= dict.fromkeys(("linear", "dynamic_linear", "grouped_linear", "grouped_attention"), 4)
 _TRIES, _GUESSES, _SHRINK_TRIES = 8, 40, 300
 
 

@@ -1,10 +1,12 @@
 """Recipes for products, windows and norms. Those that take `x` also serve as links of a chain."""
 
+import functools
 from typing import Any
 
 from delegate_sdk import ops
-from delegate_sdk.ir import Op, Shape, Value
-from delegate_sdk.ir.types import BOOL, INT8, UINT8
+from delegate_sdk.ir import Op, Shape, TensorType, Value
+from delegate_sdk.ir.dtypes import BFLOAT16
+from delegate_sdk.ir.types import BOOL, FLOAT16, FLOAT32, INT8, INT64, UINT8
 from delegate_sdk.testing.sketch import SMALL, WIDTHS, Sketch
 
 _CHANNELS = (1, 2, 3, 4, 7, 8, 9, 16, 17, 33)
@@ -44,6 +46,25 @@ def linear(s: Sketch, x: Value, outputs: int | None = None) -> Value:
         return s.add(ops.Linear(), x, weight, s.parameter(outputs))
     codes, scale, zero_point = dynamic_codes(s, x)
     return s.add(ops.DynamicLinear(), codes, weight, s.parameter(outputs), scale, zero_point)
+
+
+def grouped_linear(s: Sketch) -> Value:
+    size, groups, outputs = s.pick((32, 32, 64, 16)), s.pick((1, 2, 3, 18)), s.pick(WIDTHS)
+    x = s.tensor((*(s.batch(),) * s.flag(), s.size((*SMALL, 6, 8, 13, 17, 33)), groups, size))
+    scale, zero_point = s.graph.add_node(ops.ChooseQParams((x.type.rank - 1,), -127, 127, 2.0**-23, True), [x]).outputs
+    codes = s.graph.add(ops.QuantizeDynamic(INT8, -127, 127), x, scale, zero_point)
+    weight = s.weight((outputs, groups * size), groups=True)
+    if weight.quant and s.pick((True, True, False)):  # as the text schemes make them
+        quant = weight.quant.with_parameters(weight.quant.scale.astype(FLOAT16), weight.quant.zero_point)
+        weight = s.graph.constant(weight.data, quant=quant)
+    return s.add(ops.GroupedLinear(), codes, weight, s.parameter(outputs), scale)
+
+
+def mixed_linear(s: Sketch) -> Value:
+    x, outputs = rows(s), s.pick(WIDTHS)
+    depth = s.least(x.shape[-1])
+    weight = s.plain((outputs, depth), s.pick((FLOAT16, BFLOAT16)), constant=True, spread=depth**-0.5)
+    return s.add(ops.MixedLinear(), x, weight, s.parameter(outputs))
 
 
 def _per_axis(s: Sketch, count: int, options: tuple[int, ...]) -> tuple[int, ...]:
@@ -124,3 +145,21 @@ def attention(s: Sketch) -> Value:
     if mask is not None:
         operands.append(s.plain((*s.broadcastable((*batch, queries)), keys), mask, s.flag()))
     return s.add(ops.Attention(s.pick((1.0, 0.5)) * width**-0.5, s.flag()), *operands)
+
+
+def grouped_attention(s: Sketch) -> Value:
+    batch, groups, members = s.batch(), s.pick((1, 2, 3)), s.pick((1, 2, 3, 4, 7))
+    queries, keys = s.size((1, 1, 2, 3, 5, 9, 33)), s.size((*WIDTHS, 300, 600))
+    width = s.pick((*WIDTHS[:-1], 64, 80))
+    stored = s.pick((FLOAT32, FLOAT16, BFLOAT16, INT8)) if s.scheme.dtype == FLOAT32 else s.scheme.dtype
+    operands = [s.tensor((batch, groups * members, queries, width))]
+    operands += [s.plain((batch, groups, keys, n), stored) for n in (width, s.pick(WIDTHS) if s.flag() else width)]
+    for low, high in ((-s.least(keys), s.pick((1, s.least(keys)))), (-1, s.least(keys) + 3)):
+        type_ = TensorType(INT64, s.broadcastable((batch, 1, queries, 1)))
+        operands.append(s.operand(type_, functools.partial(s.random.integers, low, high), s.flag()))
+    for _ in range(2 * (stored == INT8)):
+        operands.append(s.plain(s.broadcastable((batch, groups, keys, 1)), FLOAT32, spread=0.2))
+    mask: Any = s.pick((None, None, BOOL, s.scheme.dtype))
+    if mask is not None:
+        operands.append(s.plain((*s.broadcastable((batch, groups * members, queries)), keys), mask, s.flag()))
+    return s.add(ops.GroupedAttention(s.pick((1.0, 0.5)) * width**-0.5), *operands)

@@ -42,6 +42,7 @@ static inline double Quantization_reciprocal(dlg_table t) { return dlg_field_rea
 static inline int64_t Quantization_only_zero_point(dlg_table t) { return dlg_field_int(t, 6, 4, 0); }
 static inline int64_t Quantization_qmin(dlg_table t) { return dlg_field_int(t, 7, 8, 0); }
 static inline int64_t Quantization_qmax(dlg_table t) { return dlg_field_int(t, 8, 8, 0); }
+static inline int64_t Quantization_half_scale(dlg_table t) { return dlg_field_uint(t, 9, 1, 0); }
 
 static inline const char *Type_dtype(dlg_table t) { return dlg_field_string(t, 0); }
 static inline dlg_table Type_shape(dlg_table t) { return dlg_field_table(t, 1); }
@@ -169,6 +170,7 @@ enum {
         {"only_zero_point", SCALAR, 4, 0}, \
         {"qmin", SCALAR, 8, 0}, \
         {"qmax", SCALAR, 8, 0}, \
+        {"half_scale", SCALAR, 1, 0}, \
         {0}}}, \
     {"Type", (const Row[]){ \
         {"dtype", STRING, 1, 1}, \

@@ -13,7 +13,8 @@ from delegate_sdk.ops import Fused, Linear
 from delegate_sdk.tools.compare.measures import real
 
 # On the magnitudes of its operands, each of these gives the sum of its terms' magnitudes.
-_SUMS = ("linear", "conv", "conv_transpose", "matmul", "sum", "mean", "cumsum", "avg_pool", "adaptive_avg_pool")
+_PRODUCTS = ("linear", "mixed_linear", "conv", "conv_transpose", "matmul")
+_SUMS = (*_PRODUCTS, "sum", "mean", "cumsum", "avg_pool", "adaptive_avg_pool")
 
 
 def members(nodes: Sequence[Node]) -> list[Node]:
@@ -25,12 +26,15 @@ def _terms(node: Node, operands: Sequence[Array]) -> Any:
     if node.op.name == "dynamic_linear":  # integer kernels sum the codes first, and take the zero point out afterwards
         codes, weight, bias, scale, zero_point = sizes
         return Linear().evaluate((codes + zero_point) * scale, weight, bias)
+    if node.op.name == "grouped_linear":
+        codes, weight, bias, scale = sizes
+        return Linear().evaluate((codes * scale).reshape(*codes.shape[:-2], weight.shape[1]), weight, bias)
     return node.op.evaluate(*sizes)
 
 
 def _cancellation(node: Node, operands: Sequence[Array], tolerance: Tolerance) -> Any:
     """A float sum keeps the rounding of its terms, however little is left of them."""
-    if node.op.name not in (*_SUMS, "dynamic_linear") or not is_float(node.output.dtype):
+    if node.op.name not in (*_SUMS, "dynamic_linear", "grouped_linear") or not is_float(node.output.dtype):
         return 0
     spacing = float(np.finfo(np.promote_types(node.output.dtype, FLOAT32)).eps)
     return min(spacing, tolerance.rtol) * _terms(node, operands)

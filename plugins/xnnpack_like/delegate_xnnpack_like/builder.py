@@ -103,7 +103,13 @@ class Builder:
         return self.add(kind, [x], x.dtype, shape, **options)._replace(bounds=x.bounds)
 
     def finish(self, outputs: Sequence[Tensor]) -> Payload:
-        lists = {"sizes": self._sizes, "tensors": self._tensors, "operators": self._operators}
+        """Leaves out the operators whose results nothing reads, since a later one did their work too."""
+        read, operators = {x.number for x in outputs}, []
+        for operator in reversed(self._operators):
+            if not read.isdisjoint(operator["outputs"]):
+                read.update(operator["inputs"])
+                operators.append(operator)
+        lists = {"sizes": self._sizes, "tensors": self._tensors, "operators": operators[::-1]}
         data = SCHEMA.write(
             {"version": VERSION, **lists, "outputs": [x.number for x in outputs], "least_task": LEAST_TASK}
         )

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from delegate_sdk import ops
-from delegate_sdk.ir import Array, Decline, Graph, Node, Value
+from delegate_sdk.ir import Array, Decline, DType, Graph, Node, Value
 
 FLOAT32 = np.dtype(np.float32)
 _ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "hardswish", "hardsigmoid")
 _CLAMPS = ("relu", "clamp")
-_LAYERS = ("linear", "dynamic_linear", "conv")
+_LINEARS = ("linear", "dynamic_linear", "grouped_linear", "mixed_linear")
+_LAYERS = (*_LINEARS, "conv")
 _ARITHMETIC = ("add", "sub", "mul")
 
 
@@ -41,6 +42,10 @@ def is_bytes(value: Value) -> bool:
     if quant is None or not quant.per_tensor or value.dtype.itemsize != 1:
         return False
     return 0 <= int(quant.zero_point) + 128 * (value.dtype.kind == "i") <= 255
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype.name in ("float16", "bfloat16")
 
 
 def is_lookup(node: Node) -> bool:
@@ -109,7 +114,7 @@ def _extend_floats(graph: Graph, chain: Chain) -> None:
         """The next node if it has one of these names, after any reshapes of a linear layer's dense result."""
         passed: list[Node] = []
         node = graph.sole_user(chain.result)
-        while node and node.op.name == "reshape" and chain.head.op.name in _LAYERS[:2] and not node.output.quant:
+        while node and node.op.name == "reshape" and chain.head.op.name in _LINEARS and not node.output.quant:
             passed.append(node)
             node = graph.sole_user(node.output)
         plain = node and all(value.dtype == FLOAT32 for value in (*node.inputs, node.output))

@@ -7,7 +7,7 @@ import numpy as np
 
 from delegate_sdk.ir import Array, Decline, Quantization, Value
 from delegate_xnnpack_like.builder import Builder, Table
-from delegate_xnnpack_like.fusion import FLOAT32
+from delegate_xnnpack_like.fusion import FLOAT32, is_half
 
 _LARGEST_SUM = {2: 2**29, 4: 2**25}  # Winograd's results come out times 4, or times 64, in int32
 _nibbles: dict[int, Array | None] = {}  # by the id of a weight's storage, so that methods and buckets share them
@@ -20,8 +20,8 @@ def weight_problem(weight: Value, bias: Value) -> Decline | None:
     if weight.type.size == 0:
         return Decline(f"{weight.name} is empty")
     if weight.quant is None:
-        floats = weight.dtype == FLOAT32
-        return None if floats else Decline(f"{weight.name} is {weight.type}; the kernel takes float32, or 8 bits")
+        floats = weight.dtype == FLOAT32 or is_half(weight.dtype)
+        return None if floats else Decline(f"{weight.name} is {weight.type}; the kernel takes floats, or 8 bits")
     limits, zero_point = np.iinfo(weight.dtype), weight.quant.zero_point
     if weight.dtype.itemsize != 1 or zero_point.min() < limits.min or zero_point.max() > limits.max:
         return Decline(f"{weight.name} is {weight.type}; its codes and zero points must fit 8 bits")
@@ -53,6 +53,13 @@ def _as_nibbles(weight: Value, quant: Quantization) -> Array | None:
     return _nibbles[key]
 
 
+def half_scales(quant: Quantization) -> Array | None:
+    """The scales as float16, if that loses nothing. The file then stores the graph's so too."""
+    with np.errstate(all="ignore"):
+        halves = quant.scale.astype(np.float16)
+    return halves if np.array_equal(halves, quant.scale) else None
+
+
 def describe(b: Builder, weight: Value) -> Table:
     """That of a 1-d convolution gains a height of 1."""
 
@@ -63,18 +70,22 @@ def describe(b: Builder, weight: Value) -> Table:
     if quant is None:
         return {**table, "blob": b.blob(weight.data)}
     nibbles, first = _as_nibbles(weight, quant), int(quant.zero_point.flat[0])
+    halves = half_scales(quant)
     return {
         **table,
         "blob": b.blob(weight.data if nibbles is None else nibbles),
         "nibbles": nibbles is not None,
         "blocks": padded(quant.scale.shape or (1,) * weight.type.rank),
-        "scales": b.blob(quant.scale),
+        "scales": b.blob(quant.scale if halves is None else halves),
+        "half_scales": halves is not None,
         **({"zero_point": first} if (quant.zero_point == first).all() else {"zero_points": b.blob(quant.zero_point)}),
     }
 
 
 def safe_tiles(weight: Value) -> list[int]:
     """The tiles of Winograd's method that give the direct method's results with this 3x3 weight."""
+    if is_half(weight.dtype):  # its transform would need float32
+        return []
     if weight.quant is None:
         return [2, 4] if np.isfinite(weight.data.sum(dtype=np.float32)) else []
     centered = weight.quant.centered(weight.data, np.dtype(np.int16))

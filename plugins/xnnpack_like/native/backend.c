@@ -24,7 +24,8 @@ enum { PAYLOAD_VERSION = 1 };
 static const OperatorKind *const KINDS[Kind_COUNT] = {OPERATOR_KINDS(KIND_ROW)};
 static const dlg_dtype DTYPES[TYPE_COUNT] = {
     [TYPE_float32] = {DLG_FLOAT, 32, 1}, [TYPE_int8] = {DLG_INT, 8, 1},   [TYPE_uint8] = {DLG_UINT, 8, 1},
-    [TYPE_bool] = {DLG_BOOL, 8, 1},      [TYPE_int32] = {DLG_INT, 32, 1}, [TYPE_int64] = {DLG_INT, 64, 1}};
+    [TYPE_bool] = {DLG_BOOL, 8, 1},      [TYPE_int32] = {DLG_INT, 32, 1}, [TYPE_int64] = {DLG_INT, 64, 1},
+    [TYPE_float16] = {DLG_FLOAT, 16, 1}, [TYPE_bfloat16] = {DLG_BFLOAT, 16, 1}};
 
 static void read_tensors(Builder *b, dlg_vector listed) {
     Program *p = b->program;

@@ -16,6 +16,14 @@ SMALL i64 max(i64 a, i64 b) { return a > b ? a : b; }
 SMALL i64 blocks(i64 n, i64 size) { return (n + size - 1) / size; }
 SMALL i64 round_up(i64 n, i64 size) { return blocks(n, size) * size; }
 
+SMALL int is_half(i64 type) { return type == TYPE_float16 || type == TYPE_bfloat16; }
+SMALL i64 type_bytes(i64 type) {
+    return type == TYPE_int64 ? 8 : type == TYPE_float32 || type == TYPE_int32 ? 4 : is_half(type) ? 2 : 1;
+}
+
+enum { GROUP_CHUNK = 32 }; /* see kernels/gemm_grouped.h */
+SMALL i64 grouped_chunk_bytes(i64 panel, i64 bits) { return panel * (2 + GROUP_CHUNK * bits / 8); }
+
 /* Part i of `size` things, cut into `parts` as evenly as whole units allow. */
 typedef struct {
     i64 first, end;
@@ -51,7 +59,7 @@ typedef struct {
     void *weight, *bias, *scale, *weight_zero, *initial, *sums, *column_factor;
     i64 rows, columns, depth, x_stride, out_stride, down, across, row_unit, layers;
     i64 x_batch, weight_batch_bytes, column_batch, out_batch;
-    i64 x_type, x_zero, per_row, bits, group, gathers, channels;
+    i64 x_type, weight_type, x_zero, per_row, bits, group, gathers, channels;
     GROUP(Geometry, geometry, GEOMETRY_FIELDS);
     GROUP(Epilogue, epilogue, EPILOGUE_FIELDS);
 } gemm_args;
@@ -103,9 +111,10 @@ typedef struct {
 } rows_args;
 
 typedef struct {
-    void *out, *query, *key, *value, *mask;
-    i64 heads, queries, keys, width, value_width, block, mask_type, causal;
-    i64 query_strides[3], key_strides[3], value_strides[3], mask_strides[3];
+    void *out, *query, *key, *value, *mask, *start, *end, *key_scale, *value_scale;
+    i64 heads, group, queries, keys, width, value_width, block, parts, cache_type, mask_type, causal;
+    i64 query_strides[3], key_strides[3], value_strides[3], mask_strides[3], start_strides[3], end_strides[3];
+    i64 key_scale_strides[3], value_scale_strides[3];
     double scale;
 } attention_args;
 
@@ -124,6 +133,8 @@ typedef struct {
     X(take, indexed, no_scratch) X(put, indexed, no_scratch) X(blend, indexed, no_scratch)                           \
     X(reduce, rows, no_scratch) X(softmax, rows, no_scratch) X(normalize, rows, no_scratch)                          \
     X(quantize_rows, rows, no_scratch) X(attention, attention, attention_scratch)                                    \
+    X(attend_few, attention, attend_few_scratch) X(join_parts, rows, no_scratch) X(rotate, map, no_scratch)          \
+    X(grouped_gemm, gemm, grouped_gemm_scratch)                                                                      \
     X(pack_codes, pack, pack_bytes_scratch) X(pack_qs8_winograd, pack, pack_bytes_scratch)                           \
     X(pack_floats, pack, pack_floats_scratch) X(pack_f32_winograd, pack, pack_floats_scratch)
 

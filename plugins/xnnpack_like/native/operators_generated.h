@@ -11,6 +11,8 @@ enum {
     TYPE_bool = 3,
     TYPE_int32 = 4,
     TYPE_int64 = 5,
+    TYPE_float16 = 6,
+    TYPE_bfloat16 = 7,
     TYPE_COUNT
 };
 enum {
@@ -93,6 +95,7 @@ enum {
     Product_weight_only = 2,
     Product_dynamic_codes = 3,
     Product_dynamic_nibbles = 4,
+    Product_grouped = 5,
     Product_COUNT
 };
 enum {
@@ -121,6 +124,8 @@ enum {
     Kind_Normalize = 23,
     Kind_ChooseScales = 24,
     Kind_Attention = 25,
+    Kind_GroupedAttention = 26,
+    Kind_Rotate = 27,
     Kind_COUNT
 };
 
@@ -141,6 +146,7 @@ static inline dlg_vector Weight_blocks(dlg_table t) { return dlg_field_vector(t,
 static inline int64_t Weight_scales(dlg_table t) { return dlg_field_uint(t, 5, 4, 0); }
 static inline int64_t Weight_zero_points(dlg_table t) { return dlg_field_int(t, 6, 4, -1); }
 static inline int64_t Weight_zero_point(dlg_table t) { return dlg_field_int(t, 7, 4, 0); }
+static inline int64_t Weight_half_scales(dlg_table t) { return dlg_field_uint(t, 8, 1, 0); }
 
 static inline dlg_table Layer_weight(dlg_table t) { return dlg_field_table(t, 0); }
 static inline int64_t Layer_bias(dlg_table t) { return dlg_field_uint(t, 1, 4, 0); }
@@ -242,6 +248,9 @@ static inline int64_t ChooseScales_symmetric(dlg_table t) { return dlg_field_uin
 
 static inline double Attention_scale(dlg_table t) { return dlg_field_real(t, 0, 8, 0.0); }
 static inline int64_t Attention_causal(dlg_table t) { return dlg_field_uint(t, 1, 1, 0); }
+
+static inline double GroupedAttention_scale(dlg_table t) { return dlg_field_real(t, 0, 8, 0.0); }
+
 
 static inline int64_t Operator_kind_type(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
 static inline dlg_table Operator_kind(dlg_table t) { return dlg_field_table(t, 1); }

@@ -32,6 +32,10 @@ INLINE vi nearest(vf x); /* ties to even, for |x| < 2^22 */
 INLINE vi pair_products(vi sums, vh a, vh b); /* each lane += its two int16 products */
 INLINE vi widen(const void *bytes, int is_signed); /* LANES bytes */
 INLINE vh widen_half(const void *bytes, int is_signed); /* 2 * LANES bytes */
+INLINE vi widen_words(const void *p); /* LANES unsigned 16-bit numbers */
+#if FLOAT16_LOADS
+INLINE vf widen_float16(const void *p);
+#endif
 INLINE void narrow(void *bytes, vi x); /* the low byte of each lane */
 /* Sums of four products of 4-bit unsigned weights and int8 codes. A partial sum holds eight such steps. */
 INLINE vi small_products(vi partial, vi weights, vi codes);
@@ -188,6 +192,15 @@ INLINE float lane_min(vf x) {
 #else
 #define ZIPPED(a, b, i) ((vi){ZIP_4(a, b, i), ZIP_4(a, b, (i) + 4)})
 #endif
+/* Folds each of LANES vectors with `step(a, b)`, and leaves x[i]'s result in lane i of x[0]. That may be done in two
+ * stages: first on each `count` vectors that lie LANES / count apart, and then on their results. */
+#define FOLD_EACH(x, count, step)                                                              \
+    UNROLL for (int half = (count) / 2; half > 0; half /= 2)                                   \
+        UNROLL for (int at = 0; at < half; at++)                                               \
+            x[at] = step(ZIPPED(x[at], x[at + half], 0), ZIPPED(x[at], x[at + half], LANES / 2))
+INLINE vi float_sum(vi a, vi b) { return (vi)((vf)a + (vf)b); }
+INLINE vi larger(vi a, vi b) { return (vi)choose(a > b, (vf)a, (vf)b); }
+
 /* A square of LANES by LANES words. */
 INLINE void transpose(vi x[LANES]) {
     UNROLL for (int size = 1; size < LANES; size *= 2) {

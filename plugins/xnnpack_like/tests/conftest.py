@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
 
-from delegate_sdk import InputError
+from delegate_sdk import InputError, ops
+from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
 from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.testing import trial
 
@@ -41,6 +42,13 @@ class Isa:
     def __init__(self, path):
         self.name, _, self.build = path.partition("-")
         self.lanes = LANES[self.name]
+
+    def compare(self, graph, *inputs, threads=2, **options):
+        """The native results, the reference's, and the kernels that were called."""
+        targets = find_targets(["xnnpack_like"], {"xnnpack_like": options})
+        program = lower_graphs({"forward": (graph.copy(), positional_signature(graph))}, {}, targets, strict=True)
+        results, kernels = self.run(program, inputs, threads)
+        return results, ops.interpreter(graph)(*inputs), kernels
 
     def run(self, program, inputs, threads):
         """The results, and the kernels that were called."""

@@ -9,7 +9,6 @@ import pytest
 import delegate_sdk
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Quantization, TensorType
-from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
 from delegate_sdk.testing import assert_conforms
 
 F32, I8, U8 = np.dtype("float32"), np.dtype("int8"), np.dtype("uint8")
@@ -33,14 +32,6 @@ def codes(dtype, *shape):
 
 def quantized(dtype, scale, zero_point):
     return Quantization(scale, zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max)
-
-
-def run(isa, graph, *inputs, threads=2, **options):
-    """The native results, the reference's, and the kernels that were called."""
-    targets = find_targets(["xnnpack_like"], {"xnnpack_like": options})
-    program = lower_graphs({"forward": (graph.copy(), positional_signature(graph))}, {}, targets, strict=True)
-    results, kernels = isa.run(program, inputs, threads)
-    return results, ops.interpreter(graph)(*inputs), kernels
 
 
 def layer(op, x, weight, *, zero_point=0, result=None, relu=False):
@@ -85,7 +76,7 @@ SHAPES = [
 def test_float_linear(isa):
     for rows, depth, columns in SHAPES:
         x = noise(rows, depth)
-        assert_near(*run(isa, layer(ops.Linear(), x, noise(columns, depth), relu=rows > 5), x)[:2])
+        assert_near(*isa.compare(layer(ops.Linear(), x, noise(columns, depth), relu=rows > 5), x)[:2])
 
 
 @pytest.mark.parametrize(("dtype", "zero_point", "result"), [(I8, 0, I8), (U8, 131, U8), (I8, -5, None)])
@@ -95,7 +86,7 @@ def test_integer_linear_is_exact(isa, dtype, zero_point, result):
         graph = layer(
             ops.Linear(), x, codes(dtype, columns, depth), zero_point=zero_point, result=result, relu=rows > 5
         )
-        got, want, kernels = run(isa, graph, x)
+        got, want, kernels = isa.compare(graph, x)
         assert kernels == ["qs8_gemm"]
         np.testing.assert_array_equal(got[0], want[0])
 
@@ -116,7 +107,7 @@ def test_products_that_would_saturate_int16_are_exact(isa, spread):
         weight[0], weight[1] = -128, 127
         graph = layer(ops.Linear(), x, weight, zero_point=3 * (depth == 132), result=(None, I8)[depth % 2])
         graph.inputs[0].type = TensorType(dtype, x.shape, quantized(dtype, 0.02, zero_point))
-        got, want, _ = run(isa, graph, x, threads=1)
+        got, want, _ = isa.compare(graph, x, threads=1)
         np.testing.assert_array_equal(got[0], want[0])
 
 
@@ -140,7 +131,7 @@ def test_low_bit_weights(isa, dynamic, bits, group):
             if dynamic
             else graph.add(ops.Linear(), source, weight, bias)
         ]
-        assert_near(*run(isa, graph, x)[:2])
+        assert_near(*isa.compare(graph, x)[:2])
 
 
 @pytest.mark.parametrize("zero_point", [-3, 40000, -(2**30)])
@@ -151,7 +142,7 @@ def test_a_zero_point_that_is_given_at_run_time_may_be_anything(isa, zero_point)
         x, *parameters = (graph.input("x", TensorType(given.dtype, given.shape)) for given in inputs)
         weight = graph.constant(random.integers(-limit, limit, (9, 128)), I8, Quantization(0.01, 0, -limit, limit - 1))
         graph.outputs = [graph.add(ops.DynamicLinear(), x, weight, graph.constant(noise(9)), *parameters)]
-        assert_near(*run(isa, graph, *inputs)[:2])
+        assert_near(*isa.compare(graph, *inputs)[:2])
 
 
 CONVS = {
@@ -170,12 +161,12 @@ CONVS = {
 def test_convolutions(isa, name):
     op, x_shape, weight_shape, kernel = CONVS[name]
     x = noise(*x_shape)
-    got, want, kernels = run(isa, layer(op, x, noise(*weight_shape), relu=True), x)
+    got, want, kernels = isa.compare(layer(op, x, noise(*weight_shape), relu=True), x)
     assert any(kernel in called for called in kernels)
     assert_near(got, want)
     for dtype, zero_point, result in ((I8, 0, I8), (U8, 120, None)):
         x = codes(dtype, *x_shape)
-        got, want, _ = run(isa, layer(op, x, codes(dtype, *weight_shape), zero_point=zero_point, result=result), x)
+        got, want, _ = isa.compare(layer(op, x, codes(dtype, *weight_shape), zero_point=zero_point, result=result), x)
         np.testing.assert_array_equal(got[0], want[0])
 
 
@@ -192,7 +183,7 @@ def geometry():
 
 
 def assert_right(isa, graph, x, threads):
-    got, want, kernels = run(isa, graph, x, threads=threads)
+    got, want, kernels = isa.compare(graph, x, threads=threads)
     assert_near(got, want) if x.dtype == F32 else np.testing.assert_array_equal(got[0], want[0])
     return kernels
 
@@ -264,25 +255,25 @@ def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkey
     monkeypatch.setattr("delegate_xnnpack_like.lowerings.layers._tiles", lambda b, node: [tile * b.winograd])
     for dtype, result, padding in ((I8, I8, 1), (U8, None, 0)):
         x = codes(dtype, 2, 36, 9, 7)
-        got, want, kernels = run(
-            isa, layer(conv(padding=padding), x, codes(I8, 19, 36, 3, 3), result=result, relu=True), x
+        got, want, kernels = isa.compare(
+            layer(conv(padding=padding), x, codes(I8, 19, 36, 3, 3), result=result, relu=True), x
         )
         assert "qs8_winograd" in kernels
         np.testing.assert_array_equal(got[0], want[0])
     x = noise(1, 33, 10, 11)
     x[0, 3, 4, 4], x[0, 32, 9, 0] = np.inf, np.nan
     graph = layer(conv(), x, noise(19, 33, 3, 3))
-    got, want, kernels = run(isa, graph, x)
+    got, want, kernels = isa.compare(graph, x)
     assert "f32_winograd" in kernels
     assert_near(got, want)
-    assert "f32_winograd" not in run(isa, graph, x, winograd=False)[2]
+    assert "f32_winograd" not in isa.compare(graph, x, winograd=False)[2]
 
 
 def test_sums_too_large_for_the_4x4_transform_stay_exact(best_isa):
     x, weight = np.full((1, 128, 16, 16), -128, I8), np.full((32, 128, 3, 3), 127, I8)
     graph = layer(conv(), x, weight)
     graph.inputs[0].type = TensorType(I8, x.shape, quantized(I8, 0.02, 127))
-    got, want, _ = run(best_isa, graph, x)
+    got, want, _ = best_isa.compare(graph, x)
     np.testing.assert_array_equal(got[0], want[0])
 
 
@@ -296,7 +287,7 @@ def test_attention(isa, queries, keys, width):
         graph.outputs = [
             graph.add(ops.Attention(0.3, causal), *(graph.input("x", TensorType(x.dtype, x.shape)) for x in inputs))
         ]
-        assert_near(*run(isa, graph, *inputs)[:2])
+        assert_near(*isa.compare(graph, *inputs)[:2])
 
 
 def test_gelu_is_accurate_everywhere(isa):
@@ -304,7 +295,7 @@ def test_gelu_is_accurate_everywhere(isa):
     graph = Graph()
     graph.outputs = [graph.add(ops.OPS["gelu"](), graph.input("x", TensorType(F32, x.shape)))]
     exact = [value * (math.erfc(-value / math.sqrt(2)) / 2) for value in x.tolist()]
-    np.testing.assert_allclose(run(isa, graph, x)[0][0], exact, rtol=3e-7, atol=1e-7)
+    np.testing.assert_allclose(isa.compare(graph, x)[0][0], exact, rtol=3e-7, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", ["add", "and"])
@@ -315,7 +306,7 @@ def test_the_short_cuts_for_bytes(isa, name):
         operands = [graph.input("x", TensorType(x.dtype, x.shape, q)) for x, q in zip(inputs, quants, strict=True)]
         like = TensorType(I8, (), Quantization(0.031, -20, -100, 90)) if name == "add" else None
         graph.outputs = [graph.add(ops.OPS[name](), *operands, like=like)]
-        got, want, _ = run(isa, graph, *inputs)
+        got, want, _ = isa.compare(graph, *inputs)
         np.testing.assert_array_equal(got[0], want[0])
 
 
@@ -325,7 +316,7 @@ def test_changes_of_layout(isa, dtype):
         graph, x = Graph(), codes(I8, *shape).astype(dtype)
         source = graph.input("x", TensorType(dtype, shape))
         graph.outputs = [graph.add(ops.Permute(axes), source) for axes in ((0, 2, 1), (1, 0, 2))]
-        got = run(isa, graph, x)[0]
+        got = isa.compare(graph, x)[0]
         np.testing.assert_array_equal(got[0], x.transpose(0, 2, 1))
         np.testing.assert_array_equal(got[1], x.transpose(1, 0, 2))
 
@@ -344,7 +335,7 @@ def test_an_index_out_of_range_is_an_error(isa):
     ]
     for index in (5, -1, 1 << 62):
         with pytest.raises(delegate_sdk.InputError, match=f"index {index} is out of range for an axis of size 5"):
-            run(isa, graph, np.array([0, index]))
+            isa.compare(graph, np.array([0, index]))
 
 
 def test_results_do_not_depend_on_the_thread_count(best_isa):
@@ -354,9 +345,9 @@ def test_results_do_not_depend_on_the_thread_count(best_isa):
         y = graph.add(op, y, graph.constant(noise(*shape) / 9), graph.constant(noise(shape[0])))
     rows = graph.add(ops.Reshape((2, 300, 300)), y)
     graph.outputs = [graph.add(ops.Attention(0.01, True), rows, rows, rows), ops.reduce(graph, "mean", y, (2, 3))]
-    alone = run(best_isa, graph, x, threads=1)[0]
+    alone = best_isa.compare(graph, x, threads=1)[0]
     for threads in (2, 3, 7):
-        for got, want in zip(run(best_isa, graph, x, threads=threads)[0], alone, strict=True):
+        for got, want in zip(best_isa.compare(graph, x, threads=threads)[0], alone, strict=True):
             np.testing.assert_array_equal(got, want)
 
 

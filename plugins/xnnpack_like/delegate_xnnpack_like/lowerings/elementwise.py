@@ -9,8 +9,9 @@ import numpy as np
 from delegate_sdk import ops
 from delegate_sdk.ir import Decline, Dim, DType, Node, Quantization, Shape, TensorType, Value
 from delegate_xnnpack_like.builder import Builder, Tensor
-from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes, on_codes
-from delegate_xnnpack_like.lowerings.rules import INT64, LOOKUP, Lowering, lowers, not_real, unless
+from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes, is_half, on_codes
+from delegate_xnnpack_like.lowerings.rotary import rotation
+from delegate_xnnpack_like.lowerings.rules import INT64, LOOKUP, Lowering, is_float, lowers, not_real, unless
 
 Operand = Tensor | tuple[Tensor, Quantization | None]
 _COMPARISONS = "eq ne lt le gt ge"
@@ -56,12 +57,16 @@ def operand(b: Builder, value: Value) -> Operand:
 
 def floats(b: Builder, value: Value, order: Sequence[int] | None = None) -> Tensor:
     """A value that passes `not_real`, as float32. If that is work, it lays the axes out in `order`."""
-    return emit_map(b, "copy", [operand(b, value)], order=order) if value.quant else b.tensor(value)
+    return (
+        emit_map(b, "copy", [operand(b, value)], order=order)
+        if value.quant or is_half(value.dtype)
+        else b.tensor(value)
+    )
 
 
 def stored(b: Builder, x: Tensor, type_: TensorType) -> Tensor:
-    """Float results, quantized if their type is."""
-    return emit_map(b, "copy", [x], type_.dtype, type_.quant) if type_.quant else x
+    """Float32 results, rounded or quantized as their type is."""
+    return emit_map(b, "copy", [x], type_.dtype, type_.quant) if type_.quant or is_half(type_.dtype) else x
 
 
 def _parameters(op: Any) -> tuple[str, Sequence[float]]:
@@ -74,16 +79,18 @@ def _parameters(op: Any) -> tuple[str, Sequence[float]]:
 def lower_arithmetic(node: Node) -> Lowering | Decline:
     data = node.inputs[node.op.name == "where" :]
     name, parameters = _parameters(node.op)
-    integers = data[0].type.real.dtype != FLOAT32
+    integers = not is_float(data[0].type.real.dtype)
     if node.op.name not in (_INTEGER_OPS if integers else _FLOAT_OPS):
         return Decline(f"no kernel for {node.op.name} on {data[0].dtype}")
     if any(map(math.isnan, parameters)):
         return Decline("an attribute is NaN")
-    real = [value for value in (*data, node.output) if value.type.real.dtype == FLOAT32]
+    real = [value for value in (*data, node.output) if is_float(value.type.real.dtype)]
     if (problem := not_real(*real)) is not None:
         return problem
 
     def lower(b: Builder, chain: Chain) -> Tensor:
+        if len(chain.nodes) == 1 and (found := rotation(node)):
+            return b.add("Rotate", [*map(b.tensor, found)], FLOAT32, node.output.shape)
         operands, result = [operand(b, value) for value in node.inputs], node.output
         options: dict[str, Any] = {"integers": integers, "parameters": parameters or None}
         return emit_map(b, name, operands, result.dtype, result.quant, low=chain.low, high=chain.high, **options)
@@ -106,7 +113,7 @@ def lower_lookup(node: Node) -> Lowering | Decline:
 @lowers("convert")
 def lower_convert(node: Node) -> Lowering | Decline:
     x, result = node.inputs[0], node.output
-    integers = FLOAT32 not in (x.type.real.dtype, result.type.real.dtype)
+    integers = not is_float(x.type.real.dtype) and not is_float(result.type.real.dtype)
 
     def lower(b: Builder, chain: Chain) -> Tensor:
         if integers or result.quant or result.dtype.itemsize > 1 or result.dtype.kind == "b":

@@ -15,6 +15,7 @@ from delegate_xnnpack_like.lowerings.elementwise import dequantize_with, emit_ma
 from delegate_xnnpack_like.lowerings.rules import Lowering, geometry_problem, lowers, not_real, unless, window
 
 MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)
+GROUP_CHUNK = 32
 
 
 def _is_integer(node: Node) -> bool:
@@ -44,9 +45,11 @@ def _add_layer(b: Builder, chain: Chain, kind: str, operands: Sequence[Tensor], 
         multipliers, offsets = map(b.blob, node.op.multipliers(node, bias.data))
         layer |= {"multipliers": multipliers, "bias": offsets, "x_zero_point": int(x.quant.zero_point)}
     else:
-        layer["bias"] = b.blob(bias.quant.dequantize(bias.data) if bias.quant else bias.data)
+        layer["bias"] = b.blob(
+            bias.quant.dequantize(bias.data) if bias.quant else bias.data.astype(FLOAT32, copy=False)
+        )
     operands = [*operands, *([b.tensor(chain.residual)] if chain.residual else [])]
-    if result.quant and not integer:  # a float kernel, whose result is quantized afterwards
+    if result.dtype != FLOAT32 and not integer:  # a float kernel, whose result is then narrowed
         real = b.add(kind, operands, FLOAT32, result.shape, layer=layer, **options)
         return emit_map(b, "copy", [real], result.dtype, result.quant, low=chain.low, high=chain.high)
     zero = int(result.quant.zero_point) if result.quant else 0
@@ -82,7 +85,7 @@ def _product(b: Builder, node: Node) -> str:
 def _lower_linear(b: Builder, chain: Chain) -> Tensor:
     node = chain.head
     product = _product(b, node)
-    if node.op.name == "linear":
+    if node.op.name != "dynamic_linear":
         operands = [_source(b, node)]
     else:
         operands = [b.tensor(value) for value in (node.inputs[0], *node.inputs[3:])]
@@ -91,7 +94,7 @@ def _lower_linear(b: Builder, chain: Chain) -> Tensor:
     return _add_layer(b, chain, "Linear", operands, product=product, bits=bits)
 
 
-@lowers("linear")
+@lowers("linear", "mixed_linear")
 def lower_linear(node: Node) -> Lowering | Decline:
     return unless(_layer_problem(node), _lower_linear)
 
@@ -102,6 +105,25 @@ def lower_dynamic_linear(node: Node) -> Lowering | Decline:
     if x.dtype.itemsize != 1:
         return Decline(f"{x.name} is {x.dtype}; the kernel takes 8-bit codes")
     return unless(weights.weight_problem(weight, bias), _lower_linear)
+
+
+@lowers("grouped_linear")
+def lower_grouped_linear(node: Node) -> Lowering | Decline:
+    x, weight, bias, scale = node.inputs
+    if (problem := weights.weight_problem(weight, bias)) is not None:
+        return problem
+    assert weight.quant is not None
+    group = weight.type.static_shape[1] // (weight.quant.scale.shape or (1, 1))[1]
+    if x.shape[-1] % GROUP_CHUNK != 0 or group % GROUP_CHUNK:
+        return Decline(f"the kernel takes groups that are a multiple of {GROUP_CHUNK} long")
+    if weight.dtype != np.int8 or not weight.quant.symmetric or weights.half_scales(weight.quant) is None:
+        return Decline("the kernel takes symmetric signed weights whose scales fit float16")
+
+    def lower(b: Builder, chain: Chain) -> Tensor:
+        operands = b.tensor(x), b.tensor(scale)
+        return _add_layer(b, chain, "Linear", operands, product="grouped", bits=weights.bits_needed(weight))
+
+    return lower
 
 
 def _tiles(b: Builder, node: Node) -> list[int]:

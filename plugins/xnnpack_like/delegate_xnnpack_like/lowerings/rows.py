@@ -40,6 +40,17 @@ def lower_on_floats(node: Node) -> Lowering | Decline:
     return unless(not_real(*(value for value in (*node.inputs, node.output) if value not in masks)), lower)
 
 
+@lowers("grouped_attention")
+def lower_grouped_attention(node: Node) -> Lowering | Decline:
+    def lower(b: Builder, chain: Chain) -> Tensor:
+        operands = [b.tensor(x) if at in (1, 2) else floats(b, x) for at, x in enumerate(node.inputs)]
+        result = b.add("GroupedAttention", operands, FLOAT32, node.output.shape, **node.op.attributes)
+        return stored(b, result, node.output.type)
+
+    quantized = any(value.quant for value in (*node.inputs, node.output))
+    return unless(Decline("its operands are quantized") if quantized else None, lower)
+
+
 @lowers("choose_qparams")
 def lower_choose_qparams(node: Node) -> Lowering | Decline:
     op, x = node.op, node.inputs[0]

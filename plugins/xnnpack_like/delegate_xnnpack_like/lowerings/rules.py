@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from delegate_sdk.ir import Decline, Dim, Node, Shape, Value
-from delegate_xnnpack_like.builder import Builder, Table, Tensor
-from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes, is_lookup
+from delegate_sdk.ir import Decline, Dim, DType, Node, Shape, Value
+from delegate_xnnpack_like.builder import SCHEMA, Builder, Table, Tensor
+from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes, is_half, is_lookup
 
 # Gives the chain's result; or, if it has several, each by its value.
 Lowering: TypeAlias = Callable[[Builder, Chain], Tensor | dict[Value, Tensor]]
@@ -15,7 +15,7 @@ Rule: TypeAlias = Callable[[Node], Lowering | Decline]
 RULES: dict[str, Rule] = {}
 LOOKUP = "a table of 256 entries"
 INT64 = np.dtype(np.int64)
-_TYPES = frozenset(map(np.dtype, ("float32", "int8", "uint8", "bool", "int32", "int64")))
+_TYPES = SCHEMA.enums["TYPE"]
 _MAX_RANK = 6  # kernels walk 8 axes; some operators add two
 _MAX_STEP = 1 << 16
 
@@ -33,7 +33,7 @@ def lowering_for(node: Node) -> Lowering | Decline:
     if rule is None:
         return Decline(f"no kernel for {node.op.labels[0] if len(node.op.labels) == 1 else node.op.name}")
     for value in (*node.inputs, *node.outputs):
-        if value.dtype not in _TYPES:
+        if value.dtype.name not in _TYPES:
             return Decline(f"no kernels for {value.dtype}, the dtype of {value.name}")
         if value.type.rank > _MAX_RANK:
             return Decline(f"{value.name} has rank {value.type.rank}; kernels take up to {_MAX_RANK}")
@@ -44,11 +44,15 @@ def unless(problem: Decline | None, lowering: Lowering) -> Lowering | Decline:
     return lowering if problem is None else problem
 
 
+def is_float(dtype: DType) -> bool:
+    return dtype == FLOAT32 or is_half(dtype)
+
+
 def not_real(*values: Value) -> Decline | None:
-    """Declines unless each value is float32, or 8-bit codes with one scale."""
+    """Declines unless each value is floats, or 8-bit codes with one scale."""
     for value in values:
-        if value.dtype != FLOAT32 and not is_bytes(value):
-            return Decline(f"{value.name} is {value.type}; the kernel takes float32, or 8 bits with one scale")
+        if not is_float(value.dtype) and not is_bytes(value):
+            return Decline(f"{value.name} is {value.type}; the kernel takes floats, or 8 bits with one scale")
     return None
 
 

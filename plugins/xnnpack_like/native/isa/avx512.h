@@ -6,6 +6,7 @@
 #include <immintrin.h>
 #define TARGET "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi2" EXTENSIONS
 #include "target.h"
+#define FLOAT16_LOADS 1
 #endif
 
 #define VECTOR_BYTES 64
@@ -61,6 +62,10 @@ INLINE vh widen_half(const void *bytes, int is_signed) {
     const __m256i x = _mm256_loadu_si256(bytes);
     return (vh)(is_signed ? _mm512_cvtepi8_epi16(x) : _mm512_cvtepu8_epi16(x));
 }
+INLINE vi widen_words(const void *p) { return (vi)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
+#if FLOAT16_LOADS
+INLINE vf widen_float16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+#endif
 INLINE void narrow(void *bytes, vi x) { _mm_storeu_si128(bytes, _mm512_cvtepi32_epi8((raw)x)); }
 #if MASKED_TAILS
 INLINE uint64_t first_bits(i64 n) { return _bzhi_u64(~(uint64_t)0, (unsigned)n); }

@@ -15,6 +15,7 @@
 #define TILE_VECTORS 4
 #define PAIRED 0
 #define PACKS 1
+#define FLOAT16_LOADS 1
 #define UNSIGNED_CODES 0
 #include "../vec.h"
 
@@ -48,6 +49,8 @@ INLINE vi widen(const void *bytes, int is_signed) {
     const vi word = splat_word(bytes);
     return vmovl_s16(vget_low_s16(widen_half(&word, is_signed)));
 }
+INLINE vi widen_words(const void *p) { return (vi)vmovl_u16(vreinterpret_u16_u8(vld1_u8(p))); }
+INLINE vf widen_float16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
 INLINE void narrow(void *bytes, vi x) {
     const int16x4_t half = vmovn_s32(x);
     const int8x8_t low = vmovn_s16(vcombine_s16(half, half));

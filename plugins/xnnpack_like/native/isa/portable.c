@@ -24,6 +24,7 @@ INLINE vi pair_products(vi sums, vh a, vh b) {
 }
 INLINE vi widen(const void *bytes, int is_signed) { EACH(vi, LANES, BYTE(i)); }
 INLINE vh widen_half(const void *bytes, int is_signed) { EACH(vh, 2 * LANES, BYTE(i)); }
+INLINE vi widen_words(const void *p) { EACH(vi, LANES, ((const uint16_t *)p)[i]); }
 INLINE void narrow(void *bytes, vi x) {
     for (int i = 0; i < LANES; i++) ((uint8_t *)bytes)[i] = (uint8_t)x[i];
 }

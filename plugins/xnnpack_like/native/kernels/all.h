@@ -1,5 +1,6 @@
 /* Every kernel, compiled once for each ISA, and that ISA's table. */
 #include "functions.h"
+#include "halves.h"
 #include "tiles.h"
 #include "staging.h"
 #include "byte_tiles.h"
@@ -10,6 +11,7 @@
 #include "depthwise.h"
 #include "depthwise_dot.h"
 #include "gemm.h"
+#include "gemm_grouped.h"
 #include "gemm_low_bit.h"
 #include "indexed.h"
 #include "map.h"

@@ -37,7 +37,7 @@ static void copy(const copy_args *c, i64 task, const Worker *worker) {
     const i64 bytes = size * c->item_bytes, last = outer - 1, from_row = c->x_strides[last],
               to_row = c->out_strides[last];
     const int interleaves = size == 3 && from_row == 1 && to_row == 3 && to_step == 1;
-    const int transposes = from_row == 1 && to_step == 1 && from_step != 1 && c->item_bytes <= 4 &&
+    const int transposes = from_row == 1 && to_step == 1 && from_step != 1 && (c->item_bytes == 1 || c->item_bytes == 4) &&
                            2 * min(size, c->shape[last]) > LANES;
     i64 done = task * c->block;
     const i64 end = min(done + c->block, c->count);
@@ -69,6 +69,7 @@ static void copy(const copy_args *c, i64 task, const Worker *worker) {
         else if (transposes && c->item_bytes == 1) transpose_rows(to, to_row, from, from_step, n, size, 1);
         else if (transposes) transpose_rows(to, to_row, from, from_step, n, size, 4);
         else if (c->item_bytes == 1) COPY_ITEMS(uint8_t);
+        else if (c->item_bytes == 2) COPY_ITEMS(uint16_t);
         else if (c->item_bytes == 4) COPY_ITEMS(uint32_t);
         else COPY_ITEMS(uint64_t);
     }

@@ -58,20 +58,21 @@ static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     const int streams_rows = !g->gathers && g->depth * g->columns < 1 << 14 && g->x_stride == g->depth;
     const char *rows = s.a;
     const int clamps = s.clamps;
+    const i64 item = type_bytes(g->weight_type);
     for (i64 layer = 0; layer < g->layers; layer++) {
         const Part part = part_of(layer, g->layers, g->depth, 16);
         const int last = part.end == g->depth;
         s.a = rows + 4 * part.first, s.depth = part.end - part.first, s.clamps = clamps && last;
         for (i64 column = block.column; column < block.end; column += PANEL) {
-            aim(&s, g, block, column, 4 * PANEL * g->depth);
-            s.b += 4 * PANEL * part.first, s.next += 4 * PANEL * part.first;
+            aim(&s, g, block, column, item * PANEL * g->depth);
+            s.b += item * PANEL * part.first, s.next += item * PANEL * part.first;
             if (layer) s.bias = NULL, s.residual = s.out;
             if (!last && column + PANEL >= block.end) /* the next layer's first panel */
-                s.next = s.b + 4 * PANEL * s.depth - 4 * (column - block.column) * g->depth;
+                s.next = s.b + item * PANEL * s.depth - item * (column - block.column) * g->depth;
             if (streams_rows) /* then the weights are in cache, and the next block of rows is what is not */
                 s.next_bytes = block.rows * s.a_stride_bytes,
                 s.next = column == block.column ? s.a + s.next_bytes : NULL;
-            f32_strip(&s);
+            (item == 4 ? f32_strip : g->weight_type == TYPE_float16 ? f16_strip : bf16_strip)(&s);
             if (last) activate_strip(g, &s);
         }
     }

@@ -55,6 +55,15 @@ static const float *read_floats(const void *p, i64 first, i64 stride, i64 type, 
                 store(buffer + i, to_float(widen_n(codes + i, 0, n - i) - (int32_t)zero) * scale);
         return buffer;
     }
+    if (is_half(type)) {
+        uint16_t gathered[CHUNK];
+        const uint16_t *halves = stride == 1 ? (const uint16_t *)p + first : gathered;
+        for (i64 i = 0; stride != 1 && i < n; i++) gathered[i] = ((const uint16_t *)p)[first + i * stride];
+        for (i64 i = 0; i < n; i += LANES)
+            store(buffer + i, type == TYPE_float16 ? load_as_floats(halves + i, n - i, TYPE_float16)
+                                                   : load_as_floats(halves + i, n - i, TYPE_bfloat16));
+        return buffer;
+    }
     for (i64 i = 0; i < (stride ? n : 1); i++)
         buffer[i] = type == TYPE_float32 ? ((const float *)p)[first + i * stride]
                                          : (float)(integer_at(p, first + i * stride, type) - zero) * scale;
@@ -72,6 +81,11 @@ static void write_floats(const map_args *m, const float *y, i64 first, i64 n) {
         case TYPE_bool:
             for (i64 i = 0; i < n; i += LANES)
                 narrow_n((uint8_t *)out + first + i, (load_n(y + i, n - i) != 0) & 1, n - i);
+            break;
+        case TYPE_float16:
+        case TYPE_bfloat16:
+            for (i64 i = 0; i < n; i += LANES)
+                store_halves((uint16_t *)out + first + i, load_n(y + i, n - i), n - i, (int)m->out_type);
             break;
         case TYPE_int32:
             for (i64 i = 0; i < n; i++) ((int32_t *)out)[first + i] = fabsf(y[i]) < 0x1p31f ? (int32_t)y[i] : INT32_MIN;
@@ -155,6 +169,24 @@ static void f32_map(const map_args *m, i64 task, const Worker *worker) {
         if (!floats) write_floats(m, out, done, n);
         else if (m->low > -INFINITY || m->high < INFINITY)
             unary(OP_clamp, out, out, n, (float)m->low, (float)m->high, 0);
+    }
+}
+
+/* Here `count` and `block` are in rows of `size`, and the shape and strides are those of the rows. */
+static void rotate(const map_args *m, i64 task, const Worker *worker) {
+    const i64 half = m->size / 2;
+    Cursor at = cursor_at(task * m->block, m->shape, m->rank);
+    FOR_BLOCK (row, m, m->count) {
+        const float *x = (const float *)m->a + offset_of(&at, m->a_strides, m->rank);
+        const float *cosines = (const float *)m->b + offset_of(&at, m->b_strides, m->rank);
+        const float *sines = (const float *)m->c + offset_of(&at, m->c_strides, m->rank);
+        float *out = (float *)m->out + row * m->size;
+        for (i64 i = 0, j = half, n = half; i < half; i += LANES, j += LANES, n -= LANES) {
+            const vf first = load_n(x + i, n), second = load_n(x + j, n);
+            store_n(out + i, first * load_n(cosines + i, n) - second * load_n(sines + i, n), n);
+            store_n(out + j, second * load_n(cosines + j, n) + first * load_n(sines + j, n), n);
+        }
+        advance(&at, 1, m->shape, m->rank);
     }
 }
 

@@ -101,11 +101,30 @@ static void normalize(const rows_args *r, i64 task, const Worker *worker) {
     }
 }
 
+/* The same as below, for LANES short rows of whole vectors at once, with a symmetric range. */
+static void quantize_groups(const rows_args *r, i64 first) {
+    const i64 n = r->size;
+    const float *x = (const float *)r->x + first * n;
+    const int32_t zero = (int32_t)((r->qmin + r->qmax + 1) / 2);
+    vi sizes[LANES] = {{0}}; /* as integers, among which NaN is the largest */
+    for (i64 k = 0; k < n; k += LANES)
+        UNROLL for (int i = 0; i < LANES; i++) sizes[i] = larger(sizes[i], (vi)magnitude(load(x + i * n + k)));
+    FOLD_EACH(sizes, LANES, larger);
+    const vf scales = at_least((vf)sizes[0] / (((float)r->qmax - (float)r->qmin) / 2), splat((float)r->eps));
+    const vf inverses = 1 / scales, least = splat((float)r->qmin - (float)zero), most = splat((float)r->qmax - (float)zero);
+    store((float *)r->scale + first, scales), store((int32_t *)r->zero + first, (vf)splat_int(zero));
+    uint8_t *out = (uint8_t *)r->out + first * n;
+    for (int i = 0; i < LANES; i++)
+        for (i64 k = i * n; k < (i + 1) * n; k += LANES) narrow(out + k, to_codes(load(x + k) * inverses[i], least, most, zero));
+}
+
 /* Chooses each row's scale and zero point and, if there is an `out`, quantizes the row while it is in cache. */
 static void quantize_rows(const rows_args *r, i64 task, const Worker *worker) {
     const float qmin = (float)r->qmin, qmax = (float)r->qmax, eps = (float)r->eps;
-    const i64 n = r->size;
-    FOR_BLOCK (i, r, r->rows) {
+    const i64 n = r->size, end = min((task + 1) * r->block, r->rows);
+    i64 i = task * r->block;
+    for (; r->out && r->symmetric && n % LANES == 0 && n <= 128 && i + LANES <= end; i += LANES) quantize_groups(r, i);
+    for (; i < end; i++) {
         const float *x = (const float *)r->x + i * n;
         float low = 0, high = 0;
         row_range(x, n, &low, &high);

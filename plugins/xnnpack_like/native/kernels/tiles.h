@@ -1,7 +1,8 @@
 /* The register tiles under every matrix product. A strip is some rows times one panel of PANEL columns.
  *
  * A panel is PANEL 32-bit lanes wide, zero-padded, one row after another. A lane holds one float, two int16
- * or four int8 of its column, so every load in the inner loops is whole and in order. */
+ * or four int8 of its column, so every load in the inner loops is whole and in order. A panel of
+ * 16-bit floats has lanes of 16 bits. */
 
 typedef struct {
     const char *a, *b;
@@ -65,20 +66,23 @@ INLINE void finish_floats(const Strip *s, vf sums[][TILE_VECTORS], i64 row, int 
     else FOR_TILE_AT(out, 4 * stride) store_n(out + j * LANES, sums[i][j], WIDTH(rest));
 }
 
-INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors) {
+INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors,
+                     const int type) {
     vf sums[TILE_ROWS][TILE_VECTORS];
     FOR_TILE sums[i][j] = s->bias ? load(s->bias + j * LANES) : splat(0);
     UNROLL for (int i = 0; i < rows * (vectors == 1); i++) sums[i][1] = splat(-0.0f);
     const i64 stride = s->a_stride_bytes;
     const char *a = s->a + row * stride;
-    const float *b = (const float *)s->b, *end = b + s->depth * PANEL;
+    const i64 b_step = PANEL * type_bytes(type);
+    const char *b = s->b, *end = b + s->depth * b_step;
 #define F32_STEP(k)                                                                                              \
     do {                                                                                                         \
         vf weights[TILE_VECTORS];                                                                                \
-        UNROLL for (int j = 0; j < vectors; j++) weights[j] = load(b + (k) * PANEL + j * LANES);                 \
+        UNROLL for (int j = 0; j < vectors; j++)                                                                \
+            weights[j] = load_as_floats(b + (k) * b_step + j * LANES * type_bytes(type), LANES, type);           \
         FOR_TILE CHAIN(k) = multiply_add(splat(((const float *)(a + i * stride))[k]), weights[j], CHAIN(k));     \
     } while (0)
-    for (; b + PANEL < end; a += 8, b += 2 * PANEL, ahead += 2 * step) {
+    for (; b + b_step < end; a += 8, b += 2 * b_step, ahead += 2 * step) {
         __builtin_prefetch(ahead, 0, 2);
         if (VECTOR_BYTES == 64) __builtin_prefetch(ahead + step, 0, 2);
         F32_STEP(0);
@@ -244,7 +248,9 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
         }                                                                                                      \
     }
 
-DEFINE_STRIP(f32_strip, TILE_ROWS, s->depth, 4 * PANEL, f32_tile)
+DEFINE_STRIP(f32_strip, TILE_ROWS, s->depth, 4 * PANEL, f32_tile, TYPE_float32)
+DEFINE_STRIP(f16_strip, TILE_ROWS, s->depth, 2 * PANEL, f32_tile, TYPE_float16)
+DEFINE_STRIP(bf16_strip, TILE_ROWS, s->depth, 2 * PANEL, f32_tile, TYPE_bfloat16)
 DEFINE_STRIP(codes_strip, CODE_TILE_ROWS, s->depth / 4, 4 * PANEL, integer_tile, TO_CODES)
 DEFINE_STRIP(codes_to_floats_strip, CODE_TILE_ROWS, s->depth / 4, 4 * PANEL, integer_tile, TO_FLOATS)
 DEFINE_STRIP(wide_strip, CODE_TILE_ROWS, s->depth / 4, 8 * PANEL, integer_tile, WIDE_WEIGHTS)

@@ -7,13 +7,9 @@ static Layer read_convolution(Builder *b, dlg_table table, i64 groups, int trans
     return layer;
 }
 
-static const void *filters_of(Builder *b, const Layer *layer) {
-    return layer->multipliers ? codes_of(b, &layer->weight) : reals_of(b, &layer->weight);
-}
-
 static void pack_direct(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
-    pack_panels(b, layer, filters_of(b, layer), w->size[1], w->size[2] * w->size[3], result);
+    pack_panels(b, layer, filters_of(b, layer, layer->multipliers != NULL), w->size[1], w->size[2] * w->size[3], result);
 }
 
 static const Product *direct_product(Builder *b, Conv *conv) {
@@ -85,9 +81,9 @@ static Phase phase_of(const Window *w, int axis, i64 offset) {
 static void pack_phase(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
     const int32_t *down = result->form.details + 1, *across = down + 3;
-    const i64 item = layer->multipliers ? 1 : 4, channels = w->size[0] / layer->groups, taps = down[0] * across[0];
+    const i64 item = layer->multipliers ? 1 : type_bytes(panel_type(layer)), channels = w->size[0] / layer->groups, taps = down[0] * across[0];
     char *filters = zeros(b, &b->brief, layer->columns * channels, max(taps, 1) * item), *to = filters;
-    const char *all = taps ? filters_of(b, layer) : NULL;
+    const char *all = taps ? filters_of(b, layer, layer->multipliers != NULL) : NULL;
     for (i64 column = 0; taps && column < layer->columns; column++)
         for (i64 channel = 0; channel < channels; channel++) {
             const i64 filter = (column / w->size[1] * channels + channel) * w->size[1] + column % w->size[1];

@@ -116,7 +116,7 @@ static void add_depthwise(Builder *b, const Conv *conv, View x, View out) {
     require_sizes(b, w->in_height < INT32_MAX, "the image is too tall");
     /* The rows that neighbouring bands share are filled twice. */
     const double shared = held ? (double)max(reach - stride, 0) / (double)stride : 0;
-    const i64 line_bytes = max(stride * w->in_width * depth * item_bytes(x.type), 1);
+    const i64 line_bytes = max(stride * w->in_width * depth * type_bytes(x.type), 1);
     const i64 most = max(max(BAND_BYTES / line_bytes, (i64)ceil(12 * shared)), 4);
     const double work = (double)count_of(out) * (3 * (double)w->group + (first ? (double)depth / 8 : 0));
     cut((Axis){w->out_height, 1, shared / 2}, (Axis){w->channels, b->isa->slice, 16}, out.size[0], most,

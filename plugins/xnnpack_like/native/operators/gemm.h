@@ -44,15 +44,40 @@ static i64 staged_zero(Builder *b, const Layer *layer) {
     return layer->x_zero + signed_shift(layer->x_type) + 128 * (b->isa->codes == UNSIGNED_DOTS);
 }
 
+static const void *filters_of(Builder *b, const Layer *layer, int codes) {
+    const Weight *w = &layer->weight;
+    return codes ? codes_of(b, w) : is_half(w->type) ? w->data : reals_of(b, w);
+}
+
+typedef struct {
+    pack_args args;
+    i64 panel;
+} half_args;
+
+/* As pack_floats, in kernels/packing.h. A few inputs go at a time, so that both sides stay in the cache. */
+static void pack_halves(const half_args *h, i64 task, const Worker *worker) {
+    const pack_args *p = &h->args;
+    const i64 panels = blocks(p->columns, h->panel), first = task % panels * h->panel, depth = p->channels * p->taps;
+    const uint16_t *from = (const uint16_t *)p->x + (task / panels * p->columns + first) * depth;
+    uint16_t *to = (uint16_t *)p->out + task * depth * h->panel;
+    for (i64 tap = 0; tap < p->taps; tap++)
+        for (i64 start = 0; start < p->channels; start += 32)
+            for (i64 lane = 0; lane < h->panel; lane++)
+                for (i64 c = start; c < min(start + 32, p->channels); c++)
+                    to[(tap * p->channels + c) * h->panel + lane] = first + lane < p->columns ? from[lane * depth + c * p->taps + tap] : 0;
+}
+PLAIN_KERNEL(pack_halves, half_args);
+
 static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result) {
     const int codes = result->form.layout == CODE_PANELS;
     const i64 columns = layer->groups * padded_columns(b, layer), depth = channels * taps;
-    result->weight = lasting(b, columns, codes ? round_up(depth, 4) : 4 * depth);
+    result->weight = lasting(b, columns, codes ? round_up(depth, 4) : type_bytes(panel_type(layer)) * depth);
     if (codes) result->sums = lasting(b, columns, 4), result->own = lasting(b, columns, 4);
     const pack_args args = {.out = result->weight, .sums = result->sums, .own = result->own, .x = (void *)filters,
                             .columns = layer->columns / layer->groups, .channels = channels, .taps = taps,
                             .flip = -signed_shift(layer->weight.type)};
-    run_now(b, codes ? &b->isa->pack_codes : &b->isa->pack_floats, &args, columns / b->isa->panel);
+    if (is_half(layer->weight.type)) run_now(b, &pack_halves_kernel, &(half_args){args, b->isa->panel}, columns / b->isa->panel);
+    else run_now(b, codes ? &b->isa->pack_codes : &b->isa->pack_floats, &args, columns / b->isa->panel);
 }
 
 /* For activations with a fixed scale. Only the paired kernel takes their zero point off as it stages them. */
@@ -76,7 +101,8 @@ static Product dense_product(Builder *b, const Layer *layer, const Packed *panel
     const int codes = panels->form.layout == CODE_PANELS;
     Product product = {codes ? &b->isa->qs8_gemm : &b->isa->f32_gemm,
                        {.weight = panels->weight, .bias = column_vector(b, layer, layer->bias), .epilogue = layer->epilogue,
-                        .weight_batch_bytes = padded_columns(b, layer) * (codes ? round_up(depth, 4) : 4 * depth)}};
+                        .weight_type = panel_type(layer),
+                        .weight_batch_bytes = padded_columns(b, layer) * (codes ? round_up(depth, 4) : type_bytes(panel_type(layer)) * depth)}};
     if (layer->multipliers) add_integer_constants(b, layer, panels, &product.args);
     return product;
 }
@@ -92,7 +118,7 @@ static void add_product(Builder *b, Call *call, i64 rows, i64 columns, i64 depth
     const Kernel *kernel = call->kernel;
     gemm_args *g = &call->args.gemm;
     if (!rows || !columns || !batches) return;
-    i64 row_bytes = kernel == &isa->qs8_gemm ? isa->staged_bytes(depth) : kernel == &isa->qs4_gemm ? depth : 4 * depth;
+    i64 row_bytes = kernel == &isa->qs8_gemm ? isa->staged_bytes(depth) : kernel == &isa->qs4_gemm || kernel == &isa->grouped_gemm ? depth : 4 * depth;
     g->rows = rows, g->columns = columns, g->depth = depth, g->column_batch = round_up(columns, isa->panel);
     g->row_unit = kernel == &isa->qs8_gemm ? isa->code_tile_rows : isa->tile_rows;
     if (kernel == &isa->f32_gemm) {

@@ -5,9 +5,9 @@
 /* Floats, or codes with a scale and a zero point for each block. Unused axes have size 1. Two are compared bytewise. */
 typedef struct {
     const void *data;
-    const float *scales;
+    const void *scales;
     const int32_t *zero_points; /* NULL if all are `zero_point` */
-    i64 type, nibbles, zero_point, size[4], blocks[4];
+    i64 type, scale_type, nibbles, zero_point, size[4], blocks[4];
 } Weight;
 
 /* weights.h */
@@ -15,6 +15,8 @@ static Weight read_weight(Builder *b, dlg_table table, int rank);
 static inline i64 row_length(const Weight *w) { return w->size[1] * w->size[2] * w->size[3]; }
 static inline i64 scale_count(const Weight *w) { return w->blocks[0] * w->blocks[1] * w->blocks[2] * w->blocks[3]; }
 static inline i64 zero_point_at(const Weight *w, i64 block) { return w->zero_points ? w->zero_points[block] : w->zero_point; }
+static float real_at(const void *floats, i64 index, i64 type);
+static inline float scale_at(const Weight *w, i64 block) { return real_at(w->scales, block, w->scale_type); }
 static inline i64 signed_shift(i64 type) { return type == TYPE_int8 ? 0 : -128; } /* makes codes and zero points int8 */
 static inline int code_at(const Weight *w, i64 index) {
     const uint8_t *data = w->data;
@@ -29,7 +31,7 @@ static const void *codes_of(Builder *b, const Weight *w);
 
 /* A form of a weight is packed once in a model, whatever the method or the shape. */
 typedef struct {
-    enum { FLOAT_PANELS, CODE_PANELS, GROUP_PANELS, DEPTHWISE_FLOATS, DEPTHWISE_CODES, DEPTHWISE_DOTS, TRANSFORMED } layout;
+    enum { FLOAT_PANELS, CODE_PANELS, GROUP_PANELS, CHUNK_PANELS, DEPTHWISE_FLOATS, DEPTHWISE_CODES, DEPTHWISE_DOTS, TRANSFORMED } layout;
     int32_t details[7];
 } Form;
 
@@ -57,6 +59,8 @@ struct Layer {
 static Layer read_layer(Builder *b, dlg_table table, int rank, i64 groups, int transposed);
 static void *column_vector(Builder *b, const Layer *layer, const void *words); /* each group's padded to whole panels */
 static i64 staged_zero(Builder *b, const Layer *layer); /* x's zero point, once it is of the type that dot products take */
+static const void *filters_of(Builder *b, const Layer *layer, int codes); /* as bytes, 16-bit floats, or else float32 */
+static inline i64 panel_type(const Layer *layer) { return is_half(layer->weight.type) ? layer->weight.type : TYPE_float32; }
 /* These pack [group][column][channel][tap] for f32_gemm and qs8_gemm. */
 static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result);
 /* A kernel with its constants and its epilogue, which no shape changes. */
@@ -88,3 +92,4 @@ static View add_winograd(Builder *b, Conv *conv, i64 tile, View x, const View *r
 
 /* groups.h: weights that stay in 4 or 8 bits */
 static Product grouped_product(Builder *b, const Layer *layer, i64 bits, int dynamic);
+static Product chunked_product(Builder *b, const Layer *layer, i64 bits);

@@ -4,12 +4,12 @@
 typedef struct {
     Product product;
     i64 columns, depth;
-    int dynamic;
+    int parameters; /* operands after x: a scale, or that and a zero point */
 } Linear;
 
 static void pack_matrix(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
-    pack_panels(b, layer, result->form.layout == CODE_PANELS ? codes_of(b, w) : reals_of(b, w), w->size[1], 1, result);
+    pack_panels(b, layer, filters_of(b, layer, result->form.layout == CODE_PANELS), w->size[1], 1, result);
 }
 
 static Product matrix_product(Builder *b, const Layer *layer, const Packed **panels, int codes) {
@@ -25,7 +25,7 @@ static Product dynamic_product(Builder *b, const Layer *layer) {
     Product product = matrix_product(b, layer, &panels, 1);
     gemm_args *g = &product.args;
     float *scales = g->scale = column_vector(b, layer, NULL);
-    for (i64 i = 0; i < layer->columns; i++) scales[i] = w->scales[i / (w->size[0] / w->blocks[0])];
+    for (i64 i = 0; i < layer->columns; i++) scales[i] = scale_at(w, i / (w->size[0] / w->blocks[0]));
     g->initial = panels->own, g->x_type = layer->x_type;
     *(b->isa->codes == PAIRED_CODES ? &g->sums : &g->column_factor) = panels->sums;
     return product;
@@ -34,30 +34,43 @@ static Product dynamic_product(Builder *b, const Layer *layer) {
 static void create_linear(Builder *b, Operator *op) {
     const Layer layer = read_layer(b, Linear_layer(op->options), 2, 1, 0);
     const i64 kind = Linear_product(op->options);
-    const int dynamic = kind >= Product_dynamic_codes, takes_codes = dynamic || kind == Product_codes;
+    const int parameters = kind == Product_grouped ? 1 : kind >= Product_dynamic_codes ? 2 : 0;
+    const int takes_codes = parameters || kind == Product_codes;
     const Packed *panels;
     Linear *linear = op->own = allocate(b, &b->program->memory, sizeof *linear);
     require(b, kind < Product_COUNT && !layer.multipliers == (kind != Product_codes), "its product is unknown");
-    require(b, takes_codes ? is_code((int)layer.x_type) : layer.x_type == TYPE_float32, "its input is of the wrong type");
-    const i64 residuals = op->input_count - (dynamic ? 3 : 1);
+    require(b, kind == Product_grouped ? layer.x_type == TYPE_int8 : takes_codes ? is_code((int)layer.x_type) : layer.x_type == TYPE_float32,
+            "its input is of the wrong type");
+    const i64 residuals = op->input_count - 1 - parameters;
     require(b, !residuals || (residuals == 1 && layer.epilogue.out_type == TYPE_float32), "it has too many or too few operands");
-    require(b, !dynamic || (op->inputs[1]->type == TYPE_float32 && op->inputs[2]->type == TYPE_int32),
-            "the scale is float32 and the zero point int32");
-    *linear = (Linear){.columns = layer.columns, .depth = layer.weight.size[1], .dynamic = dynamic};
-    if (kind == Product_dynamic_codes) linear->product = dynamic_product(b, &layer);
+    for (int i = 1; i <= parameters; i++)
+        require(b, op->inputs[i]->type == (i == 1 ? TYPE_float32 : TYPE_int32), "the scale is float32 and the zero point int32");
+    *linear = (Linear){.columns = layer.columns, .depth = layer.weight.size[1], .parameters = parameters};
+    if (kind == Product_grouped) linear->product = chunked_product(b, &layer, Linear_bits(op->options));
+    else if (kind == Product_dynamic_codes) linear->product = dynamic_product(b, &layer);
     else if (kind <= Product_codes) linear->product = matrix_product(b, &layer, &panels, takes_codes);
-    else linear->product = grouped_product(b, &layer, Linear_bits(op->options), dynamic);
+    else linear->product = grouped_product(b, &layer, Linear_bits(op->options), parameters != 0);
+}
+
+/* Links the scales of codes [..., groups, size], and returns those as rows. */
+static View joined_groups(Builder *b, Call *call, View codes) {
+    gemm_args *g = &call->args.gemm;
+    require(b, codes.rank >= 2, "the codes have no groups");
+    g->group = codes.size[codes.rank - 1];
+    require_sizes(b, g->group % GROUP_CHUNK == 0, "a group is not a multiple of 32 long");
+    bind(b, call, &g->row_scale, dense(b, broadcast(b, operand(b, 1), resized(codes, codes.rank - 1, 1)), NATURAL));
+    return reshaped(b, codes, appended(leading(codes, codes.rank - 2), span(codes, codes.rank - 2, codes.rank)));
 }
 
 static void linear(Builder *b, const Operator *op) {
     const Linear *own = op->own;
-    const View x = operand(b, 0);
+    Call *call = begin_product(b, &own->product);
+    const View x = own->parameters == 1 ? joined_groups(b, call, operand(b, 0)) : operand(b, 0);
     require_sizes(b, x.rank && x.size[x.rank - 1] == own->depth, "the input's width differs from the weight's");
     const View out = fresh(b, op->outputs[0]->type, resized(x, x.rank - 1, own->columns), NATURAL);
     const i64 rows = span(x, 0, x.rank - 1);
-    Call *call = begin_product(b, &own->product);
     gemm_args *g = &call->args.gemm;
-    if (own->dynamic) {
+    if (own->parameters == 2) {
         g->per_row = count_of(operand(b, 1)) > 1 || count_of(operand(b, 2)) > 1;
         for (int i = 1; i <= 2; i++) {
             const View parameter = broadcast(b, operand(b, i), resized(x, x.rank - 1, 1));
@@ -67,7 +80,7 @@ static void linear(Builder *b, const Operator *op) {
     const View source = as_rows(b, x, SHAPE(rows, own->depth));
     g->x_stride = source.stride[0], g->out_stride = own->columns;
     bind(b, call, &g->x, source), bind(b, call, &g->out, out);
-    if (op->input_count > (own->dynamic ? 3 : 1)) {
+    if (op->input_count > 1 + own->parameters) {
         const View residual = float_operand(b, op->input_count - 1);
         require_sizes(b, count_of(residual) == count_of(out), "the residual has another size");
         bind(b, call, &g->residual, dense(b, residual, NATURAL));

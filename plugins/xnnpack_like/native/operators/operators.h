@@ -5,7 +5,7 @@
 #define OPERATOR_KINDS(X)                                                                                          \
     X(Reshape) X(Permute) X(Expand) X(Slice) X(Concat) X(Pad) X(Update) X(Count) X(Map) X(Lookup) X(Take) X(Put)   \
     X(Gather) X(Embedding) X(Resample) X(Linear) X(MatMul) X(Conv) X(ConvTranspose) X(Pool) X(Reduce) X(Softmax)   \
-    X(Normalize) X(ChooseScales) X(Attention)
+    X(Normalize) X(ChooseScales) X(Attention) X(GroupedAttention) X(Rotate)
 #define DECLARE_KIND(name) static const OperatorKind name##_kind;
 OPERATOR_KINDS(DECLARE_KIND)
 

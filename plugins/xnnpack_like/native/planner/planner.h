@@ -8,7 +8,7 @@
 
 #include "../kernels.h"
 
-enum { MAX_TENSOR_RANK = 6, MAX_LINKS = 6 }; /* some operators add two axes */
+enum { MAX_TENSOR_RANK = 6, MAX_LINKS = 9 }; /* some operators add two axes */
 #define MAX_BYTES ((i64)1 << 40) /* of one tensor or of the arena, so that a product of a few sizes fits 64 bits */
 
 #if defined(__has_feature)
@@ -192,8 +192,8 @@ static void cut(Axis rows, Axis columns, i64 batches, i64 most_rows, i64 threads
 
 /* views.h */
 #define SHAPE(...) ((View){.rank = sizeof((i64[]){__VA_ARGS__}) / sizeof(i64), .size = {__VA_ARGS__}})
-static i64 item_bytes(int type);
 static inline int is_code(int type) { return type == TYPE_int8 || type == TYPE_uint8; }
+static inline int is_float(int type) { return type == TYPE_float32 || is_half(type); }
 static i64 span(View x, int first, int end); /* the product of those axes' sizes */
 static inline i64 count_of(View x) { return span(x, 0, x.rank); }
 static int same_shape(View a, View c);

@@ -1,8 +1,6 @@
 /* Arithmetic on shapes and strides. */
 #include "planner.h"
 
-static i64 item_bytes(int type) { return type == TYPE_int64 ? 8 : type == TYPE_float32 || type == TYPE_int32 ? 4 : 1; }
-
 static i64 span(View x, int first, int end) {
     i64 count = 1;
     for (int axis = first; axis < end; axis++) count *= x.size[axis];

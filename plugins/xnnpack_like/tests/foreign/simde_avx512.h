@@ -17,6 +17,10 @@
 #define _mm512_cvtepu8_epi16(x) \
     FROM_HALVES(simde_mm256_cvtepu8_epi16(simde_mm256_castsi256_si128(x)), simde_mm256_cvtepu8_epi16(simde_mm256_extracti128_si256(x, 1)))
 #endif
+#ifndef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32(x) \
+    FROM_HALVES(simde_mm256_cvtepu16_epi32(simde_mm256_castsi256_si128(x)), simde_mm256_cvtepu16_epi32(simde_mm256_extracti128_si256(x, 1)))
+#endif
 #ifndef _mm512_cvtps_epi32
 #define ROUND_HALF(x, i) simde_mm256_cvtps_epi32(simde_mm256_castsi256_ps(HALF(simde_mm512_castps_si512(x), i)))
 #define _mm512_cvtps_epi32(x) FROM_HALVES(ROUND_HALF(x, 0), ROUND_HALF(x, 1))
