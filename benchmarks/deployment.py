@@ -1,18 +1,16 @@
 """What a deployer pays besides latency, on xnnpack_like and on the peers that are installed.
 
-    deployment.py [peak] [load] [shapes] [start] [tokens] [--folder DIR]
+    deployment.py [peak] [load] [shapes] [start] [--folder DIR]
 
 peak: one core's register-only rates. load: time and memory to load ResNet-50. shapes: MiniLM on mixed shapes,
-against repeated ones. start: a C process's first result. tokens: distilgpt2's decoding rate.
+against repeated ones. start: a C process's first result.
 Files are made once, in the folder; each load is a fresh process.
 """
 
 import argparse
 import ctypes
-import gc
 import importlib.util
 import json
-import statistics
 import subprocess
 import sys
 import time
@@ -22,7 +20,6 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 BACKENDS = ["xnnpack_like"]
 
 
@@ -191,29 +188,6 @@ def start(folder):
     print(f"delegate-run, a small float32 CNN: median {np.median(times):.1f} ms ({min(times):.1f} to {max(times):.1f})")
 
 
-def tokens(folder):
-    import decoders
-    import generate
-
-    model, tokenizer = generate.load_model()
-    prompt, count = tokenizer.encode(generate.PROMPT), 64
-    expected = generate.generate_with_pytorch(model, prompt, count)
-    for scheme in (None, "8da4w", "weight_int4"):
-        starts = decoders.engines(model, scheme, folder, {name: partial(opener, name) for name in peers()})
-        for threads in (1, 2):
-            runs = {name: [] for name in starts}
-            # One engine is alive at a time, since some spin while they are idle.
-            for name in [*starts] * 5:
-                runs[name].append(decoders.decode(starts[name](threads), prompt, expected))
-                gc.collect()
-            for name, rows in runs.items():
-                rates, same = zip(*rows, strict=True)
-                print(
-                    f"{name:12} distilgpt2 {scheme or 'fp32':12} {threads} threads: {statistics.median(rates):6.1f} "
-                    f"tokens/s ({min(rates):.0f} to {max(rates):.0f}), {min(same)} of {count} as PyTorch's"
-                )
-
-
 def peak(folder):
     from delegate_xnnpack_like import LIBRARY
 
@@ -226,7 +200,7 @@ def peak(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (peak, load, shapes, start, tokens)}
+    parts = {part.__name__: part for part in (peak, load, shapes, start)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))

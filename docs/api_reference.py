@@ -10,11 +10,11 @@ from typing import Any
 
 from delegate_sdk.ir import Op
 
-CORE = ("", ".hooks", ".ir", ".ops", ".ops.rowwise", ".passes", ".testing", ".tools", ".distributed")
+CORE = ("", ".hooks", ".ir", ".ops", ".ops.rowwise", ".passes", ".testing", ".text", ".tools", ".distributed")
 PLUGINS = ("cuda_dq", "nnpi_like", "xnnpack_like")
 MODULES = (*(f"delegate_sdk{suffix}" for suffix in CORE), *(f"delegate_{name}" for name in PLUGINS))
 # Users receive these and never construct them.
-MADE_BY_US = {"DeviceArray", "Expr", "Node", "Program", "Rule", "Session", "Value", "Verdict"}
+MADE_BY_US = {"DeviceArray", "Expr", "Node", "Program", "Reply", "Rule", "Session", "Value", "Verdict"}
 # Members that the core's packages share, and that any release may change.
 INTERNAL = {
     "Expr": "terms",

@@ -1,17 +1,16 @@
 """Checks five pretrained Hugging Face models against PyTorch, in float32, from Python and from C.
 
-They are downloaded on first use. distilgpt2 also generates text with its cache.
+They are downloaded on first use. Two language models also generate text with their caches, in examples/generate.c.
 """
 
 import argparse
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
+from tiny_language_models import generate_from_c, pytorch_tokens
 from torch.export import Dim
 
 import delegate_sdk
@@ -20,6 +19,8 @@ from delegate_sdk.hooks.plugins import find_plugin
 from delegate_sdk.testing.c_runtime import CSession
 
 LIMIT = 1e-4  # of each output's range
+LANGUAGE_MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+PROMPT = "The best way to put a model on new hardware is"
 
 
 def images(batch):
@@ -102,21 +103,17 @@ def libraries_of(backends):
     return [library for name in backends if (library := find_plugin(name).backend.library)]
 
 
-def check_generation(backends, path, count=32):
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    import generate
+def check_generation(name, backends, folder, count=32):
+    import transformers
 
-    model, tokenizer = generate.load_model()
-    prompt = tokenizer.encode(generate.PROMPT)
-    delegate_sdk.lower(generate.export_methods(model, 64), backends).save(path)
-    with CSession(path, libraries_of(backends)) as from_c:
-
-        def logits(method, *inputs):
-            return from_c.run(*inputs, method=method)[0]
-
-        session = SimpleNamespace(methods={name: partial(logits, name) for name in ("prefill", "decode")})
-        same = list(generate.generate(session, prompt, count)) == generate.generate_with_pytorch(model, prompt, count)
-    print(f"{'right' if same else 'WRONG'}  distilgpt2 with its cache from C, against PyTorch's {count} tokens")
+    model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODELS[name], dtype=torch.float32).eval()
+    prompt = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODELS[name]).encode(PROMPT)
+    delegate_sdk.lower(delegate_sdk.text.export(model, 64), backends, strict=True).save(folder / "text.dlg")
+    done = generate_from_c(folder / "text.dlg", libraries_of(backends)[0], count, *prompt)
+    same = [*map(int, done.stdout.split())] == pytorch_tokens(model, prompt, count)
+    print(
+        f"{'right' if same else 'WRONG'}  {name} with its cache from C, against PyTorch's {count} tokens", done.stderr
+    )
     return same
 
 
@@ -128,14 +125,18 @@ def main():
     register_ops()  # quietly, before transformers imports torchao
     torch.manual_seed(0)
     known, backends = recipes(), [] if options.backend == "none" else [options.backend]
-    if unknown := set(options.names) - known.keys():
-        parser.error(f"no such model: {', '.join(unknown)}; there are {', '.join(known)}")
+    every = list({**known, **LANGUAGE_MODELS})
+    if unknown := set(options.names) - set(every):
+        parser.error(f"no such model: {', '.join(unknown)}; there are {', '.join(every)}")
+    verdicts = []
     with tempfile.TemporaryDirectory() as folder:
-        verdicts = [
-            check(name, *known[name], backends, Path(folder) / f"{name}.dlg") for name in options.names or known
-        ]
-        if "distilgpt2" in (options.names or known) and libraries_of(backends):
-            verdicts.append(check_generation(backends, Path(folder) / "cached.dlg"))
+        for name in options.names or every:
+            if name in known:
+                verdicts.append(check(name, *known[name], backends, Path(folder) / f"{name}.dlg"))
+            if name in LANGUAGE_MODELS and libraries_of(backends):
+                verdicts.append(check_generation(name, backends, Path(folder)))
+            elif name in LANGUAGE_MODELS:
+                print(f"skipped  {name} from C, since {options.backend} has no C library")
     return 0 if all(verdicts) else 1
 
 

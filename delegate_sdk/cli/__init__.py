@@ -18,13 +18,13 @@ from typing import Any, NamedTuple, TextIO, cast
 
 import delegate_sdk
 from delegate_sdk.cli import commands
-from delegate_sdk.cli.text import Unfailing, note, printable, silence
+from delegate_sdk.cli.text import Unfailing, note, printable, show, silence
 from delegate_sdk.errors import DelegateError
 
 
 class Report(NamedTuple):
     data: Any  # printed under --json
-    text: str
+    text: str | None  # None if the command printed as it went
     status: int = 0
 
 
@@ -81,16 +81,6 @@ def _fail(message: object, status: int = 1) -> int:
     return status
 
 
-def _show(text: str) -> None:
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        silence(sys.stdout)
-        raise DelegateError(f"cannot write to standard output: {error.strerror}; redirect it elsewhere") from error
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
@@ -104,7 +94,10 @@ def _run(arguments: argparse.Namespace) -> int:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout), warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **how: note(str(message))
             report: Report = arguments.run(arguments)
-        _show(json.dumps(_strict(report.data), indent=2) if arguments.json else printable(report.text))
+        if arguments.json:
+            show(json.dumps(_strict(report.data), indent=2))
+        elif report.text is not None:
+            show(printable(report.text))
     except DelegateError as error:
         return _fail(error)
     except MemoryError as error:

@@ -81,6 +81,10 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .dlg file")
     parser.add_argument("inputs", nargs="*", default=[], metavar="[NAME=]INPUT", help=".npy files in order, or .npz")
     parser.add_argument("--method", help="the method to call (default: forward, or the only one)")
+    add_loading(parser)
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, help="default: every CPU that the process may use")
     add_options(parser, "--option", "a backend's load option")
     add_limits(parser)

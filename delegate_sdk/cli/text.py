@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
+from delegate_sdk.errors import DelegateError, InputError
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -36,6 +38,24 @@ class Unfailing:
 def silence(stream: TextIO) -> None:
     """Python would report a failed write again when it flushes at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def show(text: str, end: str = "\n") -> None:
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        silence(sys.stdout)
+        raise DelegateError(f"cannot write to standard output: {error.strerror}; redirect it elsewhere") from error
+
+
+def decoded(data: bytes, source: str) -> str:
+    """With no byte order mark, and with Unix's line ends."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
 
 
 def note(text: str) -> None:

@@ -1,15 +1,18 @@
-"""Language models from Hugging Face's transformers. See docs/text.md."""
+"""Language models from Hugging Face's transformers: exporting them, and generating text with no torch."""
 
 from __future__ import annotations
 
+import importlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 from delegate_sdk.api import require_torch
+from delegate_sdk.text.conversation import Conversation, Reply
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-__all__ = ["export"]
+__all__ = ["Conversation", "Reply", "attachments", "export"]
 
 
 def export(model: Any, context: int = 2048, *, cache_dtype: str | None = None) -> ExportedProgram:
@@ -28,8 +31,23 @@ def export(model: Any, context: int = 2048, *, cache_dtype: str | None = None) -
     return export_model(model, context, cache_dtype)
 
 
-def _import_quietly(purpose: str) -> None:
-    require_torch(purpose, "torchao", "transformers", extra="text")
-    from delegate_sdk.frontend.quantization.registration import register_ops
+def attachments(exported: ExportedProgram, model: Any, tokenizer: Any) -> dict[str, bytes]:
+    """What `Program.save` must attach for a `Conversation`: the tokenizer, chat template, stop tokens and context.
 
-    register_ops()  # transformers would import torchao, noisily
+    `exported` is what `export` made of `model`, quantized or not.
+    """
+    _import_quietly("storing a tokenizer")
+    from delegate_sdk.text import checkpoints
+
+    return checkpoints.attachments(exported, model, tokenizer)
+
+
+def _import_quietly(purpose: str) -> None:
+    """transformers imports torchao, which logs the GPU extensions that a CPU build cannot load."""
+    require_torch(purpose, "transformers", extra="text")
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        importlib.import_module("transformers.modeling_utils")
+    finally:
+        logging.disable(before)

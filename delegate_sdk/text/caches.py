@@ -7,6 +7,7 @@ from transformers import cache_utils
 
 from delegate_sdk.errors import UnsupportedError
 
+BY_HAND = "write a module that holds its cache in buffers, and export that with torch.export"
 _LARGEST_CODE = 127
 
 
@@ -117,8 +118,7 @@ _STATES: dict[type, type[LayerState]] = {
 def state_like(example: Any, context: int, dtype: Any) -> LayerState:
     if type(example) not in _STATES:
         raise UnsupportedError(
-            f"the model's cache has a {type(example).__name__}, which text.export cannot keep as state; "
-            "write a module that holds that cache in buffers, and export it with torch.export"
+            f"the model's cache has a {type(example).__name__}, which text.export cannot keep as state; {BY_HAND}"
         )
     if isinstance(example, cache_utils.DynamicLayer) and example.keys is None:
         raise UnsupportedError(

@@ -89,6 +89,10 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
         self.text_positions = Positions(context, all(state.can_go_back for state in states))
         self.text_cache = torch.nn.ModuleList(states)
 
+    def forget(self) -> None:
+        for buffer in (*self.text_positions.buffers(), *self.text_cache.buffers()):
+            buffer.zero_()
+
     def forward(self, input_ids: Any, cache_position: Any) -> Any:
         self.text_positions(cache_position)
         start = cache_position[0]

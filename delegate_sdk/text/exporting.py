@@ -1,16 +1,15 @@
 """Exports a transformers language model, and checks the result against it."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
-from torch.export.graph_signature import InputKind, OutputKind
 
 from delegate_sdk.errors import DelegateError, UnsupportedError
 from delegate_sdk.frontend.functional import make_functional
-from delegate_sdk.text.caches import RoundingCache, state_like
+from delegate_sdk.text.caches import BY_HAND, RoundingCache, state_like
 from delegate_sdk.text.decoder import Decoder, float32_view, last_logits, name_rules
 
 # How far a logit may be from the eager model's, as a share of their range. Both round their caches, but sums that
@@ -29,20 +28,13 @@ def export_model(model: Any, context: int, cache_dtype: object) -> Any:
         states = [state_like(layer, context, dtype) for layer in cache.layers]
         _check_reach(view, context)
         _prefer_sdpa(view)
-        exported = _traced(Decoder(view, states, context).eval(), context)
-        for (ids, _), ours, theirs in zip(calls, _results(exported, calls), expected, strict=True):
-            error = float((ours - theirs).abs().max() / (theirs.max() - theirs.min()).clamp(min=1e-30))
-            if not theirs.isfinite().all():
-                raise UnsupportedError(
-                    f"the model's logits are not finite with a {dtype_name} cache; "
-                    "check its weights, or use the cache dtype float32"
-                )
-            if not error <= _TOLERANCES[dtype_name]:
-                raise UnsupportedError(
-                    f"on a call with {ids.shape[1]} token(s), the exported model's logits are off by {error:.2g} of "
-                    "their range, so the model does something that tracing does not record; "
-                    "write a module that holds its cache in buffers, and export it with torch.export"
-                )
+        decoder = Decoder(view, states, context).eval()
+        exported = _traced(decoder, context)
+        _check(exported, calls, expected, dtype_name)
+        decoder.forget()
+    # Removing mutation renames nodes, so it cannot be left to `lower`. After it, a call would copy the whole cache.
+    exported = make_functional(exported)
+    name_rules(exported)
     return exported
 
 
@@ -78,9 +70,14 @@ def _probe(model: Any, position: int) -> None:
     last_logits(model, torch.zeros(1, 1, dtype=torch.int64), torch.tensor([position]), cache)
 
 
+def position_limit(model: Any) -> int | None:
+    """How many positions the model was made for, if it says."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
 def _check_reach(model: Any, context: int) -> None:
     """A model that looks its positions up in a table has only so many."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or context
+    limit = position_limit(model) or context
     try:
         if context > limit:
             _probe(model, context - 1)
@@ -111,30 +108,30 @@ def _traced(decoder: Any, context: int) -> Any:
     tokens = torch.export.Dim("tokens", min=1, max=context)
     example = torch.zeros(1, 2, dtype=torch.int64), torch.arange(2)
     try:
-        exported = torch.export.export(decoder, example, dynamic_shapes=({1: tokens}, {0: tokens}))
+        return torch.export.export(decoder, example, dynamic_shapes=({1: tokens}, {0: tokens}))
     except MemoryError:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise UnsupportedError(
             f"torch.export cannot trace this model for any number of tokens ({type(error).__name__}: {cause:.300}); "
-            "write a module that holds its cache in buffers, and export that"
+            f"{BY_HAND}"
         ) from error
-    exported = make_functional(exported)  # now, since it renames the nodes
-    name_rules(exported)
-    return exported
 
 
-def _results(exported: Any, calls: Sequence[tuple[Any, Any]]) -> Iterator[Any]:
-    """Each call's logits. The program's own state stays empty."""
-    tensors, signature = {**exported.state_dict, **exported.constants}, exported.graph_signature
-    for call in calls:
-        given = iter(call)
-        results = exported.graph_module(
-            *(next(given) if s.kind == InputKind.USER_INPUT else tensors[s.target] for s in signature.input_specs)
-        )
-        for spec, result in zip(signature.output_specs, results, strict=True):
-            if spec.kind == OutputKind.USER_OUTPUT:
-                yield result
-            else:
-                tensors[spec.target] = result
+def _check(exported: Any, calls: Sequence[tuple[Any, Any]], expected: Sequence[Any], dtype_name: str) -> None:
+    tensors = {**exported.state_dict, **exported.constants}
+    held = [tensors[spec.target] for spec in exported.graph_signature.input_specs if spec.target]
+    for (ids, positions), theirs in zip(calls, expected, strict=True):
+        if not theirs.isfinite().all():
+            raise UnsupportedError(
+                f"the model's logits are not finite with a {dtype_name} cache; "
+                "check its weights, or use the cache dtype float32"
+            )
+        (ours,) = exported.graph_module(*held, ids, positions)
+        error = float((ours - theirs).abs().max() / (theirs.max() - theirs.min()).clamp(min=1e-30))
+        if not error <= _TOLERANCES[dtype_name]:
+            raise UnsupportedError(
+                f"on a call with {ids.shape[1]} token(s), the exported model's logits are off by {error:.2g} of "
+                f"their range, so the model does something that tracing does not record; {BY_HAND}"
+            )

@@ -5,39 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from helpers import reload
-from model_cases import on_every_backend
-
-import delegate_sdk
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="module")
-def gpt2():
-    import transformers
-
-    torch.manual_seed(0)
-    example = runpy.run_path(str(ROOT / "examples/generate.py"))
-    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
-    model = transformers.GPT2LMHeadModel(config).eval()
-    return example, model, example["export_methods"](model, 16)
-
-
-@on_every_backend
-def test_generation_with_a_cache_gives_pytorchs_tokens(gpt2, backends):
-    example, model, methods = gpt2
-    session = reload(delegate_sdk.lower(methods, backends))
-    for prompt in ([5, 9, 33, 2, 17], [8]):
-        expected = example["generate_with_pytorch"](model, prompt, 10)
-        assert len(set(expected)) > 2
-        assert list(example["generate"](session, prompt, 10)) == expected
-
-
-def test_xnnpack_like_runs_each_method_of_a_language_model_as_one_step(gpt2):
-    program = delegate_sdk.lower(gpt2[2], ["xnnpack_like"], strict=True)
-    assert [len(method.variants[0].steps) for method in program.methods.values()] == [1, 1]
 
 
 def classify(monkeypatch, *arguments):

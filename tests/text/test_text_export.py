@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import torch
 from helpers import reload
-from tiny_language_models import ARCHITECTURES, CONTEXT, VOCABULARY, call, lowered, pytorch_logits, tiny
+from tiny_language_models import (
+    ARCHITECTURES,
+    CONTEXT,
+    VOCABULARY,
+    call,
+    generate_from_c,
+    lowered,
+    pytorch_logits,
+    pytorch_tokens,
+    tiny,
+)
 
 import delegate_sdk
 from delegate_sdk import DelegateError, InputError, UnsupportedError, text
@@ -71,6 +81,17 @@ def test_positions_that_the_cache_cannot_serve_are_an_error_in_python_and_c(kind
         from_c.run(*call(IDS[:5], 0))
         with pytest.raises(CError, match=message):
             from_c.run(*bad)
+
+
+def test_the_c_example_gives_pytorchs_tokens_until_the_context_is_full(tmp_path):
+    model, program = lowered("llama")
+    program.save(path := tmp_path / "m.dlg")
+    library, expected = find_plugin("xnnpack_like").backend.library, pytorch_tokens(model, IDS[:5], CONTEXT - 4)
+    assert len(set(expected)) > 2
+    for count, status, message in ((len(expected), 0, ""), (len(expected) + 1, 1, "within_the_context")):
+        done = generate_from_c(path, library, count, *IDS[:5])
+        assert ([*map(int, done.stdout.split())], done.returncode) == (expected, status) and message in done.stderr
+    assert "must be an integer" in generate_from_c(path, library, 1, "word").stderr
 
 
 # Each tolerance is a few of that cache's rounding steps.

@@ -1,32 +1,41 @@
-"""Lower an exported program (.pt2) to backends, and save a .dlg file.
+"""Lower an exported program (.pt2) or a Hugging Face language model to backends, and save a .dlg file.
 
 A .pt2 file can run code when it is loaded, so lower only files that you trust.
 """
 
 import argparse
+import dataclasses
 import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import delegate_sdk
 from delegate_sdk.api import require_torch
-from delegate_sdk.cli import Report, flags, partition, text
+from delegate_sdk.cli import Report, checkpoint, flags, partition, text
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.lowering.pipeline import find_targets
 from delegate_sdk.progress import stage
 from delegate_sdk.tools.explanation import explain
 from delegate_sdk.tools.files import check_output, serialized_graphs, split_name
 
-EXAMPLE = "delegate lower model.pt2 --backend xnnpack_like --quantize static --calibration samples.npy -o model.dlg"
-_SCHEMES = ("static", "static_uint8", "dynamic", "8da4w", "weight_int8", "weight_int4")
+EXAMPLE = """delegate lower model.pt2 --backend xnnpack_like --quantize static --calibration samples.npy -o model.dlg
+  delegate lower hf:HuggingFaceTB/SmolLM2-135M-Instruct --backend xnnpack_like --quantize text_int4 --context 2048"""
+_SCHEMES = ("static", "static_uint8", "dynamic", "8da4w", "weight_int8", "weight_int4", "text_int8", "text_int4")
+
+
+class _Source(NamedTuple):
+    output: str
+    methods: dict[str, Any]
+    attachments: dict[str, bytes]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="+", metavar="[METHOD=]MODEL", help="a .pt2 file; several become methods that share weights")
-    add("-o", "--output", metavar="FILE", help="default: the first model's path, ending in .dlg")
+    models = "a .pt2 file, or hf:NAME_OR_FOLDER; several .pt2 files become methods that share weights"
+    add("models", nargs="+", metavar="[METHOD=]MODEL", help=models)
+    add("-o", "--output", metavar="FILE", help="default: the first file's path, or the hf: model's name, with .dlg")
     add("-b", "--backend", action="append", default=[], metavar="NAME", help="repeatable; earlier ones choose first")
     flags.add_options(parser, "--option", "a backend's lowering option")
     add("--strict", action="store_true", help="fail rather than leave work to the host")
@@ -40,6 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--skip", action="append", metavar="LAYER", help="a layer to keep in float; * matches anything; repeatable")
     add("--group-size", type=flags.positive, metavar="N", help="columns for each scale of 4-bit weights")
     add("--per-tensor", action="store_true", default=None, help="one scale for each 8-bit weight")
+    checkpoint.configure(parser)
 
 
 def _bucket(given: str) -> dict[str, Any]:
@@ -54,28 +64,59 @@ def _bucket(given: str) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> Report:
     # Whatever can be refused without torch is, since importing it takes seconds.
-    paths = _methods(arguments.models)
-    calibration = _calibration(arguments, paths)
+    name = checkpoint.named(arguments)
+    _check_quantization(arguments)
     options = flags.options(arguments.option)
     find_targets(arguments.backend, options)
+    output, exported, attachments = _from_checkpoint(arguments, name) if name else _from_files(arguments)
+    program = delegate_sdk.lower(
+        exported, arguments.backend, options, arguments.strict, buckets=arguments.bucket, dump=arguments.dump
+    )
+    with stage(f"writing {output}"):
+        program.save(output, attachments=attachments)
+    if not arguments.backend:
+        text.note("no --backend was given, so the reference runtime runs everything; `delegate backends` lists them")
+    report = explain(dataclasses.replace(program, attachments=attachments))
+    report.update(file=output, bytes=os.path.getsize(output))
+    advice = "; `delegate inspect` says why nodes stayed on the host" * any(s["host_nodes"] for s in report["steps"])
+    last = f"wrote {output} ({text.size(report['bytes'])}){advice if arguments.backend else ''}"
+    return Report(report, "\n\n".join([*(partition.overview(report, variant) for variant in report["variants"]), last]))
+
+
+def _from_files(arguments: argparse.Namespace) -> _Source:
+    paths = _methods(arguments.models)
+    calibration = _calibration(arguments, paths)
     for path in paths.values():
         serialized_graphs(path)
     output = arguments.output or str(Path(next(iter(paths.values()))).with_suffix(".dlg"))
     check_output(output, [*paths.values(), *(path for files in calibration.values() for path in files)])
     require_torch("lowering")
-    exported = _prepare(arguments, paths, calibration)
-    program = delegate_sdk.lower(
-        exported, arguments.backend, options, arguments.strict, buckets=arguments.bucket, dump=arguments.dump
-    )
-    with stage(f"writing {output}"):
-        program.save(output)
-    if not arguments.backend:
-        text.note("no --backend was given, so the reference runtime runs everything; `delegate backends` lists them")
-    report = explain(program)
-    report.update(file=output, bytes=os.path.getsize(output))
-    advice = "; `delegate inspect` says why nodes stayed on the host" * any(s["host_nodes"] for s in report["steps"])
-    last = f"wrote {output} ({text.size(report['bytes'])}){advice if arguments.backend else ''}"
-    return Report(report, "\n\n".join([*(partition.overview(report, variant) for variant in report["variants"]), last]))
+    with stage("importing torch"):
+        from delegate_sdk.tools.exported_files import read_calibration, read_exported
+    for module in arguments.modules:
+        _import(module)
+    programs = {}
+    for name, path in paths.items():
+        with stage(f"reading {path}"):
+            programs[name] = read_exported(path)
+        if arguments.quantize:
+            samples = read_calibration(programs[name], calibration[name], text.note)
+            programs[name] = _quantized(arguments, name, programs[name], samples)
+    return _Source(output, programs, {})
+
+
+def _from_checkpoint(arguments: argparse.Namespace, name: str) -> _Source:
+    files = arguments.calibration_text or []
+    if not files and (arguments.quantize or "").startswith("static"):
+        raise DelegateError("static quantization needs typical text; give it with --calibration-text")
+    texts, output = [*map(checkpoint.read_text, files)], arguments.output or checkpoint.default_output(name)
+    check_output(output, [*files, *(str(path) for path in Path(name).glob("*") if path.suffix != ".dlg")])
+    for module in arguments.modules:
+        _import(module)
+    exported, samples, attachments = checkpoint.export(name, arguments, texts)
+    if arguments.quantize:
+        exported = _quantized(arguments, name, exported, samples)
+    return _Source(output, {"forward": exported}, attachments)
 
 
 def _methods(models: list[str]) -> dict[str, str]:
@@ -88,13 +129,17 @@ def _methods(models: list[str]) -> dict[str, str]:
     return paths
 
 
-def _calibration(arguments: argparse.Namespace, methods: dict[str, str]) -> dict[str, list[str]]:
-    for flag in ("calibration", "skip", "group_size", "per_tensor"):
+def _check_quantization(arguments: argparse.Namespace) -> None:
+    for flag in ("calibration", "calibration_text", "skip", "group_size", "per_tensor"):
+        spelling = f"--{flag.replace('_', '-')}"
         if getattr(arguments, flag) and not arguments.quantize:
-            raise DelegateError(f"--{flag.replace('_', '-')} has no effect without --quantize; add it")
+            raise DelegateError(f"{spelling} has no effect without --quantize; add it")
+        if getattr(arguments, flag) and "calibration" in flag and not arguments.quantize.startswith(("static", "text")):
+            raise DelegateError(f"--quantize {arguments.quantize} takes no calibration; drop {spelling}")
+
+
+def _calibration(arguments: argparse.Namespace, methods: dict[str, str]) -> dict[str, list[str]]:
     static = (arguments.quantize or "").startswith("static")
-    if arguments.calibration and not static:
-        raise DelegateError(f"--quantize {arguments.quantize} takes no calibration; drop --calibration")
     files: dict[str, list[str]] = {name: [] for name in methods}
     for name, path in map(split_name, arguments.calibration or ()):
         if name and name not in methods:
@@ -106,29 +151,17 @@ def _calibration(arguments: argparse.Namespace, methods: dict[str, str]) -> dict
     return files
 
 
-def _prepare(arguments: argparse.Namespace, paths: dict[str, str], calibration: dict[str, list[str]]) -> dict[str, Any]:
-    with stage("importing torch"):
-        from delegate_sdk.tools.exported_files import read_calibration, read_exported
-    for module in arguments.modules:
-        _import(module)
-    programs = {}
-    for name, path in paths.items():
-        with stage(f"reading {path}"):
-            programs[name] = read_exported(path)
-        if not arguments.quantize:
-            continue
-        samples = read_calibration(programs[name], calibration[name], text.note)
-        with stage(f"quantizing {name}"):
-            programs[name] = delegate_sdk.quantize(
-                programs[name],
-                arguments.quantize,
-                samples or None,
-                backend=next(iter(arguments.backend), None),
-                skip=arguments.skip or (),
-                per_channel=False if arguments.per_tensor else None,
-                **({"group_size": arguments.group_size} if arguments.group_size else {}),
-            )
-    return programs
+def _quantized(arguments: argparse.Namespace, name: str, exported: Any, samples: list[Any]) -> Any:
+    with stage(f"quantizing {name}"):
+        return delegate_sdk.quantize(
+            exported,
+            arguments.quantize,
+            samples or None,
+            backend=next(iter(arguments.backend), None),
+            skip=arguments.skip or (),
+            per_channel=False if arguments.per_tensor else None,
+            **({"group_size": arguments.group_size} if arguments.group_size else {}),
+        )
 
 
 def _import(module: str) -> None:
