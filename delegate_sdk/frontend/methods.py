@@ -1,8 +1,6 @@
 """Exported programs to graphs with signatures: inputs, weights, state and the nesting of results."""
 
-import collections
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from delegate_sdk.frontend.builder import Builder
 from delegate_sdk.frontend.functional import make_functional
 from delegate_sdk.frontend.guards import recorded_guards
 from delegate_sdk.frontend.importer import FAILED, Importer
+from delegate_sdk.frontend.nesting import arguments_tree, as_guards_name_it, tree_of
 from delegate_sdk.frontend.small_sizes import small_size_guards
 from delegate_sdk.frontend.tensors import Refusal, Sizes
 from delegate_sdk.frontend.weights import STATE_WRITES, Weights
@@ -91,13 +90,14 @@ def _import(
     for target, value in zip(targets, [*writes.values(), *mutated.values()], strict=True):
         outputs.append(builder.expand(builder.cast(value, target.dtype), target.shape))
     graph.outputs = outputs
-    arguments, positional = _arguments(program, iter(argument_leaves))
+    arguments, positional = arguments_tree(program, iter(argument_leaves))
     given = [values[node] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
-    guards = [*importer.guards, *recorded_guards(program, arguments, given), *small_size_guards(program, sizes, graph)]
+    recorded = recorded_guards(program, as_guards_name_it(arguments, program), given)
+    guards = [*importer.guards, *recorded, *small_size_guards(program, sizes, graph)]
     return graph, Signature(
         arguments=arguments,
         positional=positional,
-        result=_tree(program.call_spec.out_spec, iter(result_leaves)),
+        result=tree_of(program.call_spec.out_spec, iter(result_leaves)),
         reads=tuple(reads),
         writes=tuple(writes),
         mutates=tuple(map(graph.inputs.index, mutated)),
@@ -132,31 +132,3 @@ def _user_output(graph: Graph, value: Any, argument: Any, outputs: list[Value]) 
     dtype = value.dtype if isinstance(value, Value) else BOOL if "Bool" in type(argument).__name__ else INT64
     outputs.append(Builder(graph, [], []).cast(value, dtype))
     return Tree("number")
-
-
-def _arguments(program: Any, leaves: Iterator[Tree]) -> tuple[Tree, int]:
-    by_position, by_keyword = _tree(program.call_spec.in_spec, leaves).children
-    count, signature = len(by_position.children), program.module_call_graph[0].signature
-    names = list((signature and signature.forward_arg_names) or [])[:count]
-    names += [f"arg{index}" for index in range(len(names), count)]
-    return Tree("dict", (*by_position.children, *by_keyword.children), (*names, *by_keyword.keys)), count
-
-
-def _tree(spec: Any, leaves: Iterator[Tree]) -> Tree:
-    if spec.is_leaf():
-        return next(leaves)
-    kind, context = spec.type, spec.context
-    children = tuple(_tree(child, leaves) for child in spec.children())
-    if kind is collections.namedtuple:
-        return Tree("namedtuple", children, tuple(context._fields))
-    if issubclass(kind, tuple) and kind is not tuple and hasattr(kind, "__match_args__"):  # torch.return_types
-        return Tree("namedtuple", children, tuple(kind.__match_args__))
-    if issubclass(kind, tuple | list | collections.deque):
-        return Tree("tuple" if issubclass(kind, tuple) else "list", children)
-    if kind is collections.defaultdict:
-        context = context[1]
-    elif not issubclass(kind, dict) and dataclasses.is_dataclass(spec.type):
-        context = context[0]
-    if not isinstance(context, list | tuple) or len(context) != len(children):
-        raise UnsupportedError(f"the model takes or returns a {kind.__name__}; use tuples, lists, dicts or dataclasses")
-    return Tree("ordered_dict" if kind is collections.OrderedDict else "dict", children, tuple(context))

@@ -11,6 +11,7 @@ import numpy as np
 
 from delegate_sdk.errors import InputError
 from delegate_sdk.ir import Array, TensorType
+from delegate_sdk.ir.objects import CONTEXT, context_text, is_object, split
 from delegate_sdk.ir.signature import Signature, Tree
 
 
@@ -33,7 +34,7 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     for name, tree in zip(names, signature.arguments.children, strict=True):
         if name in given:
             _flatten(tree, given[name], name, leaves)
-        elif tree.kind != "constant":
+        elif tree.kind != "constant" and (tree.leaves or not is_object(tree)):
             raise InputError(f"the input {name} is missing; the inputs are {_listed(names)}")
     return leaves
 
@@ -59,9 +60,13 @@ def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
             raise InputError(f"the input {path} was fixed to {tree.value!r} at export, and got {value!r}; export again")
         return
     if tree.kind in ("dict", "ordered_dict"):
-        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        if is_object(tree):
+            value = _object_as_dict(tree, value, path)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
             value = {name: item for name, item in fields.items() if item is not None or name in tree.keys}
+        elif not isinstance(value, Mapping) and (parts := split(value)) and parts[1] in (tree.keys, list(tree.keys)):
+            value = dict(zip(tree.keys, parts[0], strict=False))
         if not isinstance(value, Mapping) or set(value) != set(tree.keys):
             found = f"the keys {_listed(list(value))}" if isinstance(value, Mapping) else type(value).__name__
             raise InputError(f"the input {path} must be a dict with the keys {_listed(tree.keys)}, and got {found}")
@@ -73,6 +78,33 @@ def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
             raise InputError(f"the input {path} must be a tuple or list of {len(keys)} items, and got {found}")
     for key, child in zip(keys, tree.children, strict=True):
         _flatten(child, value[key], f"{path}[{key!r}]", leaves)
+
+
+def _object_as_dict(tree: Tree, value: Any, path: str) -> Mapping[Any, Any]:
+    """From the object itself, from an earlier result, or from a list of its items, whose context nobody can check."""
+    expected, count = str(tree.children[0].value), len(tree.children) - 1
+    if parts := split(value):
+        try:
+            text = context_text(type(value), parts[1])
+        except TypeError:
+            text = type(value).__name__
+        value = {CONTEXT: text, **dict(enumerate(parts[0]))}
+    elif isinstance(value, tuple | list) and len(value) == count:
+        value = {CONTEXT: expected, **dict(enumerate(value))}
+    if not isinstance(value, Mapping) or not isinstance(found := value.get(CONTEXT), str):
+        given = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
+        raise InputError(
+            f"the input {path} must be a {expected.partition(' ')[0]} whose class is registered as a pytree node, as "
+            f"at export, or the dict that a call returned for one, or a list of its {count} items, and got {given}"
+        )
+    if found != expected:
+        same = next((i for i, (a, b) in enumerate(zip(found, expected, strict=False)) if a != b), 0)
+        start = max(same - 40, 0)
+        raise InputError(
+            f"the input {path} differs from the one at export in more than its tensors: export fixed "
+            f"`{expected[start:]:.80}`, and it has `{found[start:]:.80}`; pass one in that state, or export again"
+        )
+    return value
 
 
 def view_of(value: Any, name: str, expected: TensorType) -> Array:
