@@ -24,11 +24,13 @@ def quantize(
 ) -> ExportedProgram:
     """A quantized copy of `exported`, with the same inputs, dynamic shapes and state.
 
-    `scheme` is "static", "static_uint8", "dynamic", "8da4w", "weight_int8" or "weight_int4". The static ones
-    need `calibration`: typical calls, each a tuple of arguments, a dict of keywords, or an (args, kwargs) pair.
+    `scheme` is "static", "static_uint8", "dynamic", "8da4w", "weight_int8", "weight_int4", or for language models
+    "text_int8" or "text_int4". The static ones need `calibration`, and the text ones are more accurate with it:
+    typical calls, each a tuple of arguments, a dict of keywords, or an (args, kwargs) pair.
     `backend`, given as to `lower`, makes the result suit its integer kernels. `skip` names layers that stay in
     float, as `named_modules()` does; `*` matches anything. `per_channel=False` gives 8-bit weights one scale
-    each. 4-bit weights have a scale for every `group_size` columns, or for each row that it does not divide.
+    each. 4-bit weights, and the text schemes' weights and activations, have a scale for every `group_size` columns,
+    or for each row that it does not divide. In a 16-bit model, the quantized layers compute in float32.
     """
     require_torch("quantizing", "torchao")
     from delegate_sdk.frontend.quantization.registration import register_ops

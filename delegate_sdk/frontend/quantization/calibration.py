@@ -1,6 +1,7 @@
-"""Runs PT2E on a draft: observers in, the user's calls through, quantize and dequantize ops out."""
+"""Checks the user's calls, and runs PT2E on a draft: observers in, calls through, quantize and dequantize ops out."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,27 @@ from delegate_sdk.errors import DelegateError
 from delegate_sdk.frontend.functional import op_name
 from delegate_sdk.frontend.quantization.draft import Draft
 
+NOT_FINITE = "a result is not finite during calibration; calibrate on finite inputs"
+
+
+def checked_calls(draft: Draft, calibration: Iterable[Any]) -> Iterator[list[Any]]:
+    """Each call's flat inputs."""
+    index = None
+    for index, call in enumerate(calibration):
+        yield _leaves(draft, call, f"calibration[{index}]")
+    if index is None:
+        raise DelegateError("the calibration is empty; pass a few typical calls, as in calibration=[(x1,), (x2,)]")
+
+
+@contextlib.contextmanager
+def running_call(index: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+        raise DelegateError(
+            f"the model fails on calibration[{index}]: {error}; calibrate on finite inputs that it accepts"
+        ) from error
+
 
 def quantize_activations(draft: Draft, quantizer: Any, calibration: Iterable[Any]) -> None:
     # PT2E folds any batch norm that follows a layer, even where the layer has other users. Those that
@@ -23,20 +45,12 @@ def quantize_activations(draft: Draft, quantizer: Any, calibration: Iterable[Any
     _retarget(draft, {name: _disguised(op) for name, op in norms.items()})
     draft.module = prepare_pt2e(draft.module, quantizer)
     state: dict[str, Any] = {}
-    index = None
-    for index, call in enumerate(calibration):
-        leaves = _leaves(draft, call, f"calibration[{index}]")
-        try:
+    for index, leaves in enumerate(checked_calls(draft, calibration)):
+        with running_call(index):
             draft.run(leaves, state)
-        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
-            raise DelegateError(
-                f"the model fails on calibration[{index}]: {error}; calibrate on finite inputs that it accepts"
-            ) from error
-    if index is None:
-        raise DelegateError("the calibration is empty; pass a few typical calls, as in calibration=[(x1,), (x2,)]")
     for observer in draft.module.children():
         if isinstance(observer, MinMaxObserver) and (observer.min_val.isnan() or observer.max_val == np.inf):
-            raise DelegateError("a result is not finite during calibration; calibrate on finite inputs")
+            raise DelegateError(NOT_FINITE)
     draft.module = convert_pt2e(draft.module, fold_quantize=False)
     _retarget(draft, norms)
 

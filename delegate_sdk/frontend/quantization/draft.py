@@ -17,9 +17,23 @@ from torch.fx.node import map_arg
 
 from delegate_sdk.frontend.decompose import mutates
 from delegate_sdk.frontend.functional import functional_twin, make_functional
+from delegate_sdk.frontend.weights import STATE_WRITES
 
 aten = torch.ops.aten
 _VIEWS = (aten.t.default, aten.numpy_T.default, aten.transpose.int, aten.permute.default, aten.detach.default)
+CASTS = (aten._to_copy.default, aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.type_as.default)
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def dtype_of(node: Any) -> Any:
+    """None unless the node is a tensor."""
+    return getattr(node.meta.get("val"), "dtype", None) if isinstance(node, torch.fx.Node) else None
+
+
+def drop_checks(node: Any) -> None:
+    """Erases the checks of a value's dtype that export puts before each cast. They would keep the value alive."""
+    for check in [user for user in node.users if user.target is aten._assert_tensor_metadata.default]:
+        node.graph.erase_node(check)
 
 
 class Draft:
@@ -60,26 +74,61 @@ class Draft:
         tensor = None if target in self._written else self.tensors.get(target)
         return tensor.detach() if isinstance(tensor, torch.Tensor) else None
 
+    def stored(self, node: Any) -> Any:
+        """As `constant`, but a 16-bit weight is also seen through casts that lose nothing, and keeps its 16 bits."""
+        target = getattr(node, "target", None)
+        if target not in (*_VIEWS, *CASTS):
+            return self.constant(node)
+        if (base := self.stored(node.args[0])) is None:
+            return None
+        if target in _VIEWS:
+            return target(base, *node.args[1:])
+        return base if base.dtype in HALVES and dtype_of(node) in (base.dtype, torch.float32) else None
+
+    def updates(self) -> dict[Any, Any]:
+        """For each placeholder of state, the node that the next call reads there."""
+        results = zip(self.outputs, self.graph.output_node().args[0], strict=True)
+        written = {spec.target: result for spec, result in results if spec.kind in STATE_WRITES}
+        targets = {node: self.inputs[node.name].target for node in self.placeholders}
+        return {node: written[target] for node, target in targets.items() if target in written}
+
+    def set_tensor(self, placeholder: Any, tensor: Any) -> None:
+        placeholder.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True)
+        self.tensors[self.inputs[placeholder.name].target] = tensor
+
     def add_buffer(self, stem: str, tensor: Any) -> Any:
         name = next(n for i in self._numbers if (n := f"{stem}_{i}") not in self.tensors)
         with self.graph.inserting_before(self._after_buffers):
             node = self.graph.placeholder(f"b_{name}")
         node.target = node.name
-        node.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True)
         self.inputs[node.name] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, persistent=True)
-        self.tensors[name] = tensor
+        self.set_tensor(node, tensor)
         return node
 
     def _is_persistent(self, node: Any) -> bool:
         spec = self.inputs.get(node.name)
         return spec is not None and (spec.kind in (InputKind.PARAMETER, InputKind.TOKEN) or bool(spec.persistent))
 
-    def call(self, user: Any, target: Callable[..., Any], *args: Any) -> Any:
+    def call(self, user: Any, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A new node just before `user`, from the same layer and source line."""
         with self.graph.inserting_before(user):
-            node = self.graph.call_function(target, args)
+            node = self.graph.call_function(target, args, kwargs)
         self._describe(node, user)
         return node
+
+    def cast(self, user: Any, value: Any, dtype: Any) -> Any:
+        return self.call(user, aten._to_copy.default, value, dtype=dtype)
+
+    def retype(self, node: Any) -> Any:
+        """For a node whose operands now have another dtype. Its users get the old one from the cast that this gives."""
+        dtype, users = dtype_of(node), list(node.users)
+        self._describe(node, node)
+        with self.graph.inserting_after(node):
+            cast = self.graph.call_function(aten._to_copy.default, (node,), {"dtype": dtype})
+        self._describe(cast, node)
+        for user in users:
+            user.replace_input_with(node, cast)
+        return cast
 
     def _describe(self, node: Any, like: Any) -> None:
         node.meta.update(
@@ -100,12 +149,14 @@ class Draft:
                 *(next(given) if s.kind == InputKind.USER_INPUT else tensors[s.target] for s in specs)
             )
         for spec, result in zip(self.outputs, results, strict=True):
-            if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+            if spec.kind in STATE_WRITES:
                 state[spec.target] = torch.empty_like(self.tensors[spec.target]).copy_(result)
 
     def finish(self) -> Any:
         """The new program. It shares unchanged weights and state with the source, as exports of one model do."""
         graph, source = self.graph, self.source
+        for node in [node for node in graph.nodes if self.stored(node) is not None]:
+            drop_checks(node)
         graph.eliminate_dead_code()
         for node in graph.nodes:
             node.meta.pop("quantization_annotation", None)

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.frontend.functional import op_name
-from delegate_sdk.frontend.quantization.draft import Draft
+from delegate_sdk.frontend.quantization.draft import HALVES, Draft, dtype_of
 
 aten = torch.ops.aten
 _KINDS = {
@@ -30,12 +30,12 @@ def arguments(node: Any) -> dict[str, Any]:
 
 
 def layer_kind(draft: Draft, node: Any) -> str | None:
-    """The core op that the node becomes, if it is a layer with a constant float32 weight."""
+    """The core op that the node becomes, if it is a layer with a constant weight of 16 or 32 bits."""
     kind = _KINDS.get(op_name(node))
     if op_name(node) == "convolution":
         kind = "conv_transpose" if arguments(node)["transposed"] else "conv"
-    weight = draft.constant(arguments(node)["weight"]) if kind else None
-    usable = weight is not None and weight.dtype == torch.float32 and weight.ndim >= 2 and weight.numel()
+    weight = draft.stored(arguments(node)["weight"]) if kind else None
+    usable = weight is not None and weight.dtype in (torch.float32, *HALVES) and weight.ndim >= 2 and weight.numel()
     return kind if usable else None
 
 
@@ -70,11 +70,12 @@ def fold_computed_weights(draft: Draft) -> None:
             weight = arguments(node)["weight"]
         else:
             continue
-        if draft.constant(weight) is not None or (steps := _computation(draft, weight)) is None:
+        if draft.stored(weight) is not None or (steps := _computation(draft, weight)) is None:
             continue
         held = {x: t for step in steps for x in step.all_input_nodes if (t := draft.constant(x)) is not None}
         example = weight.meta["val"]
-        if any((tensor.dtype, tensor.numel()) == (example.dtype, example.numel()) for tensor in held.values()):
+        dtypes = (example.dtype, *HALVES)
+        if any(tensor.dtype in dtypes and tensor.numel() == example.numel() for tensor in held.values()):
             for step in steps:
                 args, kwargs = map_arg((step.args, step.kwargs), held.__getitem__)
                 held[step] = step.target(*args, **kwargs)
@@ -106,7 +107,7 @@ def spell_products_as_linear(draft: Draft) -> None:
         if op_name(node) not in _PRODUCTS:
             continue
         bias, x, matrix = (None, *node.args)[-3:]
-        weight = draft.constant(matrix)
+        weight = draft.stored(matrix)
         if weight is None or weight.ndim != 2 or any(factor != 1 for factor in node.kwargs.values()):
             continue
         if bias is None or bias.meta["val"].shape == weight.shape[1:]:
@@ -125,16 +126,16 @@ def fold_batch_norms(draft: Draft) -> None:
         if kind in (None, "take") or given.get("training") or len(layer.users) > 1:
             continue
         own = arguments(layer)
-        weight = draft.constant(own["weight"])
+        weight = draft.stored(own["weight"])
         parts = [own["bias"], *(given[name] for name in ("weight", "bias", "running_mean", "running_var"))]
         if (
             layer.meta["val"].ndim != weight.ndim  # then the norm's channels are not the layer's
-            or any(part is not None and draft.constant(part) is None for part in parts)
+            or any(part is not None and draft.stored(part) is None for part in parts)
             or any(r is not norm and (r.target is not operator.getitem or r.args[1]) for r in results)
         ):
             continue
         bias, gain, shift, mean, variance = (
-            default if part is None else draft.constant(part)
+            default if part is None else draft.stored(part).float()
             for part, default in zip(parts, (0, 1, 0, 0, 1), strict=True)
         )
         scale = gain * torch.rsqrt(variance + given["eps"])
@@ -143,8 +144,8 @@ def fold_batch_norms(draft: Draft) -> None:
         else:
             factors = scale[:, None]
         folded = weight * factors.reshape(*factors.shape, *[1] * (weight.ndim - 2))
-        own["weight"] = draft.add_buffer("folded_weight", folded)
-        own["bias"] = draft.add_buffer("folded_bias", (bias - mean) * scale + shift)
+        own["weight"] = draft.add_buffer("folded_weight", folded.to(dtype_of(layer)))
+        own["bias"] = draft.add_buffer("folded_bias", ((bias - mean) * scale + shift).to(dtype_of(layer)))
         layer.args, layer.kwargs = tuple(own.values()), {}
         for result in results:
             result.replace_all_uses_with(layer)

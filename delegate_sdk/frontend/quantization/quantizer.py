@@ -13,6 +13,7 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.quantization.draft import dtype_of
 
 # ATen ops by the core op that they become. These get a scale of their own ...
 _COMPUTES = {
@@ -31,6 +32,7 @@ _SELECTS = {
     "relu": "relu",
 }
 _CLAMPS = ("relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max")
+BETWEEN_LAYERS = (*_COMPUTES, *_SELECTS, *_CLAMPS)
 _LEAST_SCALE = 2.0**-20  # not zero in float16, in which some chips hold scales
 
 
@@ -41,14 +43,16 @@ class StaticQuantizer(Quantizer):  # type: ignore[misc]
     """
 
     def __init__(
-        self, layers: set[str], wanted: Callable[[Any, str | None], bool], dtype: str, symmetric: bool
+        self, layers: set[str], casts: set[str], wanted: Callable[[Any, str | None], bool], dtype: str, symmetric: bool
     ) -> None:
         super().__init__()
+        self._casts = casts  # back to a 16-bit model's dtype
         self._layers, self._wanted, self._dtype, self._symmetric = layers, wanted, getattr(torch, dtype), symmetric
 
     def _spec(self, value: Any) -> Any:
         # A histogram clips rare extremes, but in a model's result the extreme is often the answer.
-        is_result = any(user.op == "output" for user in value.users)
+        forms = [value, *(user for user in value.users if user.name in self._casts)]
+        is_result = any(user.op == "output" for form in forms for user in form.users)
         return QuantizationSpec(
             dtype=self._dtype,
             observer_or_fake_quant_ctr=(MinMaxObserver if is_result else HistogramObserver).with_args(eps=_LEAST_SCALE),
@@ -99,7 +103,7 @@ def _annotation(node: Any) -> Any:
 
 
 def _is_float32(node: Any) -> bool:
-    return isinstance(node, torch.fx.Node) and getattr(node.meta.get("val"), "dtype", None) == torch.float32
+    return bool(dtype_of(node) == torch.float32)
 
 
 def _tensor_operands(node: Any) -> list[Any]:

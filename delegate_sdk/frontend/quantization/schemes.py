@@ -1,7 +1,6 @@
 """The quantization schemes, and the steps that apply one."""
 
 import dataclasses
-import operator
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
@@ -9,8 +8,11 @@ from typing import Any, Literal
 import torch
 
 from delegate_sdk.errors import DelegateError, UnsupportedError
+from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.quantization.caches import narrow_caches
 from delegate_sdk.frontend.quantization.calibration import quantize_activations
 from delegate_sdk.frontend.quantization.draft import Draft
+from delegate_sdk.frontend.quantization.dynamic import quantize_inputs
 from delegate_sdk.frontend.quantization.layers import (
     fold_batch_norms,
     fold_computed_weights,
@@ -18,15 +20,17 @@ from delegate_sdk.frontend.quantization.layers import (
     skipper,
     spell_products_as_linear,
 )
-from delegate_sdk.frontend.quantization.quantizer import StaticQuantizer
+from delegate_sdk.frontend.quantization.quantizer import BETWEEN_LAYERS, StaticQuantizer
+from delegate_sdk.frontend.quantization.text_weights import quantize_text_weights
 from delegate_sdk.frontend.quantization.weights import Weights
+from delegate_sdk.frontend.quantization.widening import widen
 from delegate_sdk.hooks import QuantizationNeeds
 from delegate_sdk.progress import stage
 
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    activations: Literal["static", "dynamic", "float"]
+    activations: Literal["static", "dynamic", "grouped", "float"]  # grouped: the text schemes
     bits: int  # of a weight
     layers: tuple[str, ...]  # core ops
     dtype: str | None = None  # of static activations; None for the backend's favourite
@@ -43,6 +47,8 @@ SCHEMES = {
     "8da4w": Scheme("dynamic", 4, ("linear",)),
     "weight_int8": Scheme("float", 8, ("linear", "take")),
     "weight_int4": Scheme("float", 4, ("linear", "take")),
+    "text_int8": Scheme("grouped", 8, ("linear", "take")),
+    "text_int4": Scheme("grouped", 4, ("linear", "take")),
 }
 
 
@@ -54,10 +60,15 @@ def choose_scheme(name: str, needs: QuantizationNeeds, per_channel: bool | None,
         raise DelegateError(f"group_size must be a positive integer, not {group_size!r}")
     if scheme.dtype and scheme.dtype not in needs.activation_dtypes:
         raise UnsupportedError(f"the backend takes no {scheme.dtype} activations; use scheme='static'")
-    if scheme.bits == 4 and per_channel is False:
-        raise DelegateError("4-bit weights always have a scale for each group; use group_size, not per_channel")
-    if (per_channel or scheme.bits == 4) and not needs.per_channel_weights:
-        raise UnsupportedError("the backend takes one scale for each weight; use an 8-bit scheme, without per_channel")
+    in_groups = scheme.bits == 4 or scheme.activations == "grouped"
+    if in_groups and per_channel is False:
+        raise DelegateError(
+            f"the weights of {name} always have a scale for each group; use group_size, not per_channel"
+        )
+    if (per_channel or in_groups) and not needs.per_channel_weights:
+        raise UnsupportedError(
+            "the backend takes one scale for each weight; use static, dynamic or weight_int8, without per_channel"
+        )
     return dataclasses.replace(
         scheme,
         dtype=scheme.dtype or needs.activation_dtypes[0],
@@ -72,8 +83,13 @@ def quantize_program(exported: Any, scheme: Scheme, calibration: Iterable[Any] |
         raise DelegateError(
             f"quantize takes the result of torch.export.export(model, example_inputs), not {type(exported).__name__}"
         )
-    static = scheme.activations == "static"
-    if static and (not isinstance(calibration, Iterable) or isinstance(calibration, torch.Tensor)):
+    static, text = scheme.activations == "static", scheme.activations == "grouped"
+    is_calls = isinstance(calibration, Iterable) and not isinstance(calibration, torch.Tensor | str)
+    if text and calibration is not None and not is_calls:
+        raise DelegateError(
+            f"calibration is a list of calls, as in [(input_ids, cache_position)], not {type(calibration).__name__}"
+        )
+    if static and not is_calls:
         raise DelegateError(
             "static quantization needs a list of typical calls, as in calibration=[(x1,), (x2,)]; "
             "scheme='dynamic' needs none"
@@ -96,36 +112,23 @@ def quantize_program(exported: Any, scheme: Scheme, calibration: Iterable[Any] |
         if not layers:
             taken = ", ".join(scheme.layers).replace("take", "embedding")
             raise UnsupportedError(
-                f"there is nothing to quantize: this scheme takes {taken} layers with float32 weights, "
-                "unless they are skipped; choose another scheme, or lower the model as it is"
+                f"there is nothing to quantize: this scheme takes {taken} layers with float32, float16 or bfloat16 "
+                "weights, unless they are skipped; choose another scheme, or lower the model as it is"
             )
+        casts = widen(draft, layers, lambda node: static and op_name(node) in BETWEEN_LAYERS and not skipped(node))
+        if text:
+            quantize_text_weights(draft, layers, scheme.bits, scheme.group_size, calibration)
+            quantize_inputs(draft, [layer for layer, kind in layers.items() if kind == "linear"], scheme.group_size)
+            narrow_caches(draft, skipped)
+            return draft.finish()
         weights = Weights(draft, scheme.bits, scheme.per_channel, scheme.group_size)
         for layer, kind in layers.items():
             weights.quantize(layer, kind)
         if scheme.activations == "dynamic":
-            _quantize_each_token(draft, layers)
+            quantize_inputs(draft, layers, None)
         elif static:
             assert calibration is not None and scheme.dtype is not None
             names = {layer.name for layer in layers}
-            quantizer = StaticQuantizer(names, wanted, scheme.dtype, scheme.needs.symmetric_activations)
+            quantizer = StaticQuantizer(names, casts, wanted, scheme.dtype, scheme.needs.symmetric_activations)
             quantize_activations(draft, quantizer, calibration)
         return draft.finish()
-
-
-def _quantize_each_token(draft: Draft, layers: Iterable[Any]) -> None:
-    """One scale for each row, so that a row's result does not depend on the others in its batch."""
-    torchao, rounded = torch.ops.torchao, {}
-    for layer in layers:
-        x = layer.args[0]
-        if any(isinstance(size, int) and size == 0 for size in x.meta["val"].shape):
-            continue  # nothing to round, and torchao fails on it
-        if (width := int(layer.args[1].meta["val"].shape[1])) == 1:
-            continue  # a scale for each number would lose nothing, and torchao takes such a block for the whole tensor
-        if x not in rounded:
-            block = [*[1] * (x.meta["val"].ndim - 1), width]
-            limits = (torch.int8, -128, 127)
-            chosen = draft.call(layer, torchao.choose_qparams_affine.default, x, "ASYMMETRIC", block, *limits)
-            parameters = [draft.call(layer, operator.getitem, chosen, index) for index in (0, 1)]
-            codes = draft.call(layer, torchao.quantize_affine.default, x, block, *parameters, *limits)
-            rounded[x] = draft.call(layer, torchao.dequantize_affine.default, codes, block, *parameters, *limits)
-        layer.update_arg(0, rounded[x])

@@ -7,9 +7,31 @@ import torch
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.frontend.quantization.draft import Draft
 from delegate_sdk.frontend.quantization.layers import arguments
+from delegate_sdk.frontend.quantization.rounding import RANGES
 
-_RANGES = {8: (-127, 127), 4: (-8, 7)}
 _LEAST_SCALE = 2.0**-100  # a block of zeros borrows the largest scale instead, which suits any chip
+
+
+def weight_of(draft: Draft, layer: Any) -> tuple[Any, Any]:
+    """The layer's weight as the model stores it, and a key that tied weights share."""
+    weight = draft.stored(arguments(layer)["weight"])
+    return weight, (weight.data_ptr(), weight.dtype, weight.shape, weight.stride())
+
+
+def check_finite(weight: Any, layer: Any) -> None:
+    if not (weight.amin().isfinite() and weight.amax().isfinite()):  # these copy nothing, and pass a NaN on
+        raise DelegateError(f"the weight of {layer.name} is not finite; name its layer in skip")
+
+
+def replace_weight(draft: Draft, layer: Any, dequantize: tuple[Any, ...]) -> None:
+    layer.update_arg(list(arguments(layer)).index("weight"), draft.call(layer, *dequantize))
+
+
+def stored_in_groups(draft: Draft, codes: Any, scales: Any, bits: int) -> tuple[Any, ...]:
+    """The op that gives a matrix from its codes and the scales of each row's groups, and its arguments."""
+    block = [1, codes.shape[1] // scales.shape[1]]
+    codes, scales = draft.add_buffer("codes", codes), draft.add_buffer("scales", scales)
+    return torch.ops.torchao.dequantize_affine.default, codes, block, scales, None, torch.int8, *RANGES[bits]
 
 
 class Weights:
@@ -20,18 +42,15 @@ class Weights:
         self._known: dict[Any, Any] = {}
 
     def quantize(self, layer: Any, kind: str) -> None:
-        given = arguments(layer)
-        weight, axis = self._draft.constant(given["weight"]), int(kind == "conv_transpose")
-        key = (weight.data_ptr(), weight.shape, weight.stride(), axis)
-        if key not in self._known:
-            if not torch.isfinite(weight).all():
-                raise DelegateError(f"the weight of {layer.name} is not finite; name its layer in skip")
-            self._known[key] = self._stored(weight, axis)
-        layer.update_arg(list(given).index("weight"), self._draft.call(layer, *self._known[key]))
+        (weight, key), axis = weight_of(self._draft, layer), int(kind == "conv_transpose")
+        if (key, axis) not in self._known:
+            check_finite(weight, layer)
+            self._known[key, axis] = self._stored(weight, axis)
+        replace_weight(self._draft, layer, self._known[key, axis])
 
     def _stored(self, weight: Any, axis: int) -> tuple[Any, ...]:
         """The op that gives the rounded weight, and its arguments."""
-        (low, high), add = _RANGES[self._bits], self._draft.add_buffer
+        (low, high), add = RANGES[self._bits], self._draft.add_buffer
         rows = weight.transpose(0, axis)
         width = rows[0].numel()
         if self._bits == 4:
@@ -39,14 +58,13 @@ class Weights:
         else:
             block = width if self._per_channel else weight.numel()
         blocks = rows.reshape(-1, block)
-        scale = torch.maximum(blocks.amax(1) / high, blocks.amin(1) / low)
+        scale = torch.maximum(blocks.amax(1).float() / high, blocks.amin(1).float() / low)
         scale = torch.where(scale > _LEAST_SCALE, scale, scale.max().clamp(min=_LEAST_SCALE))
         rounded = (blocks / scale[:, None]).round_().clamp_(low, high).to(torch.int8)
-        codes = add("codes", rounded.reshape(rows.shape).transpose(0, axis).contiguous())
-        decomposed = torch.ops.quantized_decomposed
+        rounded = rounded.reshape(rows.shape).transpose(0, axis).contiguous()
         if self._bits == 4:
-            scales = add("scales", scale.reshape(len(weight), -1))
-            return torch.ops.torchao.dequantize_affine.default, codes, [1, block], scales, None, torch.int8, low, high
+            return stored_in_groups(self._draft, rounded, scale.reshape(len(weight), -1), self._bits)
+        codes, decomposed = add("codes", rounded), torch.ops.quantized_decomposed
         if self._per_channel:
             return (
                 decomposed.dequantize_per_channel.default,

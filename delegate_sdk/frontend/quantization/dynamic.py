@@ -1,0 +1,42 @@
+"""Rounds the inputs of linear layers at run time, with scales that each call chooses."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from delegate_sdk.frontend.quantization.draft import Draft
+from delegate_sdk.frontend.quantization.rounding import group_width
+
+aten, torchao = torch.ops.aten, torch.ops.torchao
+
+
+def quantize_inputs(draft: Draft, layers: Iterable[Any], group_size: int | None) -> None:
+    """A scale for each row, or for each of its groups, so that a row's result does not depend on its batch."""
+    rounded = {}
+    for layer in layers:
+        x, width = layer.args[0], int(layer.args[1].meta["val"].shape[1])
+        group = group_width(width, group_size or width)
+        if any(isinstance(size, int) and size == 0 for size in x.meta["val"].shape):
+            continue  # nothing to round, and torchao fails on it
+        if group == 1:
+            continue  # a scale for each number would lose nothing, and torchao takes such a block for the whole tensor
+        if x not in rounded and group_size:
+            groups = draft.call(layer, aten.unflatten.int, x, -1, [width // group, group])
+            rounded[x] = draft.call(layer, aten.flatten.using_ints, _rounded(draft, layer, groups, group, True), -2)
+        elif x not in rounded:
+            rounded[x] = _rounded(draft, layer, x, width, False)
+        layer.update_arg(0, rounded[x])
+
+
+def _rounded(draft: Draft, layer: Any, x: Any, width: int, symmetric: bool) -> Any:
+    block = [*[1] * (x.meta["val"].ndim - 1), width]
+    mapping, limits = ("SYMMETRIC", (torch.int8, -127, 127)) if symmetric else ("ASYMMETRIC", (torch.int8, -128, 127))
+    # A symmetric zero point is a float by default, and quantizing with one lowers to eight ops instead of one.
+    options = {"zero_point_dtype": torch.int32} if symmetric else {}
+    chosen = draft.call(layer, torchao.choose_qparams_affine.default, x, mapping, block, *limits, **options)
+    scale, zero_point = (draft.call(layer, operator.getitem, chosen, index) for index in (0, 1))
+    codes = draft.call(layer, torchao.quantize_affine.default, x, block, scale, zero_point, *limits)
+    zero_point = None if symmetric else zero_point
+    return draft.call(layer, torchao.dequantize_affine.default, codes, block, scale, zero_point, *limits)
