@@ -1,5 +1,6 @@
 """Bytes between two ranks of torch.distributed, with a limit on every wait."""
 
+import _thread
 import contextlib
 import math
 import os
@@ -90,8 +91,17 @@ class Link:
             except Exception as error:
                 outcome.put(error)
 
+        waiter = threading.Thread(target=wait, name="delegate_sdk link")
+
+        def start() -> None:
+            try:
+                waiter.start()
+            except Exception as error:
+                outcome.put(error)
+
         try:
-            threading.Thread(target=wait, name="delegate_sdk link").start()
+            # Ctrl-C inside `Thread.start` can become a RuntimeError, or leave a lock held. Only this thread gets it.
+            _thread.start_new_thread(start, ())
             error = outcome.get()
         except BaseException:
             # Any time-out closes the group's connections, which ends that thread's wait and tells the peer.

@@ -13,6 +13,7 @@ import time
 import numpy as np
 import pytest
 import torch.distributed as dist
+from interrupted_start import ctrl_c_in_thread_start
 
 from delegate_sdk import DelegateError, FormatError, InputError, ops
 from delegate_sdk.distributed import LinkError, Receiver, Sender
@@ -284,6 +285,15 @@ def test_ctrl_c_ends_a_wait_and_the_link(ranks, first, second):
         impatient, lambda **link: (second(f"{second.__name__.lower()}.dlg", **link), time.sleep(999)), wait_for=1
     )
     assert_link_error(outcome, "broke in an earlier call")
+
+
+def test_ctrl_c_as_a_wait_begins_is_not_taken_for_a_dead_peer(ranks):
+    def impatient(**link):
+        with Receiver("receiver.dlg", **link) as receiver, ctrl_c_in_thread_start():
+            receiver.receive()
+
+    (outcome,) = ranks(impatient, lambda **link: (Sender("sender.dlg", **link), time.sleep(999)), wait_for=1)
+    assert isinstance(outcome, KeyboardInterrupt), outcome
 
 
 def test_ctrl_c_ends_the_wait_for_a_rank_to_start(ranks, agent):

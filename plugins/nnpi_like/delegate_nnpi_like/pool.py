@@ -3,7 +3,6 @@
 import _thread
 import os
 import queue
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,10 +22,7 @@ def _serve(inbox: _Inbox) -> None:
 
 
 def _start(thread: threading.Thread) -> None:
-    if sys.version_info[:2] != (3, 14):
-        thread.start()
-        return
-    # There, Ctrl-C inside `start` can leave a lock held that every later thread needs. Only the main thread gets it.
+    """Ctrl-C inside `start` can become a RuntimeError, or leave a lock held. Only the main thread gets Ctrl-C."""
     outcome = queue.SimpleQueue[Exception | None]()
 
     def start() -> None:

@@ -16,6 +16,7 @@ from delegate_nnpi_like.executable import Chip
 from delegate_nnpi_like.layout import Layout
 from delegate_nnpi_like.payload import SCHEMA, read_schedule
 from flat_tables import as_dicts
+from interrupted_start import ctrl_c_in_thread_start
 from small_graphs import assert_same_bits, coded, evaluate, linear, lowered, samples
 
 from delegate_sdk import DelegateError, FormatError, ops
@@ -141,6 +142,13 @@ def test_a_blas_with_a_limit_for_each_thread_is_held_on_every_core(graph, progra
         with blas.single_threaded:  # as if another session's call were in flight
             assert other.submit(lambda: assert_right(session, graph) or mkl.count).result() == 4
         assert (seen, mkl.count) == ({1}, 4)
+
+
+def test_ctrl_c_while_a_core_starts_stays_ctrl_c(graph, program):
+    with open_program(program, threads=3) as session:
+        with pytest.raises(KeyboardInterrupt), ctrl_c_in_thread_start():
+            assert_right(session, graph)
+        assert_right(session, graph)
 
 
 def test_the_collector_may_close_a_session_while_its_thread_starts_another(graph, program, monkeypatch):
