@@ -1,8 +1,6 @@
 """Scaled dot-product attention."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from delegate_sdk.ir.dims import Dim
 from delegate_sdk.ir.graph import Graph, Node, Value
 from delegate_sdk.ir.op import Op
 from delegate_sdk.ir.types import BOOL, Array, TensorType, broadcast_shapes, require, shapes_may_match
+from delegate_sdk.ops.blocks import blocks
 from delegate_sdk.ops.creation import Arange
 from delegate_sdk.ops.elementwise import Where, elementwise
 from delegate_sdk.ops.linear import MatMul
@@ -20,16 +19,6 @@ from delegate_sdk.ops.reduction import Softmax, reduce
 from delegate_sdk.ops.registry import common_dtype, register
 
 BLOCK_SCORES = 1 << 18  # held at once; all of them would be quadratic in the tokens, and no limit on memory counts them
-
-
-def _blocks(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
-    """Slices that tile `shape` with at most `limit` elements each, keeping the last axes whole where they fit."""
-    cuts: list[list[slice]] = []
-    for size in reversed(shape):
-        step = min(size, limit)
-        cuts.insert(0, [slice(start, start + step) for start in range(0, size, step)])
-        limit //= step
-    return itertools.product(*cuts)
 
 
 @register
@@ -66,7 +55,7 @@ class Attention(Op):
         query, key, value = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (query, key, value))
         mask = None if mask is None else np.broadcast_to(mask, (*queries, keys))
         result = np.empty((*queries, value.shape[-1]), query.dtype)
-        for block in _blocks(queries, max(BLOCK_SCORES // keys, 1)):
+        for block in blocks(queries, max(BLOCK_SCORES // keys, 1)):
             heads, visible = block[:-1], None if mask is None else mask[block]
             result[block] = self._attend(query[block], key[heads], value[heads], visible, block[-1].start)
         return result

@@ -3,14 +3,18 @@
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from delegate_sdk.ir import dims
 from delegate_sdk.ir.dims import Dim
 from delegate_sdk.ir.graph import Node
 from delegate_sdk.ir.types import Array, TensorType, require
+from delegate_sdk.ops.blocks import blocks
 from delegate_sdk.ops.linear import Weighted
 from delegate_sdk.ops.registry import common_dtype, register
 from delegate_sdk.ops.windows import padded, taps, window_counts
+
+BLOCK_ELEMENTS = 1 << 20  # held at once; all would be an image for each tap, and no limit on memory counts them
 
 
 class _Convolution(Weighted):
@@ -42,12 +46,27 @@ class Conv(_Convolution):
         return TensorType(common_dtype(x, weight, bias, kinds="iuf"), (x.shape[0], weight.shape[0], *counts))
 
     def products(self, x: Array, weight: Array) -> Array:
-        views = list(taps(padded(x, self.before, self.after), weight.shape[2:], self.stride, self.dilation))
-        batch, _, *counts = views[0].shape
-        depth = math.prod(weight.shape[1:])
-        columns = np.stack(views, 2).reshape(batch, self.groups, depth, math.prod(counts))
+        axes, depth = x.ndim - 2, math.prod(weight.shape[1:])
+        spans = [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], self.dilation, strict=True)]
+        windows = sliding_window_view(padded(x, self.before, self.after), spans, tuple(range(2, x.ndim)))
+        windows = windows[:, :, *(slice(None, None, step) for step in (*self.stride, *self.dilation))]
+        batch, _, *counts = windows.shape[:-axes]
+        windows = np.moveaxis(windows, range(-axes, 0), range(2, x.ndim))  # [batch, channels, *kernel, *counts]
         filters = weight.reshape(self.groups, weight.shape[0] // self.groups, depth)
-        return np.asarray(filters @ columns).reshape(batch, weight.shape[0], *counts)
+
+        def product(part: Array) -> Array:
+            columns = part.reshape(len(part), self.groups, depth, math.prod(part.shape[-axes:]))
+            return np.asarray(filters @ np.ascontiguousarray(columns)).reshape(
+                len(part), len(weight), *part.shape[-axes:]
+            )
+
+        limit = max(BLOCK_ELEMENTS, weight.size)  # each block reads the whole weight
+        if windows.size <= limit:
+            return product(windows)
+        result = np.empty((batch, len(weight), *counts), x.dtype)
+        for images, *where in blocks((batch, *counts), max(limit // (self.groups * depth), 1)):
+            result[images, :, *where] = product(windows[images, :, *[slice(None)] * axes, *where])
+        return result
 
     def arithmetic(self, node: Node) -> Dim:
         return 2 * node.output.type.size * dims.product(node.inputs[1].shape[1:])
@@ -76,15 +95,20 @@ class ConvTranspose(_Convolution):
     def products(self, x: Array, weight: Array) -> Array:
         (batch, _, *sizes), kernel = x.shape, weight.shape[2:]
         channels, depth = weight.shape[1] * self.groups, weight.shape[0] // self.groups
-        filters = weight.reshape(self.groups, depth, math.prod(weight.shape[1:])).transpose(0, 2, 1)
-        parts = filters @ x.reshape(batch, self.groups, depth, math.prod(sizes))
-        parts = parts.reshape(batch, channels, math.prod(kernel), *sizes)
+        filters = weight.reshape(self.groups, depth, weight.shape[1], math.prod(kernel))
+        columns = x.reshape(batch, self.groups, depth, math.prod(sizes))
         extents = [
             (n - 1) * s + d * (k - 1) + 1 for n, k, s, d in zip(sizes, kernel, self.stride, self.dilation, strict=True)
         ]
         full = np.zeros((batch, channels, *extents), x.dtype)
-        for tap, view in enumerate(taps(full, kernel, self.stride, self.dilation)):
-            view += parts[:, :, tap]
+        views = list(taps(full, kernel, self.stride, self.dilation))
+        for (some,) in blocks((len(views),), max(BLOCK_ELEMENTS // max(views[0].size, 1), 1)):
+            count = len(views[some])
+            rows = filters[..., some].reshape(self.groups, depth, weight.shape[1] * count).transpose(0, 2, 1)
+            parts = (rows @ columns).reshape(batch, channels, count, *sizes)
+            for tap, view in enumerate(views[some]):
+                view += parts[:, :, tap]
+            del parts  # or two blocks would be held at once
         full = padded(full, (0,) * len(sizes), tuple(max(-b, 0) for b in self.after))
         return full[:, :, *(slice(a, n - b) for a, n, b in zip(self.before, extents, self.after, strict=True))]
 

@@ -1,4 +1,4 @@
-"""On the host, a lookup's memory follows the rows that it reads, and attention never holds all of its scores."""
+"""On the host, a lookup's memory follows the rows that it reads, and attention and convolutions work in blocks."""
 
 import tracemalloc
 
@@ -12,7 +12,7 @@ from delegate_sdk.ir import Graph, Quantization, TensorType
 from delegate_sdk.ir.dtypes import BFLOAT16
 from delegate_sdk.ir.op import to_real
 from delegate_sdk.lowering.pipeline import lower_graphs, positional_signature
-from delegate_sdk.ops import attention, bags
+from delegate_sdk.ops import attention, bags, conv
 
 MIB = 1 << 20
 
@@ -109,3 +109,25 @@ def test_attention_in_blocks_matches_pytorch(masking, block_rows, monkeypatch):
     want = F.scaled_dot_product_attention(*operands, is_causal=masking == "causal")
     got = ops.Attention(0.5, masking == "causal").evaluate(*(x.numpy() for x in operands))
     np.testing.assert_allclose(got, want, 0, 1e-6)
+
+
+@pytest.mark.parametrize("op, function", [(ops.Conv, F.conv2d), (ops.ConvTranspose, F.conv_transpose2d)])
+def test_a_wide_convolution_holds_a_block_of_its_windows(op, function):
+    rng = np.random.default_rng(0)
+    operands = [rng.integers(-3, 4, shape).astype(np.float32) for shape in ((1, 8, 128, 128), (8, 8, 15, 15), (8,))]
+    got, peak = measured(op((1, 1), (7, 7), (7, 7), (1, 1)), *operands)
+    assert np.array_equal(got, function(*map(torch.tensor, operands), padding=7))
+    assert peak < 8 * MIB  # the windows would be 112 MiB
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("block", [1, 150, 700, 5000])
+def test_convolutions_in_blocks_match_pytorch(transposed, axes, block, monkeypatch):
+    monkeypatch.setattr(conv, "BLOCK_ELEMENTS", block)
+    torch.manual_seed(0)
+    stride, padding, dilation = (2, 1, 3)[:axes], (1, 2, 0)[:axes], (1, 2, 1)[:axes]
+    x, weight = torch.randn(3, 4, *(9, 7, 8)[:axes]), torch.randn(4, 2, *(3, 2, 2)[:axes])
+    want = torch.convolution(x, weight, bias := torch.randn(4), stride, padding, dilation, transposed, [0] * axes, 2)
+    op = (ops.ConvTranspose if transposed else ops.Conv)(stride, padding, padding, dilation, 2)
+    np.testing.assert_allclose(op.evaluate(x.numpy(), weight.numpy(), bias.numpy()), want, 1e-5, 1e-5)
