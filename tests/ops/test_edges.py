@@ -9,7 +9,7 @@ import torch
 from helpers import check, module, reload
 from torch.nn import functional as F
 
-from delegate_sdk import GraphError, InputError, lower, ops
+from delegate_sdk import GraphError, InputError, UnsupportedError, lower, ops
 from delegate_sdk.ir import Graph, TensorType
 from delegate_sdk.ir.types import FLOAT32
 
@@ -99,3 +99,11 @@ def test_group_norm_equals_its_expansion():
 def test_importing_the_ops_leaves_the_long_tail_unloaded():
     code = "import sys, delegate_sdk.ops; print({'scipy', 'torch', 'delegate_sdk.ops.routines'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_rrelu_has_its_mean_slope_outside_training(inplace):
+    net = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.RReLU(0.1, 0.5, inplace))
+    check(net.eval(), x := torch.randn(4, 3))
+    with pytest.raises(UnsupportedError, match="random numbers"):
+        lower(torch.export.export(net.train(), (x,)))
