@@ -8,6 +8,7 @@ from helpers import assert_close, module, reload
 from torch.export import Dim, export
 
 import delegate_sdk
+from delegate_sdk.tools.sizes import choose_sizes
 
 NET = module(lambda self, x: x * 2 if x.shape[0] > 1 else x * 3)
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -38,3 +39,11 @@ def test_a_method_for_size_one_is_right_and_silent():
     x = torch.ones(1, 3)
     session = reload(delegate_sdk.lower({"forward": traced(Dim.AUTO), "single": export(NET, (x,))}))
     assert_close(session.methods["single"](x), NET(x))
+
+
+@pytest.mark.parametrize("given, chosen", [({}, [2, 2, 1]), ({"x_axis0": 1}, [1, 2, 1])])
+def test_tools_choose_sizes_that_do_not_warn(given, chosen):
+    shapes = ({0: Dim.AUTO, 1: Dim.AUTO, 2: Dim("n")},)
+    method = delegate_sdk.lower(export(NET, (torch.ones(4, 3, 5),), dynamic_shapes=shapes)).methods["forward"]
+    sizes, problem = choose_sizes(method, method.variants[0], given)
+    assert ([*sizes.values()], problem) == (chosen, "")
