@@ -15,15 +15,22 @@ from delegate_sdk.ir import Dim, Expr, Value, dims
 from delegate_sdk.ir.dims import Shape
 from delegate_sdk.ir.signature import Guard
 
-Limits: TypeAlias = Iterator[tuple[Dim, Dim]]  # each a size, and the least that it may be
+Limits: TypeAlias = Iterator[tuple[Dim, Dim] | Guard]  # each a size and the least that it may be, or another condition
 
 
 def limit_guards(name: str, result: Shape, arguments: Sequence[Any]) -> Iterator[Guard]:
     """For an ATen overload, the shape of its first result, and all its positional arguments."""
     name = name.removeprefix("aten::")
-    for size, least in _LIMITS[name](result, *arguments) if name in _LIMITS else ():
-        if isinstance(condition := dims.apply("le", least, size), Expr):
-            yield Guard(condition, f"{size} >= {least} (PyTorch's {name.partition('.')[0]} needs that)")
+    for limit in _LIMITS[name](result, *arguments) if name in _LIMITS else ():
+        guard = limit if isinstance(limit, Guard) else _at_least(*limit)
+        if isinstance(guard.condition, Expr):
+            # The op may be part of another, or on a branch that eager PyTorch leaves at such a size.
+            op = name.partition(".")[0]
+            yield Guard(guard.condition, f"{guard.text} (the exported model is computed with {op}, which needs that)")
+
+
+def _at_least(size: Dim, least: Dim) -> Guard:
+    return Guard(dims.apply("le", least, size), f"{size} >= {least}")
 
 
 def _filled(sizes: Iterable[Dim]) -> Limits:
@@ -89,6 +96,21 @@ def _norm(result: Shape, x: Value, order: float, axes: Any, *_: Any) -> Limits:
     return _choice(result, x, axes) if isinstance(order, int | float) and not 0 <= order < math.inf else iter(())
 
 
+def _several(count: Dim, needed: bool = True) -> Limits:
+    """torch.nn.functional takes no statistics of a single value."""
+    if needed:
+        yield Guard(1 - dims.apply("eq", count, 1), f"{count} != 1")
+
+
+def _batch_norm(training: int, result: Shape, x: Value, *rest: Any) -> Limits:
+    """`training` is that flag's position after `x`."""
+    return _several(dims.product((x.shape[0], *x.shape[2:])), rest[training])
+
+
+def _group_norm(result: Shape, x: Value, groups: Dim) -> Limits:
+    return _several(dims.product((x.shape[0], x.shape[1] // groups, *x.shape[2:])))
+
+
 def _reach(x: Value, axis: int, count: Any) -> Limits:
     """The axis has `count` elements. A count that comes from data is checked when the op runs."""
     if x.shape and isinstance(count, int | Expr):
@@ -107,6 +129,7 @@ def _each(pattern: str, limits: Callable[[int], Callable[..., Limits]]) -> dict[
 _RESIZES = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d
     upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"""
+_BATCH_NORMS = "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"
 _CHOICES = "amax amin max min max.dim min.dim argmax argmin median.dim nanmedian.dim mode"
 # overload: limits(the result's shape, *positional arguments)
 _LIMITS: dict[str, Callable[..., Limits]] = {
@@ -126,6 +149,11 @@ _LIMITS: dict[str, Callable[..., Limits]] = {
     **_each("reflection_pad{n}d", lambda _: partial(_pad, mode="reflect")),
     **_each("replication_pad{n}d", lambda _: partial(_pad, mode="replicate")),
     **dict.fromkeys(_CHOICES.split(), _choice),
+    **dict.fromkeys(_BATCH_NORMS.split(), partial(_batch_norm, 4)),
+    "_native_batch_norm_legit.no_stats": partial(_batch_norm, 2),
+    "instance_norm": lambda _, x, *rest: _several(dims.product(x.shape[2:]), rest[4]),
+    "group_norm": lambda result, x, groups, *_: _group_norm(result, x, groups),
+    "native_group_norm": lambda result, x, *rest: _group_norm(result, x, rest[5]),
     "linalg_vector_norm": _norm,
     **dict.fromkeys(("topk", "kthvalue"), lambda _, x, k, axis, *__: _reach(x, axis, k)),
     **dict.fromkeys(("unfold", "unfold_copy"), lambda _, x, axis, size, __: _reach(x, axis, size)),

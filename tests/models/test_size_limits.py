@@ -44,6 +44,9 @@ CASES = {  # on a tensor of rank 3
     "argmin": lambda x: x.argmin(1),
     "median": lambda x: x.median(1),
     "negative_norm": lambda x: torch.linalg.vector_norm(x, -1, 1),
+    "batch_norm": lambda x: F.batch_norm(x[:, None], None, None, training=True),
+    "instance_norm": lambda x: F.instance_norm(x[None]),
+    "group_norm": lambda x: F.group_norm(x[:, None], 1),
     "topk": lambda x: x.topk(2),
     "select": lambda x: x[:, 1, -3],
     "select_scatter": lambda x: x.select_scatter(x.sum(1), 1, 1),
@@ -51,7 +54,17 @@ CASES = {  # on a tensor of rank 3
     "unfold": lambda x: x.unfold(1, 2, 2),
     "split": lambda x: x.split([1, x.shape[1] - 1], 1),
 }
-CORE_ATEN = ("conv", "conv_transpose", "avg_pool1d", "max_pool", "adaptive_avg_pool2d", "crop")  # other overloads there
+# These have other overloads there.
+CORE_ATEN = (
+    "conv",
+    "conv_transpose",
+    "avg_pool1d",
+    "max_pool",
+    "adaptive_avg_pool2d",
+    "crop",
+    "batch_norm",
+    "group_norm",
+)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +84,7 @@ def test_guards_hold_just_where_pytorch_has_an_answer(name, decomposed):
         accepted = all(dims.substitute(guard.condition, sizes) for guard in signature.guards)
         try:
             net(randn(shape))
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ValueError):
             assert not accepted, shape
         else:
             assert accepted, shape
@@ -90,7 +103,29 @@ def test_guards_hold_just_where_pytorch_has_an_answer(name, decomposed):
 def test_a_saved_program_names_the_size_and_the_op(forward, least, op):
     net = module(forward)
     session = reload(delegate_sdk.lower(export(net, (randn(1, 2, 6),), dynamic_shapes=({2: Dim("width", max=9)},))))
-    with pytest.raises(InputError, match=rf"width >= {least} \(PyTorch's {op} needs that\)"):
+    with pytest.raises(InputError, match=rf"width >= {least} \(the exported model is computed with {op}, which"):
         session.run(randn(1, 2, least - 1))
     x = randn(1, 2, least)
     assert_close(session.run(x), net(x))
+
+
+@pytest.mark.parametrize("norm", [F.instance_norm, lambda x: F.batch_norm(x, None, None, training=True)])
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_one_value_has_no_statistics(norm, decomposed):
+    exported = export(module(lambda m, x: norm(x)), (randn(1, 2, 6),), dynamic_shapes=({2: Dim("w", max=20)},))
+    session, x = reload(delegate_sdk.lower(exported.run_decompositions() if decomposed else exported)), randn(1, 2, 2)
+    assert_close(session.run(x), norm(x), atol=1e-4)
+    with pytest.raises(InputError, match="w != 1"):
+        session.run(randn(1, 2, 1))
+
+
+@pytest.mark.parametrize(
+    "function, op", [(lambda x: x.logsumexp(2), "amax"), (lambda x: F.local_response_norm(x, 2), "avg_pool2d")]
+)
+def test_a_size_that_pytorch_takes_by_another_branch_is_not_blamed_on_it(function, op):
+    net, empty = module(lambda m, x: function(x)), randn(1, 2, 0)
+    some = export(net, (randn(1, 2, 6),), dynamic_shapes=({2: Dim("w", max=20)},))
+    session = reload(delegate_sdk.lower({"forward": some, "empty": export(net, (empty,))}))
+    with pytest.raises(InputError, match=rf"w >= 1 \(the exported model is computed with {op},"):
+        session.run(empty)
+    assert_close(session.methods["empty"](empty), net(empty))
