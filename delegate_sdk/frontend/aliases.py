@@ -4,6 +4,7 @@ PyTorch believes an op's schema. Some schemas promise a new tensor, yet the op m
 operand: einsum("ii->i"), meshgrid, or a dropout outside training. So the ops near a write are tried on fake tensors.
 """
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -30,6 +31,12 @@ _DECLARED_TWINS = {
 }
 # Their schemas hide that they update running statistics: (the statistics' position, the training flag's).
 _HIDDEN_WRITERS = dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm", "_batch_norm_impl_index"), (3, 5))
+Trial = dict[Any, int]  # values for some of the program's size symbols; the others keep the example's
+
+
+def op_name(node: Any) -> str:
+    """An ATen node's op without its overload; "" for other nodes."""
+    return str(node.target._opname) if getattr(node.target, "namespace", "") == "aten" else ""
 
 
 def is_region(node: Any) -> bool:
@@ -53,37 +60,40 @@ def written_by(node: Any) -> list[Any]:
 class Aliases:
     def __init__(self, module: Any) -> None:
         self._passed: dict[Any, Any] = {}  # a tensor that enters or leaves a region: its node on the other side
-        self._nodes = list(self._flattened(module))
+        self.nodes = list(self._flattened(module))
         self._mode = FakeTensorMode()
-        self._viewed = functools.cache(self._try)
-        self._writes = [(node, self._chain(target)) for node in self._nodes for target in written_by(node)]
+        self._follow({})
+
+    def _follow(self, trial: Trial) -> None:
+        self._viewed = functools.cache(functools.partial(self._try, trial=trial))
+        self.writes = [(node, self.chain(target)) for node in self.nodes for target in written_by(node)]
+
+    def at(self, trial: Trial) -> "Aliases":
+        """Those of eager PyTorch at other sizes."""
+        other = copy.copy(self)
+        other._follow(trial)
+        return other
 
     @property
     def written(self) -> set[Any]:
         """The nodes that own the memory that is written."""
-        return {chain[-1] for _, chain in self._writes}
+        return {chain[-1] for _, chain in self.writes}
 
-    def declared_targets(self) -> dict[Any, Callable[..., Any]]:
-        """For each undeclared view of memory that is written, a target that makes it with declared views."""
-        shared, targets = self.written, {}
-        for node in self._nodes:
+    def shared(self) -> list[Any]:
+        """Those, and the nodes that give views of them."""
+        shared = self.written
+        for node in self.nodes:
             if node not in self._passed and shared.isdisjoint(node.all_input_nodes):
                 continue
             if self._passed.get(node) in shared or not shared.isdisjoint(self._viewed(node)):
                 shared.add(node)
-                if isinstance(node.target, torch._ops.OpOverload) and not _declares_view(node.target):
-                    targets[node] = _DECLARED_TWINS.get(node.target) or _opened(node.target)
-        return targets
+        return [node for node in self.nodes if node in shared]
 
-    def check_broadcasts(self) -> None:
-        """PyTorch turns a write to a broadcast view into a sum of differences, which rounds, and counts twice."""
-        for node, chain in self._writes:
-            exact = not _overlaps(chain[0]) and _is_integer(chain[0])
-            if not exact and (view := next(filter(_overlaps, chain[:-1]), None)):
-                raise Refusal(
-                    f"{node.name} writes through {view.name}, a broadcast view whose elements share memory; "
-                    "clone the view first, or write to the tensor that was broadcast"
-                )
+    def declared_targets(self) -> dict[Any, Callable[..., Any]]:
+        """For each undeclared view of memory that is written, a target that makes it with declared views."""
+        owners = self.written
+        views = [x for x in self.shared() if x not in owners and isinstance(x.target, torch._ops.OpOverload)]
+        return {x: _DECLARED_TWINS.get(x.target) or _opened(x.target) for x in views if not _declares_view(x.target)}
 
     def _flattened(self, module: Any) -> Iterator[Any]:
         for node in module.graph.nodes:
@@ -96,7 +106,7 @@ class Aliases:
             self._passed.update({user: results[user.args[1]] for user in node.users if user.target is operator.getitem})
             yield from self._flattened(body)
 
-    def _chain(self, node: Any) -> list[Any]:
+    def chain(self, node: Any) -> list[Any]:
         """The node, the one whose memory it views, and so on to the memory's owner."""
         chain = [node]
         while isinstance(base := self._base(chain[-1]), torch.fx.Node):
@@ -109,7 +119,7 @@ class Aliases:
         whole, index = node.args if node.target is operator.getitem else (node, 0)
         return dict(enumerate(self._viewed(whole))).get(index)
 
-    def _try(self, node: Any) -> list[Any]:
+    def _try(self, node: Any, trial: Trial) -> list[Any]:
         """For each of the node's results, the operand whose memory it shares, or None."""
         op, recorded = node.target, pytree.tree_leaves(node.meta.get("val"))
         if op is operator.getitem:
@@ -121,7 +131,8 @@ class Aliases:
         if is_composite(op) and op not in _DECLARED_TWINS:
             try:
                 with self._mode:
-                    operands = {x: pytree.tree_map(_typical, x.meta["val"]) for x in node.all_input_nodes}
+                    sized = functools.partial(typical, trial=trial)
+                    operands = {x: pytree.tree_map(sized, x.meta["val"]) for x in node.all_input_nodes}
                     args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
                     results = pytree.tree_leaves(op(*args, **kwargs))
                 owners = {_memory(x): operand for operand, x in operands.items() if isinstance(x, torch.Tensor)}
@@ -129,7 +140,9 @@ class Aliases:
                 pairs = zip(results, recorded, strict=True)
                 return [owners.get(_memory(x)) if x.dtype == old.dtype else None for x, old in pairs]
             except Exception:
-                pass  # it needs data, or gives no tensor; its schema is all that there is to go by
+                if trial:  # PyTorch may have no answer at those sizes
+                    return self._try(node, {})
+                # It needs data, or gives no tensor; its schema is all that there is to go by.
         return [node.args[0]] * len(recorded) if _declares_view(op) or op in _DECLARED_TWINS else []
 
 
@@ -159,20 +172,12 @@ def _memories(tree: Any) -> set[int]:
     return {_memory(x) for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)}
 
 
-def _typical(example: Any) -> Any:
-    """The example with the sizes that it had at export, and memory of its own."""
+def typical(example: Any, trial: Trial | None = None) -> Any:
+    """The example with the sizes that it had at export, or the trial's, and memory of its own."""
     if isinstance(example, torch.Tensor):
-        shape, strides = ([*map(_typical, sizes)] for sizes in (example.shape, example.stride()))
+        shape, strides = ([typical(n, trial) for n in sizes] for sizes in (example.shape, example.stride()))
         return torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
+    if trial and isinstance(example, torch.SymInt):
+        # In two steps, since a program from a .pt2 file also has values for whole expressions.
+        return int(example.node.expr.subs(trial).xreplace(example.node.shape_env.backed_var_to_val))
     return example.node.hint if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool) else example
-
-
-def _overlaps(node: Any) -> bool:
-    example = node.meta.get("val")
-    axes = zip(example.shape, example.stride(), strict=True) if isinstance(example, torch.Tensor) else ()
-    return any(_typical(stride) == 0 and _typical(size) not in (0, 1) for size, stride in axes)
-
-
-def _is_integer(node: Any) -> bool:
-    dtype = node.meta["val"].dtype
-    return not dtype.is_floating_point and dtype != torch.bool

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from delegate_sdk.errors import UnsupportedError
-from delegate_sdk.frontend.aliases import Aliases, is_region, written_by
+from delegate_sdk.frontend.aliases import Aliases, is_region, op_name, written_by
+from delegate_sdk.frontend.guards import add_exclusions
+from delegate_sdk.frontend.lost_copies import lost_copies
+from delegate_sdk.frontend.overlaps import redirect_writes
 
 # In-place ops that are common in models, and whose pure overload takes the same arguments.
 _PURE_TWINS = {
@@ -34,11 +37,6 @@ def functional_twin(node: Any) -> Any:
     return getattr(getattr(torch.ops.aten, name[:-1]), node.target._overloadname, None)
 
 
-def op_name(node: Any) -> str:
-    """An ATen node's op without its overload; "" for other nodes."""
-    return str(node.target._opname) if getattr(node.target, "namespace", "") == "aten" else ""
-
-
 def _is_tensor(node: Any) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
@@ -62,8 +60,9 @@ def _retargeted(module: Any, targets: Mapping[Any, Any]) -> Any:
 
 
 def _with_views_declared(exported: Any, aliases: Aliases) -> Any:
-    aliases.check_broadcasts()
-    if targets := aliases.declared_targets():
+    targets = aliases.declared_targets()
+    redirect_writes(aliases, targets)
+    if targets:
         exported = copy.copy(exported)
         exported._graph_module = _retargeted(exported.graph_module, targets)
     return exported
@@ -96,4 +95,5 @@ def make_functional(exported: Any) -> Any:
         raise UnsupportedError(_retracing_failure(exported, aliases, error)) from error
     # A program that was loaded from a file holds its guards only as text, which retracing drops.
     functional._guards_code = list(dict.fromkeys((*exported._guards_code, *functional._guards_code)))
+    add_exclusions(functional, list(lost_copies(exported, aliases)))
     return functional

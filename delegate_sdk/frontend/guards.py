@@ -1,25 +1,43 @@
 """The conditions on sizes that export recorded while it traced, such as the test of an `if` on a length.
 
-They are Python text, also in a .pt2 file, so they are parsed and never run.
+They are Python text, also in a .pt2 file, so they are parsed and never run. Removing mutation may add exclusions.
 """
 
 import ast
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from delegate_sdk.errors import GraphError, UnsupportedError
 from delegate_sdk.frontend import size_arithmetic
 from delegate_sdk.frontend.size_arithmetic import Inexpressible, Ratio
-from delegate_sdk.ir import Dim, Expr, Value
+from delegate_sdk.ir import Dim, Expr, Value, dims
 from delegate_sdk.ir.signature import Guard, Tree
 
 Path = tuple[Any, ...]
 _LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")  # no result of ours depends on how an input is laid out
+_EXCLUSIONS = "delegate_sdk.exclusions"  # in a program's custom metadata, which quantizing and .pt2 files keep
+
+
+class Exclusion(NamedTuple):
+    """Sizes that must not all occur in one call."""
+
+    sizes: list[tuple[int, int, int]]  # each an input's leaf, its axis, and a size
+    reason: str
+
+
+def add_exclusions(program: Any, exclusions: Sequence[Exclusion]) -> None:
+    if exclusions:
+        custom = program.graph_module.meta.get("custom", {})
+        program.graph_module.meta["custom"] = custom | {_EXCLUSIONS: [*custom.get(_EXCLUSIONS, ()), *exclusions]}
 
 
 def recorded_guards(program: Any, arguments: Tree, leaves: Sequence[Any]) -> Iterator[Guard]:
     """`leaves` are the values of the leaves of `arguments`: tensors, sizes and constants."""
+    for sizes, reason in program.graph_module.meta.get("custom", {}).get(_EXCLUSIONS, ()):
+        pairs = [(leaves[i].shape[axis] if isinstance(leaves[i], Value) else leaves[i], n) for i, axis, n in sizes]
+        text = " or ".join(f"{size} != {n}" for size, n in pairs)
+        yield Guard(1 - dims.product(dims.apply("eq", size, n) for size, n in pairs), f"{text} ({reason})")
     if not program._guards_code:
         return
     inputs = _inputs_by_path(arguments, program.call_spec.in_spec.child(0).num_children, leaves)

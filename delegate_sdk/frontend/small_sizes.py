@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from delegate_sdk.errors import GraphError, UnsupportedError
-from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.metadata import is_misrecorded
 from delegate_sdk.frontend.tensors import Refusal, Sizes
 from delegate_sdk.ir import Dim, Graph, dims

@@ -96,21 +96,46 @@ def test_a_broadcast_view_sees_a_later_write():
     check(module(forward), randn(3))
 
 
-def test_one_integer_is_written_through_a_broadcast_view():
+THROUGH_OVERLAPS = {
+    "select": lambda y: y.expand(2, *y.shape)[0].add_(1),
+    "item": lambda y: y.expand(2, *y.shape).__setitem__((0, 1), 5),
+    "masked": lambda y: y[None].expand(2, *y.shape)[0].masked_fill_(y > 0, 0),
+    "turned": lambda y: y.t().expand(2, -1, -1).permute(2, 0, 1)[:, 1, 1:].mul_(3),
+    "diagonal": lambda y: y[1].expand(3, 3).diagonal().neg_(),
+    "twice": lambda y: y.expand(2, -1, -1)[1].add_(1).expand(4, -1, -1)[3, 0].mul_(2),
+    "out": lambda y: torch.add(y, 2, out=y.expand(2, -1, -1)[1]),
+    "meshgrid": lambda y: torch.meshgrid(y[0], y[1], indexing="ij")[1][0, 1].zero_(),
+    "one_element": lambda y: y[1, 1].expand(4)[2].add_(1),
+    "window": lambda y: y.unfold(1, 2, 1)[:, 1].add_(1),
+    "fill": lambda y: y.expand(2, -1, -1)[:, 1].fill_(7),
+    "no_grad": lambda y: torch.no_grad()(lambda view: view[1].add_(1))(y.expand(2, -1, -1)),
+    "strided_row": lambda y: y.as_strided((2, 2), (1, 1))[0].add_(1),
+    "strided_fill": lambda y: y.as_strided((2, 2), (1, 1)).zero_(),
+    "strided_interleaved": lambda y: y.as_strided((2, 3), (3, 2)).add_(1),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_OVERLAPS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_a_write_under_an_overlapping_view_is_exact(name, dtype):
     def forward(m, x):
         y = x * 1
-        y.expand(2, 3)[1, 2] = 7
-        return y
+        earlier = y.t()
+        return THROUGH_OVERLAPS[name](y), y, earlier
 
-    check(module(forward), torch.arange(3))
+    x = torch.tensor([[1, -2, 3], [1e9, 5, -6], [7, 8, -9]]).to(dtype)  # a sum of differences would round 1e9
+    rows = ({0: Dim("rows", min=2)},)
+    check(module(forward), x, dynamic_shapes=rows, more=[(x.repeat(2, 1),)], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     "write, message",
     [
-        (lambda y: y.expand(2, 3, 3).fill_(7), "broadcast view"),
-        (lambda y: y.expand(2, 3, 3)[0].add_(1), "broadcast view"),
-        (lambda y: torch.meshgrid(y[0], y[1], indexing="ij")[0][0, 1].zero_(), "broadcast view"),
+        (lambda y: y.expand(2, 3, 3).masked_fill_(y > 0, 0), "share memory"),
+        (lambda y: y.as_strided((2, 2), (1, 1)).add_(1), "share memory"),
+        (lambda y: y.as_strided((2, 2), (3, 3)).t().add_(1), "share memory"),
+        (lambda y: y.unfold(0, 2, 1).add_(1), "share memory"),
+        (lambda y: y.expand(2, 3, 3)[0].view(torch.int32).add_(1), "share memory"),
         (lambda y: torch.ops.views_test.nested(y).add_(1), "schema does not declare"),
     ],
 )
@@ -122,3 +147,9 @@ def test_a_write_that_would_go_wrong_is_refused(write, message):
 
     with pytest.raises(UnsupportedError, match=message):
         delegate_sdk.lower(export(module(forward), (randn(3, 3),)))
+
+
+def test_strides_that_overlap_only_at_other_sizes_are_refused():
+    net = module(lambda m, x: (x.new_ones(20).as_strided((2, x.shape[0]), (4, 1)).add_(x)).sum())
+    with pytest.raises(UnsupportedError, match="share memory"):
+        delegate_sdk.lower(export(net, (randn(3),), dynamic_shapes=({0: Dim.AUTO},)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.draft import Draft, drop_checks, dtype_of
 from delegate_sdk.frontend.quantization.layers import arguments
 

@@ -13,7 +13,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.draft import Draft
 
 NOT_FINITE = "a result is not finite during calibration; calibrate on finite inputs"

@@ -10,7 +10,7 @@ import torch
 from torch.fx.node import map_arg
 
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.draft import HALVES, Draft, dtype_of
 
 aten = torch.ops.aten

@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantizer import (
     SharedQuantizationSpec,
 )
 
-from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.draft import dtype_of
 
 # ATen ops by the core op that they become. These get a scale of their own ...

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from delegate_sdk.errors import DelegateError, UnsupportedError
-from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.caches import narrow_caches
 from delegate_sdk.frontend.quantization.calibration import quantize_activations
 from delegate_sdk.frontend.quantization.draft import Draft

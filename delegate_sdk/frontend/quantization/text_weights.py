@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from delegate_sdk.frontend.functional import op_name
+from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.compensation import round_compensating
 from delegate_sdk.frontend.quantization.draft import CASTS, Draft
 from delegate_sdk.frontend.quantization.layers import arguments, layer_kind
