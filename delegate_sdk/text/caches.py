@@ -1,5 +1,7 @@
 """What a language model remembers between calls: buffers, and the cache object through which transformers uses them."""
 
+import math
+import mmap
 from typing import Any
 
 import torch
@@ -24,13 +26,19 @@ def restored(data: Any, scales: Any) -> Any:
     return floats if scales is None else floats * scales
 
 
+def _untouched_zeros(shape: tuple[int, ...], dtype: Any) -> Any:
+    """They take no memory until they are written, and exporting writes only a few."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
 class Slots(torch.nn.Module):  # type: ignore[misc]
     """One layer's keys, or its values, at every position."""
 
     def __init__(self, example: Any, context: int, dtype: Any) -> None:
         super().__init__()
         batch, heads, _, width = example.shape
-        self.register_buffer("data", torch.zeros(batch, heads, context, width, dtype=dtype))
+        self.register_buffer("data", _untouched_zeros((batch, heads, context, width), dtype))
         self.register_buffer("scales", torch.zeros(batch, heads, context, 1) if dtype == torch.int8 else None)
 
     def forward(self, states: Any, positions: Any) -> Any:

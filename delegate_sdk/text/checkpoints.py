@@ -36,6 +36,10 @@ def load(name: str) -> tuple[Any, Any]:
             "give a checkpoint of a causal language model"
         )
     _checked_tokenizer(tokenizer)
+    # The weights lie in a mapped file. Vectors outlive quantizing, and would keep all of that file in memory.
+    for weight in model.parameters():
+        if weight.ndim < 2:
+            weight.data = weight.data.clone()
     return model, tokenizer
 
 

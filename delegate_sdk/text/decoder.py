@@ -91,7 +91,7 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
 
     def forget(self) -> None:
         for buffer in (*self.text_positions.buffers(), *self.text_cache.buffers()):
-            buffer.zero_()
+            buffer[(buffer != 0).nonzero(as_tuple=True)] = 0  # not zero_, which would make every page take memory
 
     def forward(self, input_ids: Any, cache_position: Any) -> Any:
         self.text_positions(cache_position)

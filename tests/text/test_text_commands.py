@@ -79,7 +79,7 @@ def test_a_checkpoint_is_calibrated_on_text_and_named_after_its_folder(command, 
     (tmp_path / "sample.txt").write_bytes(b"\xef\xbb\xbf" + b"hi a cat\r\n" * 4)
     calls, quantize = [], delegate_sdk.quantize
     monkeypatch.setattr(delegate_sdk, "quantize", lambda *args, **how: calls.extend(args[2]) or quantize(*args, **how))
-    flags = ["--quantize=static", "--calibration-text=sample.txt", "--cache-dtype=float16", "--context=16"]
+    flags = ["--quantize=text_int4", "--calibration-text=sample.txt", "--cache-dtype=float16", "--context=16"]
     command("lower", f"hf:{folder}/", "-b", "xnnpack_like", *flags)
     assert [token for ids, _ in calls for token in ids[0].tolist()] == tokenizer.encode("hi a cat\n" * 4)
     assert [positions.tolist() for _, positions in calls] == [list(range(16)), list(range(14))]

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import reload
+from helpers import reload, steps
 from tiny_language_models import (
     ARCHITECTURES,
     CONTEXT,
@@ -39,6 +39,7 @@ def assert_follows(session, model, ids, spans, tolerance=1e-4):
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_a_model_gives_pytorchs_logits_and_starts_afresh_at_position_0(kind):
     model, program = lowered(kind)
+    assert "grouped_attention" in steps(program)[0][1] and "attention" not in steps(program)[0][1]
     session = reload(program)
     assert_follows(session, model, IDS, SPANS)
     assert_follows(session, model, OTHERS, [(0, 1), (1, 2), (2, 9), (0, CONTEXT)])
@@ -108,7 +109,8 @@ def test_narrow_weights_and_caches_compute_in_float32(dtype, cache_dtype, held, 
     model = tiny("llama", dtype, num_hidden_layers=1)
     exported = text.export(model, CONTEXT, cache_dtype=cache_dtype)
     assert {weight.data_ptr() for weight in exported.parameters()} == {w.data_ptr() for w in model.parameters()}
-    program = delegate_sdk.lower(exported, ["xnnpack_like"])
+    program = delegate_sdk.lower(exported, ["xnnpack_like"], strict=True)
+    assert "grouped_attention" in steps(program)[0][1]
     assert {array.dtype.name for array in program.state.values() if array.ndim == 4} == held
     assert not any(array.any() for array in program.state.values())
     assert_follows(reload(program), copy.deepcopy(model).float(), IDS, SPANS, tolerance)
@@ -130,8 +132,11 @@ def test_the_model_is_left_as_it_was_and_its_layers_keep_their_names():
     assert "scaled_dot_product_attention" in exported.graph_module.code
 
 
-def test_only_the_last_token_reaches_the_head():
-    exported = text.export(tiny("llama", num_hidden_layers=1), CONTEXT)
+def test_a_saved_program_works_and_only_its_last_token_reaches_the_head(tmp_path):
+    model = tiny("llama", num_hidden_layers=1)
+    torch.export.save(text.export(model, CONTEXT), tmp_path / "m.pt2")
+    exported = torch.export.load(tmp_path / "m.pt2")
+    assert_follows(reload(delegate_sdk.lower(exported, ["xnnpack_like"], strict=True)), model, IDS, SPANS)
     head = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)[-1]
     assert head.meta["val"].shape == (1, 1, VOCABULARY)
 

@@ -5,6 +5,7 @@ A .pt2 file can run code when it is loaded, so lower only files that you trust.
 
 import argparse
 import dataclasses
+import gc
 import importlib
 import os
 import sys
@@ -116,6 +117,7 @@ def _from_checkpoint(arguments: argparse.Namespace, name: str) -> _Source:
     exported, samples, attachments = checkpoint.export(name, arguments, texts)
     if arguments.quantize:
         exported = _quantized(arguments, name, exported, samples)
+        gc.collect()  # the first program's graph is a cycle, and holds the weights that were just replaced
     return _Source(output, {"forward": exported}, attachments)
 
 
