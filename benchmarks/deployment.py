@@ -188,15 +188,18 @@ def start(folder):
     print(f"delegate-run, a small float32 CNN: median {np.median(times):.1f} ms ({min(times):.1f} to {max(times):.1f})")
 
 
-def peak(folder):
+def peak_rate(codes):
+    """One core's operations a second, in float32 or on 8-bit codes."""
     from delegate_xnnpack_like import LIBRARY
 
-    library, rounds = ctypes.CDLL(LIBRARY), ctypes.c_int64(20_000_000)
-    library.xnnpack_like_isa.restype, library.xnnpack_like_peak.restype = ctypes.c_char_p, ctypes.c_double
-    for name, codes in (("fp32", 0), ("int8", 1)):
-        best = min(seconds(library.xnnpack_like_peak, codes, rounds) for _ in range(7))
-        rate = library.xnnpack_like_peak(codes, rounds) / best / 1e9
-        print(f"{library.xnnpack_like_isa().decode()} {name}: {rate:.1f} billion operations a second")
+    loop, rounds = ctypes.CDLL(LIBRARY).xnnpack_like_peak, ctypes.c_int64(20_000_000)
+    loop.restype = ctypes.c_double
+    return loop(codes, rounds) / min(seconds(loop, codes, rounds) for _ in range(7))
+
+
+def peak(folder):
+    for name, codes in (("fp32", False), ("int8", True)):
+        print(f"{name}: {peak_rate(codes) / 1e9:.1f} billion operations a second")
 
 
 def main():

@@ -8,6 +8,8 @@ from typing import NoReturn
 import numpy as np
 
 from delegate_sdk.errors import DelegateError
+from delegate_sdk.format.blobs import aligned_bytes
+from delegate_sdk.format.container import aligned
 from delegate_sdk.ir import Array
 from delegate_sdk.runtime.model import Model
 from delegate_sdk.runtime.plans import Plans
@@ -36,14 +38,17 @@ class State:
 
     def open(self) -> None:
         self.plans = self.model.join(self._token, self._own_steps)
+        # One aligned block, so that many small caches together get huge pages, which stream faster.
+        state = self.model.program.state
+        rest = aligned_bytes(sum(aligned(initial.nbytes) for initial in state.values()))
+        for name, initial in state.items():
+            self.arrays[name] = rest[: initial.nbytes].view(initial.dtype).reshape(initial.shape)
+            rest = rest[aligned(initial.nbytes) :]
         self._fill()
 
     def _fill(self) -> None:
         for name, initial in self.model.program.state.items():
-            if name in self.arrays:  # in place, so that a large cache is never held twice
-                np.copyto(self.arrays[name], initial)
-            else:
-                self.arrays[name] = np.array(initial, order="C")
+            np.copyto(self.arrays[name], initial)
 
     def reset(self) -> None:
         self.torn = True

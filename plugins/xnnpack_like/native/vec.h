@@ -183,22 +183,28 @@ INLINE float lane_min(vf x) {
     return x[0];
 }
 
-#define ZIP_2(a, b, i) (a)[i], (b)[i], (a)[(i) + 1], (b)[(i) + 1]
-#define ZIP_4(a, b, i) ZIP_2(a, b, i), ZIP_2(a, b, (i) + 2)
+#define ZIP_2(i) i, LANES + i, i + 1, LANES + i + 1
+#define ZIP_4(i) ZIP_2(i), ZIP_2(i + 2)
 #if VECTOR_BYTES == 16
-#define ZIPPED(a, b, i) ((vi){ZIP_2(a, b, i)})
+#define ZIP(i) ZIP_2(i)
 #elif VECTOR_BYTES == 32
-#define ZIPPED(a, b, i) ((vi){ZIP_4(a, b, i)})
+#define ZIP(i) ZIP_4(i)
 #else
-#define ZIPPED(a, b, i) ((vi){ZIP_4(a, b, i), ZIP_4(a, b, (i) + 4)})
+#define ZIP(i) ZIP_4(i), ZIP_4(i + 4)
 #endif
+/* Half of a's lanes and of b's, from lane i on, in turns. */
+#if defined(__clang__)
+#define ZIPPED(a, b, i) __builtin_shufflevector(a, b, ZIP(i))
+#else
+#define ZIPPED(a, b, i) __builtin_shuffle(a, b, (vi){ZIP(i)})
+#endif
+
 /* Folds each of LANES vectors with `step(a, b)`, and leaves x[i]'s result in lane i of x[0]. That may be done in two
  * stages: first on each `count` vectors that lie LANES / count apart, and then on their results. */
 #define FOLD_EACH(x, count, step)                                                              \
     UNROLL for (int half = (count) / 2; half > 0; half /= 2)                                   \
         UNROLL for (int at = 0; at < half; at++)                                               \
             x[at] = step(ZIPPED(x[at], x[at + half], 0), ZIPPED(x[at], x[at + half], LANES / 2))
-INLINE vi float_sum(vi a, vi b) { return (vi)((vf)a + (vf)b); }
 INLINE vi larger(vi a, vi b) { return (vi)choose(a > b, (vf)a, (vf)b); }
 
 /* A square of LANES by LANES words. */

@@ -201,32 +201,34 @@ static void attention(const attention_args *t, i64 task, const Worker *worker) {
 /* Few rows, as in decoding: packing would cost more than the products, so up to MEMBERS rows share each load. */
 
 /* The scores of LANES keys from k on, where any past `last` repeat it. Four keys are summed at a time. */
-INLINE void score_keys(const float *queries, i64 width, Cached key, i64 k, i64 last, float *scores, const int rows,
-                       const int type) {
-    enum { QUADS = LANES / 4 };
-    const i64 padded = round_up(width, LANES);
-    vi folded[MEMBERS][LANES / 4];
+INLINE void score_keys(const attention_args *t, const float *queries, Cached key, Cached value, i64 k, i64 last,
+                       float *scores, const int rows, const int type) {
+    enum { QUADS = LANES / 4, vectors = 4 };
+    const i64 width = t->width, padded = round_up(width, LANES), value_bytes = t->value_width * type_bytes(type);
+    vf folded[MEMBERS][QUADS];
     for (int quad = 0; quad < QUADS; quad++) {
-        vf sums[MEMBERS][4] = {{{0}}};
-        const char *from[4];
-        UNROLL for (int j = 0; j < 4; j++) from[j] = key.rows + min(k + quad + j * QUADS, last) * key.stride_bytes;
-#define SCORE_STEP(n)                                                                     \
-    UNROLL for (int j = 0; j < 4; j++) {                                                  \
-        const vf x = load_as_floats(from[j] + e * type_bytes(type), n, type);             \
-        UNROLL for (int i = 0; i < rows; i++)                                             \
-            sums[i][j] = multiply_add(x, load(queries + i * padded + e), sums[i][j]);     \
+        vf sums[MEMBERS][4];
+        const char *from[4], *ahead = value.rows + (k + 4 * quad) * value.stride_bytes;
+        FOR_TILE sums[i][j] = splat(0);
+        UNROLL for (int j = 0; j < 4; j++) from[j] = stepped(key.rows, min(k + quad + j * QUADS, last) * key.stride_bytes);
+        for (i64 line = 0; line < value_bytes; line += 64)
+            UNROLL for (int j = 0; j < 4; j++) __builtin_prefetch(stepped(ahead, j * value.stride_bytes + line), 0, 2);
+#define SCORE_STEP(n)                                                                                               \
+    UNROLL for (int j = 0; j < 4; j++) {                                                                            \
+        const vf x = load_as_floats(from[j] + e * type_bytes(type), n, type);                                       \
+        UNROLL for (int i = 0; i < rows; i++) sums[i][j] = multiply_add(x, load(queries + i * padded + e), sums[i][j]); \
     }
         i64 e = 0;
         for (; e + LANES <= width; e += LANES) SCORE_STEP(LANES)
         if (e < width) SCORE_STEP(width - e)
         UNROLL for (int i = 0; i < rows; i++) {
-            FOLD_EACH(((vi *)sums[i]), 4, float_sum);
-            folded[i][quad] = (vi)sums[i][0];
+            FOLD_EACH(sums[i], 4, PLUS);
+            folded[i][quad] = sums[i][0];
         }
     }
     UNROLL for (int i = 0; i < rows; i++) {
-        FOLD_EACH(folded[i], QUADS, float_sum);
-        store(scores + i * KEY_BLOCK, (vf)folded[i][0] * (type == TYPE_int8 ? load_n(key.scales + k, last + 1 - k) : splat(1)));
+        FOLD_EACH(folded[i], QUADS, PLUS);
+        store(scores + i * KEY_BLOCK, folded[i][0] * (type == TYPE_int8 ? load_n(key.scales + k, last + 1 - k) : splat(1)));
     }
 }
 
@@ -250,12 +252,8 @@ INLINE void add_values(const float *weights, Cached value, Part span, i64 e, i64
 INLINE void attend_block(const attention_args *t, Query *records, Cached key, Cached value, Part span, float *scores,
                          const float *queries, float *sums, const int rows, const int type) {
     const i64 stride = round_up(t->value_width, LANES), count = span.end - span.first;
-    for (i64 k = span.first; k < span.end; k += LANES) {
-        for (i64 i = k; i < min(k + LANES, span.end); i++)
-            for (i64 line = 0; line < t->value_width * type_bytes(type); line += 64)
-                __builtin_prefetch(value.rows + i * value.stride_bytes + line, 0, 2);
-        score_keys(queries, t->width, key, k, span.end - 1, scores + k - span.first, rows, type);
-    }
+    for (i64 k = span.first; k < span.end; k += LANES)
+        score_keys(t, queries, key, value, k, span.end - 1, scores + k - span.first, rows, type);
     weigh(t, records, rows, scores, span, sums, stride);
     for (i64 i = 0; type == TYPE_int8 && i < rows; i++)
         for (i64 k = 0; k < count; k += LANES) {

@@ -27,8 +27,8 @@ INLINE void grouped_tile(const gemm_args *g, const Strip *s, i64 row, i64 first_
     for (i64 chunk = 0; chunk < chunks; chunk++, a += GROUP_CHUNK, panel += chunk_bytes, terms++) {
         const char *b = panel + 2 * PANEL + first_vector * VECTOR_BYTES;
         /* Without a dot product, bytes go as two halves, whose sums fit int16. */
-        vi low[GROUP_ROWS][TILE_VECTORS], high[GROUP_ROWS][TILE_VECTORS] = {{{0}}};
-        FOR_TILE low[i][j] = splat_int(PAIRED ? 0 : terms[i * chunks].offset);
+        vi low[GROUP_ROWS][TILE_VECTORS], high[GROUP_ROWS][TILE_VECTORS];
+        FOR_TILE low[i][j] = splat_int(PAIRED ? 0 : terms[i * chunks].offset), high[i][j] = (vi){0};
         if (rows == 1)
             UNROLL for (int line = 0; line < chunk_bytes; line += 64) __builtin_prefetch(panel + 2048 + line, 0, 2);
         else UNROLL for (int line = 0; line < 2; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
@@ -87,7 +87,8 @@ static void grouped_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     for (i64 i = 0; i < block.rows; i++) {
         const float *scale = (const float *)g->row_scale + (block.row + i) * (g->depth / g->group);
         for (i64 first = 0, within = 0; first < chunks; first += LANES) {
-            vi sums[LANES] = {{0}};
+            vi sums[LANES];
+            UNROLL for (int c = 0; c < LANES; c++) sums[c] = (vi){0};
             UNROLL for (int c = 0; c < LANES; c++)
                 UNROLL for (int k = 0; k < GROUP_CHUNK; k += LANES)
                     sums[c] += widen(s.a + i * g->x_stride + min(first + c, chunks - 1) * GROUP_CHUNK + k, 1);

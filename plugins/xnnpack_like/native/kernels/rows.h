@@ -106,7 +106,8 @@ static void quantize_groups(const rows_args *r, i64 first) {
     const i64 n = r->size;
     const float *x = (const float *)r->x + first * n;
     const int32_t zero = (int32_t)((r->qmin + r->qmax + 1) / 2);
-    vi sizes[LANES] = {{0}}; /* as integers, among which NaN is the largest */
+    vi sizes[LANES]; /* as integers, among which NaN is the largest */
+    UNROLL for (int i = 0; i < LANES; i++) sizes[i] = (vi){0};
     for (i64 k = 0; k < n; k += LANES)
         UNROLL for (int i = 0; i < LANES; i++) sizes[i] = larger(sizes[i], (vi)magnitude(load(x + i * n + k)));
     FOLD_EACH(sizes, LANES, larger);
