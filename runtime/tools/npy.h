@@ -7,7 +7,7 @@
 #include "delegate.h"
 
 enum { NPY_MAX_RANK = 64, NPY_MAX_HEADER = 1 << 16 };
-static const char NPY_MAGIC[] = "\x93NUMPY", NPY_KINDS[] = "iuf...b"; /* by type code */
+static const char NPY_MAGIC[] = "\x93NUMPY", NPY_KINDS[] = "iuf.V.b"; /* by type code; numpy saves bfloat16 as V2 */
 
 static size_t npy_bytes(const dlg_tensor *tensor) {
     size_t bytes = tensor->dtype.bits / 8;
@@ -26,7 +26,7 @@ static const char *npy_parse(const char *header, dlg_tensor *tensor) {
     char order, kind, *end;
     unsigned item;
     if (sscanf(npy_value(header, "'descr'"), "'%c%c%2u'", &order, &kind, &item) != 3 || kind == '.' ||
-        !strchr(NPY_KINDS, kind) || !item || item > 8)
+        !strchr(NPY_KINDS, kind) || !item || item > 8 || (kind == 'V' && item != 2))
         return "its dtype is not a bool, an integer or a float; convert it";
     if (order == '>' && item > 1) return "it is big-endian; save it with astype(dtype.newbyteorder('<'))";
     tensor->dtype = (dlg_dtype){(uint8_t)(strchr(NPY_KINDS, kind) - NPY_KINDS), (uint8_t)(8 * item), 1};
@@ -86,7 +86,6 @@ static const char *npy_read(const char *path, dlg_tensor *tensor) {
 
 static const char *npy_write(const char *path, const dlg_tensor *tensor) {
     char header[128 + 24 * NPY_MAX_RANK];
-    if (NPY_KINDS[tensor->dtype.code] == '.') return "a .npy file cannot hold bfloat16; return float32 from the model";
     int length = sprintf(header, "{'descr': '<%c%d', 'fortran_order': False, 'shape': (", NPY_KINDS[tensor->dtype.code],
                          tensor->dtype.bits / 8);
     for (int axis = 0; axis < tensor->ndim; axis++) length += sprintf(header + length, "%lld,", (long long)tensor->shape[axis]);

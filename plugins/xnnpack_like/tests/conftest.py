@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import c_builds
+import ml_dtypes
 import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
@@ -80,6 +81,7 @@ class Isa:
                 raise InputError(done.stderr)
             assert (done.returncode, done.stderr) == (0, "")
             outputs = [np.load(f"{folder}/out{index}.npy") for index in range(len(os.listdir(folder)) - len(files))]
+        outputs = [y.view(ml_dtypes.bfloat16) if y.dtype.kind == "V" else y for y in outputs]
         return outputs, [line.split()[1] for line in done.stdout.splitlines() if line.startswith("kernel ")]
 
     def session(self, path, backends, threads):
