@@ -9,7 +9,7 @@ import torch
 
 import delegate_sdk
 from delegate_sdk import text
-from delegate_sdk.tools import c_files
+from delegate_sdk.runtime import c_files
 
 CONTEXT, WINDOW, VOCABULARY = 24, 4, 97
 _COMMON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}

@@ -11,7 +11,7 @@ import numpy as np
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.ir import Array, DType
 from delegate_sdk.ir.dtypes import DTYPES
-from delegate_sdk.tools.c_files import LIBRARY
+from delegate_sdk.runtime.c_files import LIBRARY
 
 _KINDS = "iuf.V.b"  # numpy's, by DLPack's type code
 _BY_CODE = {(_KINDS.index(dtype.kind), 8 * dtype.itemsize): dtype for dtype in DTYPES.values()}

@@ -18,8 +18,8 @@ from delegate_sdk import DelegateError, PluginError, ops
 from delegate_sdk.cli import main
 from delegate_sdk.hooks import Backend, Payload, hookimpl
 from delegate_sdk.ir import Graph, symbol
+from delegate_sdk.runtime import c_files
 from delegate_sdk.testing.c_runtime import CSession
-from delegate_sdk.tools import c_files
 
 ROOT = Path(__file__).parents[2]
 NEG, X = ops.OPS["neg"](), np.array([1, 2], F32)

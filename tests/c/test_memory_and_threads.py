@@ -9,7 +9,7 @@ import c_fuzzing
 import c_samples
 import pytest
 
-from delegate_sdk.tools import c_files
+from delegate_sdk.runtime import c_files
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import os
 from delegate_sdk.cli import Report, text
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.hooks.plugins import find_plugin, installed
-from delegate_sdk.tools.c_files import INCLUDE, LIBRARY
+from delegate_sdk.runtime.c_files import INCLUDE, LIBRARY
 
 EXAMPLE = "delegate config --backend xnnpack_like"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from delegate_sdk.cli import Report
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.tools.c_files import INCLUDE
+from delegate_sdk.runtime.c_files import INCLUDE
 
 EXAMPLE = "delegate new mychip && pip install ./mychip && delegate verify mychip"
 

@@ -21,12 +21,8 @@
 #define _mm512_cvtepu16_epi32(x) \
     FROM_HALVES(simde_mm256_cvtepu16_epi32(simde_mm256_castsi256_si128(x)), simde_mm256_cvtepu16_epi32(simde_mm256_extracti128_si256(x, 1)))
 #endif
-#ifndef _mm512_cvtps_epi32
-#define ROUND_HALF(x, i) simde_mm256_cvtps_epi32(simde_mm256_castsi256_ps(HALF(simde_mm512_castps_si512(x), i)))
-#define _mm512_cvtps_epi32(x) FROM_HALVES(ROUND_HALF(x, 0), ROUND_HALF(x, 1))
-#endif
-#ifndef _mm512_cvtepi32_epi8
 typedef int32_t sixteen_words __attribute__((vector_size(64)));
+#ifndef _mm512_cvtepi32_epi8
 typedef int8_t sixteen_bytes __attribute__((vector_size(16)));
 #define _mm512_cvtepi32_epi8(x) ((simde__m128i)__builtin_convertvector((sixteen_words)(x), sixteen_bytes))
 #endif
@@ -38,6 +34,15 @@ static inline simde__m512 exact_fmadd(simde__m512 a, simde__m512 b, simde__m512 
 }
 #undef _mm512_fmadd_ps
 #define _mm512_fmadd_ps exact_fmadd
+
+/* SIMDe casts what does not fit, which is undefined; the instruction gives the lowest integer. */
+static inline simde__m512i exact_cvtps(simde__m512 x) {
+    sixteen_words words;
+    for (int i = 0; i < 16; i++) words[i] = fabsf(x[i]) < 0x1p31f ? (int32_t)nearbyintf(x[i]) : INT32_MIN;
+    return (simde__m512i)words;
+}
+#undef _mm512_cvtps_epi32
+#define _mm512_cvtps_epi32 exact_cvtps
 
 /* SIMDe 0.7's aliases of these are wrong or missing. */
 #undef _mm512_madd_epi16
