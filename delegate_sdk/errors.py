@@ -23,3 +23,7 @@ class FormatError(DelegateError):
 
 class InputError(DelegateError):
     """A call's arguments do not fit the model."""
+
+
+class RefusedError(InputError):
+    """From a step that has changed no state."""

@@ -51,11 +51,12 @@ def swapping(graph, rng):
 
 
 def cached(graph, rng):
-    """Writes a row of its state in place."""
+    """Writes a row of its state in place. Position 3 fails after that, and 4 before."""
     row, position = graph.input("row", floats(1, 4)), graph.input("position", floats(1, dtype=np.dtype("int64")))
     signature = positional_signature(graph)._replace(reads=("cache",), writes=("cache",))
     cache = graph.add(ops.Put(), graph.input("cache", floats(4, 4)), position, row)
-    graph.outputs = [ops.reduce(graph, "sum", cache, (0,)), cache]
+    factor = graph.add(ops.Take(), graph.constant(np.ones(3, F32)), position)
+    graph.outputs = [ops.elementwise(graph, "mul", ops.reduce(graph, "sum", cache, (0,)), factor), cache]
     return signature._replace(result=Tree("tuple", (Tree("tensor"),)))
 
 

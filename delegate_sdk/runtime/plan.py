@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from delegate_sdk.errors import DelegateError, InputError
+from delegate_sdk.errors import DelegateError, InputError, RefusedError
 from delegate_sdk.format.program import Variant
 from delegate_sdk.hooks import Executable, Run
 from delegate_sdk.ir import Array, TensorType, Value
@@ -97,6 +97,7 @@ class Plan:
         slots[: len(inputs)] = inputs
         for loaded, run, operands, outputs, finished, changes_state in self.calls:
             results: list[Any] = []
+            torn = state.torn
             try:
                 for slot, type_, shape, reused, offered in outputs:
                     array = loaded.allocate(len(results), type_) if offered else None
@@ -107,6 +108,10 @@ class Plan:
                 if changes_state:
                     state.torn = True
                 run([slots[slot] for slot in operands], results)
+            except RefusedError as error:
+                if changes_state:
+                    state.torn = torn
+                raise InputError(*error.args) from None
             except (DelegateError, MemoryError):
                 raise
             except Exception as error:

@@ -50,7 +50,8 @@ typedef struct Plan {
 
 static PyObject *raise_status(int status) {
     static const char *const CLASSES[] = {[DLG_ERROR_INPUT] = "InputError", [DLG_ERROR_FORMAT] = "FormatError",
-                                          [DLG_ERROR_BACKEND] = "PluginError", [DLG_ERROR_USAGE] = "DelegateError"};
+                                          [DLG_ERROR_BACKEND] = "PluginError", [DLG_ERROR_USAGE] = "DelegateError",
+                                          [DLG_REFUSED] = "RefusedError"};
     PyObject *text = PyUnicode_DecodeUTF8(dlg_error(), (Py_ssize_t)strlen(dlg_error()), "replace");
     PyObject *errors = text ? PyImport_ImportModule("delegate_sdk.errors") : NULL;
     PyObject *kind = !errors                      ? NULL

@@ -90,7 +90,8 @@ int dlg_backend_reshape(Backend *backend, void *executable, const dlg_shapes *sh
 
 int dlg_backend_run(Backend *backend, void *executable, const dlg_call *call) {
     enter(backend, runs_in_turn(backend));
-    return leave(backend, runs_in_turn(backend), backend->table.run(executable, call));
+    const int given = backend->table.run(executable, call), status = leave(backend, runs_in_turn(backend), given);
+    return given == DLG_REFUSED ? given : status;
 }
 
 int dlg_backend_reset(Backend *backend, void *executable, void *state, size_t state_bytes) {

@@ -226,8 +226,11 @@ static int execute(dlg_session *session, const Plan *plan) {
                                .inputs = tensors, .outputs = tensors + step->input_count,
                                .workspace = session->work.memory + plan->workspace_at,
                                .state = step->state_bytes ? session->state + step->state_at : NULL};
+        const int torn_before = session->torn;
         session->torn |= plan->steps[s].changes_state;
-        TRY(dlg_backend_run(step->backend, step->executable, &call));
+        const int status = dlg_backend_run(step->backend, step->executable, &call);
+        if (status == DLG_REFUSED) return session->torn = torn_before, DLG_ERROR_INPUT;
+        TRY(status);
     }
     for (size_t i = 0; i < edges->output_count; i++) {
         const ptrdiff_t value = edges->outputs[i] - edges->values;

@@ -180,10 +180,11 @@ def test_null_handles_are_errors():
         refused(USAGE, "needs", call, f"dlg_{name}", *[None] * 6)
 
 
-def test_a_failure_while_state_changes_in_place_asks_for_a_reset(program, session):
+def test_a_failure_asks_for_a_reset_only_once_state_has_changed_in_place(program, session):
     row = np.ones((1, 4), F32)
-    assert session.run(row, np.array([1]), method="cached")[0].tolist() == [[1] * 4]
     refused(INPUT, "index 4 is out of range", session.run, row, np.array([4]), method="cached")
+    assert session.run(row, np.array([1]), method="cached")[0].tolist() == [[1] * 4]
+    refused(INPUT, "index 3 is out of range", session.run, row, np.array([3]), method="cached")
     session.run(*arguments(program, "dynamic"), method="dynamic")  # it has no state
     refused(USAGE, "call dlg_session_reset", session.run, row, np.array([1]), method="cached")
     call("dlg_session_reset", session.session)

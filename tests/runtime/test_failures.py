@@ -52,9 +52,10 @@ def test_an_index_out_of_range_in_the_state_asks_for_a_reset(runner):
     with serve(stateful_program(runner)) as session:
         with pytest.raises(InputError, match=f"index {SLOTS} is out of range"):
             session.run(noise(), FIRST + SLOTS)
-        with pytest.raises(DelegateError, match=ASKS):
-            session.run(noise(), FIRST)
-        session.reset()
+        if runner != "xnnpack_like":  # which knows that it had written nothing
+            with pytest.raises(DelegateError, match=ASKS):
+                session.run(noise(), FIRST)
+            session.reset()
         assert session.run(noise(), FIRST + 1)[2][:2].tolist() == [0, 1]
 
 

@@ -76,7 +76,7 @@ def test_positions_that_the_cache_cannot_serve_are_an_error_in_python_and_c(kind
         session.run(*call(IDS[:5], 0))
         with pytest.raises(InputError, match=message):
             session.run(*bad)
-        session.reset()
+        session.reset() if reference else session.run(*call(IDS[5:6], 5))  # xnnpack_like kept the cache
         assert_follows(session, model, IDS, SPANS[:2])
     with CSession(tmp_path / "m.dlg", [find_plugin("xnnpack_like").backend.library]) as from_c:
         from_c.run(*call(IDS[:5], 0))

@@ -38,7 +38,9 @@ enum {
     DLG_ERROR_FORMAT = 2,  /* a file or a payload is damaged, too new, or past a limit */
     DLG_ERROR_BACKEND = 3, /* a backend is missing, does not fit, or failed */
     DLG_ERROR_MEMORY = 4,
-    DLG_ERROR_USAGE = 5 /* a wrong option or handle, or a session that needs a reset */
+    DLG_ERROR_USAGE = 5, /* a wrong option or handle, or a session that needs a reset */
+    /* For a backend's `run`: as DLG_ERROR_INPUT, and it has changed no state, so the session needs no reset. */
+    DLG_REFUSED = 6
 };
 
 /* These have the layouts and numbers of DLPack's DLDataType, DLDevice and DLTensor. */

@@ -64,6 +64,11 @@ INLINE void grouped_strip(const gemm_args *g, const Strip *s, const ChunkTerms *
     for (i64 row = 0, rows; row < s->rows; row += rows) {
         const i64 left = s->rows - row;
         rows = left >= GROUP_ROWS ? GROUP_ROWS : left >= 2 ? 2 : 1;
+        for (i64 i = row; i < row + rows; i++)
+            UNROLL for (int j = 0; j < PANEL; j += 16) {
+                __builtin_prefetch((const float *)s->out + i * s->out_stride + j, 1);
+                if (s->residual) __builtin_prefetch(s->residual + i * s->out_stride + j);
+            }
         if (rows == 1) grouped_tile(g, s, row, 0, terms, tile, NULL, 1, TILE_VECTORS, bits);
         for (i64 j = 0; rows > 1 && j * LANES < s->columns; j += 2) {
             if (rows == 2) grouped_tile(g, s, row, j, terms, tile, ahead, 2, 2, bits);

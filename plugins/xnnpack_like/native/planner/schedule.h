@@ -137,16 +137,19 @@ static int run_schedule(const Program *program, const Schedule *schedule, const 
     const size_t workspace_bytes = (size_t)(schedule->arena_bytes + schedule->scratch_bytes * host->threads);
     Args args;
     Fault fault = {0};
+    int status_on_fault = DLG_REFUSED; /* until state is written; a kernel that does so checks its indices first */
     Job job = {NULL, &args, (char *)call->workspace + schedule->arena_bytes, schedule->scratch_bytes, &fault};
     if (GUARDED) memset(call->workspace, 0xff, workspace_bytes); /* NaN, if it is read before it is written */
     for (const Entry *entry = schedule->entries; entry < schedule->entries + schedule->count; entry++) {
         const char *node = entry->op ? entry->op->node : "outputs";
+        int touches_state = 0;
         job.kernel = entry->kernel;
         memcpy(&args, entry->args, entry->kernel->args_bytes);
         for (const Address *address = entry->addresses; address < entry->addresses + entry->address_count; address++) {
             char *base = address->edge == NO_EDGE               ? call->workspace
                          : address->edge < program->input_count ? call->inputs[address->edge].data
                                                                 : call->outputs[address->edge - program->input_count].data;
+            touches_state |= address->edge >= program->input_count && program->updates[address->edge - program->input_count] >= 0;
             /* An empty input may have no memory, and the kernels take NULL for an operand that is absent. */
             *(void **)((char *)&args + address->field) = address->bytes ? base + address->offset_bytes : call->workspace;
         }
@@ -156,8 +159,10 @@ static int run_schedule(const Program *program, const Schedule *schedule, const 
         ASAN_UNPOISON_MEMORY_REGION(call->workspace, workspace_bytes);
         if (call->mark) call->mark(call, node, entry->op ? entry->op->label : "copy", entry->kernel->name);
         if (atomic_load_explicit(&fault.raised, memory_order_relaxed))
-            return host->fail(DLG_ERROR_INPUT, "%.80s: index %lld is out of range for an axis of size %lld", node,
+            return host->fail(status_on_fault, "%.80s: index %lld is out of range for an axis of size %lld", node,
                               (long long)fault.index, (long long)fault.size);
+        if (touches_state && !(entry->kernel == &program->machine->isa->copy && args.copy.x == args.copy.out))
+            status_on_fault = DLG_ERROR_INPUT;
     }
     return DLG_OK;
 }
