@@ -62,6 +62,12 @@ def test_weights_that_are_read_through_a_cast(scheme, functional):
     assert matrices == [*table, torch.int8, torch.int8]
 
 
+def test_a_weight_that_the_model_narrows_is_left():
+    net = module(lambda m, x: F.linear(x, m.w.bfloat16()), w=randn(4, 32))
+    with pytest.raises(delegate_sdk.UnsupportedError, match="nothing to quantize"):
+        quantized(net, "dynamic", randn(2, 32).bfloat16())
+
+
 def test_a_table_that_is_widened_after_the_lookup_is_not_rounded_to_16_bits():
     net, ids = module(lambda m, ids: m.table(ids).float(), table=nn.Embedding(9, 32)).bfloat16(), torch.arange(9)
     assert all_ops(delegate_sdk.lower(quantized(net, "weight_int8", ids))) == ["take"]

@@ -8,15 +8,18 @@ from delegate_sdk.frontend.quantization.rounding import RANGES, search_scales
 
 _BLOCK = 2**21  # weights at a time
 _BATCH = 64  # columns whose errors reach the rest in one matrix product
-_DAMPING, _DOUBT = 0.01, 0.1
+# Other inputs do not have all the correlations of the calibration. These enlarge the diagonal of the moments, which
+# moves the result toward plain rounding.
+_OWN_SHARE = 0.25  # of each entry. On SmolLM2 it takes a tenth to a third off the divergence on other text
+_DAMPING = 0.01  # of the mean entry, for columns that are hardly used
+_DOUBT = 0.1  # of the mean entry, where there are as many rows as columns; more for fewer rows
 
 
 def round_compensating(weight: Any, bits: int, group: int, moments: Any, count: int) -> tuple[Any, Any]:
     """Codes and scales that keep `x @ weight.T` close, where `moments` is `x.T @ x` over `count` typical rows."""
     width = weight.shape[1]
     moments = moments.double() / moments.diagonal().double().mean()
-    # Few rows show correlations that other inputs do not have. The fewer, the nearer this comes to plain rounding.
-    moments.diagonal().add_(_DAMPING + _DOUBT * width / count)
+    moments.diagonal().mul_(1 + _OWN_SHARE).add_(_DAMPING + _DOUBT * width / count)
     scales = search_scales(weight, bits, group, moments.diagonal())
     # Columns are rounded from the last to the first, so those that matter most have the most left to correct them.
     order = moments.diagonal().argsort(stable=True)

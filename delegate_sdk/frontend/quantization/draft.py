@@ -51,6 +51,7 @@ class Draft:
         self._written = {spec.target for spec in self.outputs if spec.kind != OutputKind.USER_OUTPUT}
         examples = [node.meta.get("val") for node in self.graph.nodes]
         self._fake_mode = detect_fake_mode(examples) or FakeTensorMode()
+        self._examples: dict[Any, Any] = {}
         self._numbers = itertools.count()
         # A signature lists parameters, then persistent buffers, then everything else.
         self._after_buffers = next(node for node in self.graph.nodes if not self._is_persistent(node))
@@ -135,9 +136,16 @@ class Draft:
             {key: like.meta[key] for key in ("stack_trace", "nn_module_stack", "torch_fn") if key in like.meta}
         )
         args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
-        environment = self._fake_mode.shape_env
-        with self._fake_mode, environment.suppress_guards() if environment else contextlib.nullcontext():
-            node.meta["val"] = node.target(*args, **kwargs)
+        # torchao's ops take milliseconds on fake tensors, and a model's layers come in a few shapes.
+        key = None
+        if getattr(node.target, "namespace", "") == "torchao":
+            operands = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in args]
+            key = node.target, repr((operands, kwargs))
+        if key is None or key not in self._examples:
+            environment = self._fake_mode.shape_env
+            with self._fake_mode, environment.suppress_guards() if environment else contextlib.nullcontext():
+                self._examples[key] = node.target(*args, **kwargs)
+        node.meta["val"] = self._examples[key]
 
     def run(self, leaves: Sequence[Any], state: dict[str, Any]) -> None:
         """One call on the user's flat inputs. `state` carries mutated buffers to the next."""
