@@ -1,7 +1,8 @@
 /* Linear layers where both the int8 activations and the 4- or 8-bit weights have a scale for each group of inputs.
  *
  * The depth goes in chunks of GROUP_CHUNK, each of which lies in one group of either. For each chunk, a panel has
- * PANEL float16 scales, and then unsigned weights as in gemm_low_bit.h. Their zero point is the middle code. */
+ * unsigned weights as in gemm_low_bit.h, whose zero point is the middle code, and then PANEL float16 scales. That is
+ * the order in which they are read, which the CPU's prefetcher needs. */
 
 enum { GROUP_ROWS = VECTOR_BYTES == 32 ? 4 : 6 };
 
@@ -25,12 +26,12 @@ INLINE void grouped_tile(const gemm_args *g, const Strip *s, i64 row, i64 first_
     FOR_TILE sums[i][j] = load(s->bias + (first_vector + j) * LANES);
     terms += row * chunks;
     for (i64 chunk = 0; chunk < chunks; chunk++, a += GROUP_CHUNK, panel += chunk_bytes, terms++) {
-        const char *b = panel + 2 * PANEL + first_vector * VECTOR_BYTES;
+        const char *b = panel + first_vector * VECTOR_BYTES;
         /* Without a dot product, bytes go as two halves, whose sums fit int16. */
         vi low[GROUP_ROWS][TILE_VECTORS], high[GROUP_ROWS][TILE_VECTORS];
         FOR_TILE low[i][j] = splat_int(PAIRED ? 0 : terms[i * chunks].offset), high[i][j] = (vi){0};
-        if (rows == 1)
-            UNROLL for (int line = 0; line < chunk_bytes; line += 64) __builtin_prefetch(panel + 2048 + line, 0, 2);
+        if (rows == 1) /* a few lines lead the CPU's own prefetcher; asking for all of them is slower */
+            UNROLL for (int line = 0; line < chunk_bytes; line += 256) __builtin_prefetch(panel + 2048 + line, 0, 2);
         else UNROLL for (int line = 0; line < 2; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
         UNROLL for (int k = 0; k < GROUP_CHUNK; k += 32 / bits, b += 4 * PANEL)
             UNROLL for (int j = 0; j < vectors; j++) {
@@ -46,7 +47,7 @@ INLINE void grouped_tile(const gemm_args *g, const Strip *s, i64 row, i64 first_
                 }
             }
         UNROLL for (int j = 0; j < vectors; j++) {
-            const vf scale = widen_float16(panel + 2 * (first_vector + j) * LANES);
+            const vf scale = widen_float16(panel + chunk_bytes - 2 * PANEL + 2 * (first_vector + j) * LANES);
             UNROLL for (int i = 0; i < rows; i++) {
                 vi total = small_total(low[i][j]);
                 if (PAIRED) total += terms[i * chunks].offset + (bits == 8 ? small_total(high[i][j]) * 16 : (vi){0});
@@ -106,8 +107,11 @@ static void grouped_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     }
     for (i64 column = block.column; column < block.end; column += PANEL) {
         aim(&s, g, block, column, chunks * grouped_chunk_bytes(PANEL, g->bits));
+        UNROLL for (int j = 0; j < PANEL; j += 16) __builtin_prefetch(s.bias + PANEL + j);
         if (g->bits == 4) grouped_strip(g, &s, terms, 4);
         else grouped_strip(g, &s, terms, 8);
-        activate_strip(g, &s);
+        if (block.rows > 1) activate_strip(g, &s);
     }
+    if (block.rows == 1) /* at once, so that the stream of weights has no gaps */
+        activate(g->activation, (float *)g->out + block.row * g->out_stride + block.column, 1, block.end - block.column, 0);
 }

@@ -98,8 +98,8 @@ static void pack_chunks(const group_args *a, i64 task, const Worker *worker) {
     for (i64 lane = 0, column = task * panel; lane < count; lane++, column++) {
         const uint16_t *scale = (const uint16_t *)w->scales + column / (w->size[0] / w->blocks[0]) * w->blocks[1];
         for (i64 chunk = 0, within = 0; chunk < depth / GROUP_CHUNK; chunk++) {
-            uint32_t *to = (uint32_t *)(out + chunk * chunk_bytes + 2 * panel) + lane;
-            ((uint16_t *)(out + chunk * chunk_bytes))[lane] = *scale;
+            uint32_t *to = (uint32_t *)(out + chunk * chunk_bytes) + lane;
+            ((uint16_t *)(out + (chunk + 1) * chunk_bytes) - panel)[lane] = *scale;
             if (++within == per_group) within = 0, scale++;
             for (i64 k = 0; k < GROUP_CHUNK; k += 8)
                 to = put_codes(to, unsigned_codes(w, column * depth + chunk * GROUP_CHUNK + k, 8, a->bits), a);
