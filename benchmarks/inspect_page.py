@@ -20,16 +20,21 @@ TURN_PIXELS = 600
 
 
 def lower_model(path):
-    """bfloat16 stays on the host, between delegated norms. At a dynamic length, every layer reads the first step."""
+    """Many steps: bfloat16 is kept on the host, between delegated norms, and every layer reads the first step."""
     import torch
     import transformers
 
     import delegate_sdk
 
+    class OnlyFloat32:
+        @delegate_sdk.hookimpl
+        def delegate_partition(self, node):
+            return False if any(value.dtype.itemsize == 2 for value in (*node.inputs, *node.outputs)) else None
+
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).eval()
     shapes = {"input_ids": {1: torch.export.Dim("tokens", min=2, max=512)}, "use_cache": None}
     exported = torch.export.export(model, (torch.arange(20)[None],), {"use_cache": False}, dynamic_shapes=shapes)
-    delegate_sdk.lower(exported, ["xnnpack_like"]).save(path)
+    delegate_sdk.lower(exported, ["xnnpack_like"], extensions=[OnlyFloat32()]).save(path)
     return path
 
 
