@@ -85,7 +85,7 @@ INLINE vf load_once(const void *p) {
 }
 /* Keeps a walking pointer from being turned into one offset for each use, which would not fit the registers. */
 INLINE void *stepped(const void *pointer, i64 bytes) {
-    char *next = (char *)pointer + bytes;
+    char *next = (char *)((uintptr_t)pointer + (uintptr_t)bytes);
     __asm__("" : "+r"(next));
     return next;
 }

@@ -43,6 +43,15 @@ INLINE void activate_strip(const gemm_args *g, const Strip *s) {
     activate(g->activation, s->out, s->rows, s->columns, s->out_stride);
 }
 
+/* One row streams its weights from memory, which should never wait: so the next bias is fetched ahead, and the
+ * activation comes once, after the last panel. */
+INLINE void end_strip(const gemm_args *g, const Strip *s, Block block, i64 column) {
+    if (block.rows > 1) return activate_strip(g, s);
+    const i64 before = column - block.column;
+    UNROLL for (int j = 0; j < PANEL; j += 16) __builtin_prefetch(stepped(s->bias, 4 * (2 * PANEL + j)));
+    if (column + PANEL >= block.end) activate(g->activation, (float *)s->out - before, 1, before + s->columns, 0);
+}
+
 INLINE i64 most_rows(const gemm_args *g) { return largest_part(g->down, g->rows, g->row_unit); }
 
 INLINE i64 f32_gemm_scratch(const gemm_args *g) { return g->gathers ? most_rows(g) * gathered_bytes(4 * g->depth) : 0; }
@@ -73,7 +82,7 @@ static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
                 s.next_bytes = block.rows * s.a_stride_bytes,
                 s.next = column == block.column ? s.a + s.next_bytes : NULL;
             (item == 4 ? f32_strip : g->weight_type == TYPE_float16 ? f16_strip : bf16_strip)(&s);
-            if (last) activate_strip(g, &s);
+            if (last) end_strip(g, &s, block, column);
         }
     }
 }

@@ -107,11 +107,8 @@ static void grouped_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     }
     for (i64 column = block.column; column < block.end; column += PANEL) {
         aim(&s, g, block, column, chunks * grouped_chunk_bytes(PANEL, g->bits));
-        UNROLL for (int j = 0; j < PANEL; j += 16) __builtin_prefetch(s.bias + PANEL + j);
         if (g->bits == 4) grouped_strip(g, &s, terms, 4);
         else grouped_strip(g, &s, terms, 8);
-        if (block.rows > 1) activate_strip(g, &s);
+        end_strip(g, &s, block, column);
     }
-    if (block.rows == 1) /* at once, so that the stream of weights has no gaps */
-        activate(g->activation, (float *)g->out + block.row * g->out_stride + block.column, 1, block.end - block.column, 0);
 }

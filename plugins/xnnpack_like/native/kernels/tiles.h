@@ -83,8 +83,8 @@ INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const
         FOR_TILE CHAIN(k) = multiply_add(splat(((const float *)(a + i * stride))[k]), weights[j], CHAIN(k));     \
     } while (0)
     for (; b + b_step < end; a += 8, b += 2 * b_step, ahead += 2 * step) {
-        __builtin_prefetch(ahead, 0, 2);
-        if (VECTOR_BYTES == 64) __builtin_prefetch(ahead + step, 0, 2);
+        __builtin_prefetch(ahead + (rows == 1 && is_half(type) ? 3072 : 0), 0, 2); /* decoding, which waits for memory */
+        if (VECTOR_BYTES == 64 && type == TYPE_float32) __builtin_prefetch(ahead + step, 0, 2);
         F32_STEP(0);
         F32_STEP(1);
     }
