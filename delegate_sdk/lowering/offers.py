@@ -73,7 +73,7 @@ class Offers:
 
     def _offer_pattern(self, node: Node, rule: Rule) -> None:
         if node in self.graph and (outcome := attempt(self.graph, node, rule)):
-            self._try([node], *outcome, _MAX_DEPTH, lambda taken, left: node.output.producer in taken)
+            self._try([node], *outcome, _MAX_DEPTH, _all_but_indices)
 
     def _offer_other_forms(self, node: Node, depth: int) -> None:
         for rule in self.target.plugin.backend.prepare:
@@ -142,6 +142,10 @@ class Offers:
 
 def _whole(taken: list[Node], left: list[Node]) -> bool:
     return not left
+
+
+def _all_but_indices(taken: list[Node], left: list[Node]) -> bool:
+    return all(node.output.dtype.kind in "ib" for node in left)
 
 
 def _most(taken: list[Node], left: list[Node]) -> bool:

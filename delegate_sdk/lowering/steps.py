@@ -14,17 +14,12 @@ from delegate_sdk.lowering.regions import levels, regions
 from delegate_sdk.lowering.target import Delegated, Target
 from delegate_sdk.ops.fused import collapse
 from delegate_sdk.passes.engine import attempt
-from delegate_sdk.passes.patterns import find_grouped_attention
+from delegate_sdk.passes.patterns import HOST_RULES
 
 
 def delegate(graph: Graph, targets: Sequence[Target]) -> Variant:
     """Gives `graph`, which is used up, to each backend in turn and the rest to the host."""
     declined: list[Declined] = []
-    if not targets:  # so that on the host too, a step costs what the tokens so far cost
-        editor = Editor(graph)
-        for node in [node for node in graph.nodes if node.op.name == "attention"]:
-            if outcome := attempt(graph, node, find_grouped_attention):
-                editor.substitute([node], *outcome)
     for index, target in enumerate(targets):
         offers = Offers(graph, target, targets[index + 1 :])
         offers.make()
@@ -40,6 +35,11 @@ def delegate(graph: Graph, targets: Sequence[Target]) -> Variant:
             for node in graph.nodes
             if node in offers.reasons
         ]
+    editor = Editor(graph)
+    for rule in HOST_RULES:
+        for node in [node for node in graph.nodes if node.op.name in rule.ops]:
+            if node in graph and (outcome := attempt(graph, node, rule)):
+                editor.substitute([node], *outcome)
     return Variant(tuple(graph.inputs), graph.outputs, tuple(_schedule(graph)), tuple(declined))
 
 

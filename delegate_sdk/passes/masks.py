@@ -9,6 +9,7 @@ from delegate_sdk.ir import Dim, Graph, Node, Value
 from delegate_sdk.ir.types import BOOL, INT64
 
 _DEPTH = 12
+_FAR = 1 << 48  # past any key; terms are held within it, so that their sums cannot overflow
 # For `j OP x`, where j is the key's position: whether x bounds the start, and what to add to it.
 _BOUNDS = {"ge": (True, 0), "gt": (True, 1), "lt": (False, 0), "le": (False, 1)}
 _MIRRORED = {"ge": "le", "gt": "lt", "lt": "gt", "le": "ge"}
@@ -109,12 +110,14 @@ class MaskReader:
         if x.dtype != INT64 or x.quant:
             return None
         if x.shape[-1:] in ((), (1,)):
-            return 0, x
+            return 0, self._near(x)
         if x.shape[-1] != self._keys or not x.type.size:
             return None
         if x.is_constant:
             offsets = x.data - np.arange(x.data.shape[-1])
-            return (1, self._graph.constant(offsets[..., :1])) if (offsets == offsets[..., :1]).all() else None
+            return (
+                (1, self._near(self._graph.constant(offsets[..., :1]))) if (offsets == offsets[..., :1]).all() else None
+            )
         if node and node.op.name == "arange":
             return 1, self._graph.constant(0, INT64)
         if node and node.op.name in ("add", "sub"):
@@ -123,6 +126,11 @@ class MaskReader:
                 slope = left[0] + (right[0] if node.op.name == "add" else -right[0])
                 return slope, self._sum(node.op.name, left[1], right[1])
         return None
+
+    def _near(self, x: Value) -> Value:
+        if x.is_constant:
+            return self._graph.constant(np.clip(x.data, -_FAR, _FAR), INT64)
+        return ops.elementwise(self._graph, "minimum", ops.elementwise(self._graph, "maximum", x, -_FAR), _FAR)
 
     def _sum(self, name: str, a: Value, b: Value) -> Value:
         return a if _is_all(b, 0) else ops.elementwise(self._graph, name, a, b)

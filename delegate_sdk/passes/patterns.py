@@ -125,18 +125,29 @@ def find_rms_norm(graph: Graph, node: Node) -> Replacement:
     return None
 
 
-@rule("linear")
+@rule("take")
+def narrow_table(graph: Graph, node: Node) -> Replacement:
+    """take(convert(table), i) -> convert(take(table, i)), so that a 16-bit table is widened a row at a time."""
+    table = _narrow(node.inputs[0])
+    if table is node.inputs[0] or not table.is_constant or node.output.quant:
+        return None
+    return graph.add(ops.Convert(FLOAT32), graph.add(node.op, table, node.inputs[1]))
+
+
+@rule("linear", "matmul", effect="reorders")
 def find_mixed_linear(graph: Graph, node: Node) -> Replacement:
     """linear(x, convert(w)) -> mixed_linear(x, w), for a 16-bit constant w, which may be transposed on the way."""
-    x, weight, bias = node.inputs
+    x, weight, *bias = node.inputs
     turned = weight.made_by("permute")
-    cast = (turned.inputs[0] if turned else weight).made_by("convert")
-    if not cast or not cast.inputs[0].is_constant or not is_half(cast.inputs[0].dtype):
+    stored = _narrow(turned.inputs[0] if turned else weight)
+    if not stored.is_constant or not is_half(stored.dtype) or stored.type.rank != 2:
         return None
     if any(value.dtype != FLOAT32 for value in (*node.inputs, node.output)):
         return Decline("the layer is not float32")
-    stored = graph.add(turned.op, cast.inputs[0]) if turned else cast.inputs[0]
-    return graph.add(ops.MixedLinear(), x, stored, bias)
+    if bool(turned) == (node.op.name == "linear"):
+        stored = graph.add(ops.Permute((1, 0)), stored)
+    bias = bias or [graph.constant(np.zeros(stored.type.static_shape[0], FLOAT32))]
+    return graph.add(ops.MixedLinear(), x, stored, *bias)
 
 
 @rule("linear", effect="reorders")
@@ -155,4 +166,5 @@ def find_grouped_linear(graph: Graph, node: Node) -> Replacement:
     return graph.add(ops.GroupedLinear(), codes, weight, bias, scale)
 
 
-PATTERN_RULES = (find_grouped_attention, find_rms_norm, find_mixed_linear, find_grouped_linear)
+HOST_RULES = (find_grouped_attention, narrow_table)  # those that save the reference runtime work
+PATTERN_RULES = (*HOST_RULES, find_rms_norm, find_mixed_linear, find_grouped_linear)

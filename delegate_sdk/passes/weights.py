@@ -4,7 +4,7 @@ import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Decline, Graph, Node, Value
-from delegate_sdk.ir.types import FLOAT32, FLOAT64, is_half
+from delegate_sdk.ir.types import FLOAT32, FLOAT64
 from delegate_sdk.passes.engine import Replacement, rule
 
 
@@ -48,7 +48,7 @@ def matmul_to_linear(graph: Graph, node: Node) -> Replacement:
     """matmul(x, w) -> linear(x, w^T, 0) for a weight w, which backends can then pack."""
     x, matrix = node.inputs
     stored = matrix
-    for name in ("permute", "dequantize", "convert", "permute"):
+    for name in ("permute", "dequantize", "permute"):
         stored = source.inputs[0] if (source := stored.made_by(name)) else stored
     if matrix.type.rank != 2 or not stored.is_constant:
         return Decline("the right operand is not a constant matrix")
@@ -95,15 +95,4 @@ def fold_multiplier(graph: Graph, node: Node) -> Replacement:
     return None
 
 
-@rule("take")
-def narrow_table(graph: Graph, node: Node) -> Replacement:
-    """take(convert(table), i) -> convert(take(table, i)), so that a 16-bit table is widened a row at a time."""
-    cast = node.inputs[0].made_by("convert")
-    if not cast or not cast.inputs[0].is_constant or not is_half(cast.inputs[0].dtype):
-        return None
-    if cast.output.quant or node.output.quant:
-        return Decline("the table or its rows are quantized")
-    return graph.add(cast.op, graph.add(node.op, cast.inputs[0], node.inputs[1]))
-
-
-WEIGHT_RULES = (narrow_table, fold_batch_norm, matmul_to_linear, fold_bias, fold_multiplier)
+WEIGHT_RULES = (fold_batch_norm, matmul_to_linear, fold_bias, fold_multiplier)

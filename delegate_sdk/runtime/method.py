@@ -70,6 +70,7 @@ class Caller:
         with lock:
             if state.torn:
                 raise DelegateError("an earlier call stopped while it was changing the state; call session.reset()")
+            state.changes += 1
             results = plan.run([*arrays, *(state.arrays[name] for name in signature.reads)], state)
             state.arrays.update(zip(signature.writes, results[signature.result.leaves :], strict=False))
             state.torn = False

@@ -34,6 +34,7 @@ class State:
         self._own_steps: dict[int, LoadedStep] = {}
         self.plans: dict[str, Plans] = {}
         self.arrays: dict[str, Array] = {}
+        self.changes = 0  # calls that used the state, and resets
         self.turns, self.closed, self.torn = Turns(), False, False
 
     def open(self) -> None:
@@ -51,7 +52,7 @@ class State:
             np.copyto(self.arrays[name], initial)
 
     def reset(self) -> None:
-        self.torn = True
+        self.torn, self.changes = True, self.changes + 1
         self._fill()
         for step in (step for plans in self.plans.values() for steps in plans.steps for step in steps):
             step.reset()

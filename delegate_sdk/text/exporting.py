@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from delegate_sdk.errors import DelegateError, UnsupportedError
+from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.functional import make_functional
 from delegate_sdk.text.caches import BY_HAND, RoundingCache, state_like
 from delegate_sdk.text.decoder import Decoder, float32_view, last_logits, name_rules
@@ -35,6 +36,10 @@ def export_model(model: Any, context: int, cache_dtype: object) -> Any:
     # Removing mutation renames nodes, so it cannot be left to `lower`. After it, a call would copy the whole cache.
     exported = make_functional(exported)
     name_rules(exported)
+    if cache_dtype is not None:
+        for node in exported.graph.nodes:
+            if op_name(node) == "index_copy":  # so that the text schemes leave the cache as it was asked for
+                node.meta["custom"] = {**node.meta.get("custom", {}), "keep_dtype": True}
     return exported
 
 

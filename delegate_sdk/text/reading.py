@@ -16,11 +16,14 @@ class Reader:
 
     def __init__(self) -> None:
         self._held: list[int] = []
+        self._changes = 0  # the session's count when it held those
         self._lock = threading.Lock()
 
     def read(self, session: Session, ids: list[int], can_go_back: bool) -> tuple[Array, int]:
         """The logits after `ids`, and how many of them had to be read."""
         with self._lock:
+            if session._state.changes != self._changes:  # someone has called or reset it since
+                self._held = []
             start = min(_shared(self._held, ids), len(ids) - 1)
             if start < len(self._held) and not can_go_back:
                 start = 0
@@ -32,7 +35,7 @@ class Reader:
             except BaseException:
                 session.reset()  # a call that was cut short leaves the state half changed
                 raise
-            self._held = ids.copy()
+            self._held, self._changes = ids.copy(), session._state.changes
             return logits[0, -1], len(ids) - start
 
 

@@ -1,5 +1,7 @@
 """The large ops of language models are found in what people export, and only for backends that claim them."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,6 +59,8 @@ PROVED = {
     "distance": lambda at: (at[:, None] - SLOTS >= 0) & (at[:, None] - SLOTS < 5),
     "negated": lambda at: ~((at[:, None] < SLOTS) | (at[:, None] - 3 > SLOTS)),
     "offset": lambda at: at[:, None] > SLOTS - 2,
+    "no window": lambda at: SLOTS - at[:, None] < sys.maxsize,
+    "no end": lambda at: at[:, None] * 0 + sys.maxsize >= SLOTS,
     "table": lambda at: TRIANGLE[at][None, None],
     "table of four axes": lambda at: TRIANGLE[None, None][:, :, at],
     "minus infinity": lambda at: filled(at[:, None] >= SLOTS, -torch.inf),
@@ -119,6 +123,20 @@ class KnowsOnly:
 def test_a_backend_that_does_not_claim_the_op_sees_the_graph_as_it_was():
     older = {"reshape", "expand", "ge", "attention"}
     assert labels(run(attending(), [KnowsOnly(older), "xnnpack_like"])) == older
+
+
+def test_a_product_with_a_widened_weight_stays_whole_for_an_older_backend():
+    net = module(lambda self, x: x @ self.w.float(), w=(randn(512, 512) / 22).half())
+    assert steps(check(net, randn(2, 512), backends=[KnowsOnly({"matmul", "convert"})], strict=True)) == [
+        ("older", ["convert", "matmul"])
+    ]
+
+
+def test_the_host_uses_the_op_beside_a_backend_too():
+    net, cache = attending(), randn(1, 2, KEYS, 8)
+    assert "grouped_attention" in labels(
+        check(net, randn(1, 6, 1, 8), cache, -cache, SLOTS[7:8], backends=[KnowsOnly(())])
+    )
 
 
 @pytest.mark.parametrize(("axis", "found"), [(-1, True), (0, False)])

@@ -215,3 +215,11 @@ def test_generating_imports_no_torch_or_transformers(chat_file):
     command = [sys.executable, "-c", script, "generate", chat_file, "hi", "--max-tokens=2"]
     modules = set(subprocess.check_output(command, text=True).split())
     assert "tokenizers" in modules and not modules & {"torch", "transformers"}
+
+
+@pytest.mark.parametrize("meddle", [lambda s: s.reset(), lambda s: s.run(np.full((1, 60), 7), np.arange(60))])
+def test_a_conversation_goes_on_after_its_session_was_called_or_reset(endless, meddle):
+    calm, disturbed = Conversation(endless.clone()), Conversation(endless)
+    assert finished(calm, "hello").tokens == finished(disturbed, "hello").tokens
+    meddle(endless)
+    assert finished(calm, "again").tokens == finished(disturbed, "again").tokens

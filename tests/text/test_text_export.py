@@ -163,3 +163,29 @@ def test_a_model_that_tracing_misses_something_of_is_refused():
 def test_what_cannot_be_exported_is_refused_in_words(make, keywords, message):
     with pytest.raises(DelegateError, match=message):
         text.export(make(), **keywords)
+
+
+@pytest.mark.parametrize(("asked", "stored"), [(None, torch.float16), ("float32", torch.float32)])
+def test_a_text_scheme_narrows_the_cache_unless_its_dtype_was_given(asked, stored):
+    exported = delegate_sdk.quantize(text.export(tiny("llama"), CONTEXT, cache_dtype=asked), "text_int8")
+    assert {tensor.dtype for name, tensor in exported.state_dict.items() if "text_cache" in name} == {stored}
+
+
+def test_transformers_own_export_attends_only_to_the_tokens_so_far():
+    from transformers.integrations.executorch import TorchExportableModuleForDecoderOnlyLM
+
+    model, tokens = tiny("llama"), torch.export.Dim("tokens", min=1, max=CONTEXT)
+    expected = pytorch_logits(model, IDS)
+    model.generation_config.use_cache, model.generation_config.cache_implementation = True, "static"
+    exported = TorchExportableModuleForDecoderOnlyLM(model, batch_size=1, max_cache_len=CONTEXT).export(
+        input_ids=torch.tensor([[1, 2, 3]]),
+        cache_position=torch.arange(3),
+        dynamic_shapes={"input_ids": {1: tokens}, "cache_position": {0: tokens}},
+    )
+    program = delegate_sdk.lower(exported, ["xnnpack_like"], strict=True)
+    ((_, labels),), session = steps(program), reload(program)
+    assert labels.count("grouped_attention") == 2 and "expand" not in labels
+    for start, end in SPANS:
+        ids, positions = call(IDS[start:end], start)
+        logits = session.run(input_ids=ids, cache_position=positions)
+        np.testing.assert_allclose(logits[0], expected[start:end], rtol=0, atol=1e-4 * np.ptp(expected))

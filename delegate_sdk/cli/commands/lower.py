@@ -48,7 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--quantize", choices=_SCHEMES, metavar="SCHEME", help=f"one of {', '.join(_SCHEMES)}")
     add("--calibration", nargs="+", action="extend", metavar="[METHOD=]FILE", help=".npy or .npz files of samples")
     add("--skip", action="append", metavar="LAYER", help="a layer to keep in float; * matches anything; repeatable")
-    add("--group-size", type=flags.positive, metavar="N", help="columns for each scale of 4-bit weights")
+    add("--group-size", type=flags.positive, metavar="N", help="columns for each scale, in the 4-bit and text schemes")
     add("--per-tensor", action="store_true", default=None, help="one scale for each 8-bit weight")
     checkpoint.configure(parser)
 

@@ -20,6 +20,8 @@ def narrow_caches(draft: Draft, skipped: Callable[[Any], bool]) -> None:
     for cache, update in draft.updates().items():
         if dtype_of(cache) != torch.float32 or op_name(update) != "index_copy" or skipped(update):
             continue
+        if update.meta.get("custom", {}).get("keep_dtype"):  # text.export was given this dtype
+            continue
         if _readers(cache) != [update] or update.args[0] is not cache or output.args[0].count(update) > 1:
             continue
         readers = [user for user in _readers(update) if user is not output]
