@@ -29,7 +29,7 @@ typedef struct {
               t->name##_scale ? (const float *)t->name##_scale + AT(name##_scale, head, 0) : NULL, \
               t->name##_strides[2] * type_bytes(t->cache_type)})
 
-static Query row_at(const attention_args *t, i64 batch, i64 head, i64 query, i64 member) {
+INLINE Query row_at(const attention_args *t, i64 batch, i64 head, i64 query, i64 member) {
     const i64 own = head * t->group + member;
     const i64 start = t->start ? ((const i64 *)t->start)[AT(start, 0, query)] : 0;
     const i64 end = t->end ? ((const i64 *)t->end)[AT(end, 0, query)] : t->causal ? query + 1 : t->keys;
@@ -150,7 +150,8 @@ INLINE i64 attention_scratch(const attention_args *t) {
 }
 
 INLINE void scale_query(const attention_args *t, const Query *row, float *to) {
-    for (i64 e = 0; e < t->width; e += LANES) store(to + e, load_n(row->query + e, t->width - e) * (float)t->scale);
+    const float *from = row->query, scale = (float)t->scale;
+    for (i64 e = 0, width = t->width; e < width; e += LANES) store(to + e, load_n(from + e, width - e) * scale);
 }
 
 /* A task is `block` rows of one head of keys. The block is whole runs, so the arithmetic does not depend on it. */
@@ -165,10 +166,11 @@ static void attention(const attention_args *t, i64 task, const Worker *worker) {
     Part all = {0, 0};
     for (i64 i = 0, query = first / t->group, member = first % t->group; i < count; i++) {
         rows[i] = row_at(t, batch, head, query, member), all = joined(all, rows[i].seen);
-        scale_query(t, rows + i, queries + i * width);
+        for (i64 e = 0; e < width; e += 16) __builtin_prefetch(stepped(rows[i].query, 4 * e), 0, 2); /* rows lie far apart */
         if (++member == t->group) member = 0, query++;
     }
     memset(sums, 0, (size_t)(4 * count * stride));
+    for (i64 i = 0; i < count; i++) scale_query(t, rows + i, queries + i * width);
     for (i64 base = all.first / KEY_BLOCK * KEY_BLOCK; base < all.end; base += KEY_BLOCK) {
         const Part block = common(all, (Part){base, base + KEY_BLOCK});
         for (i64 run = 0, packed = 0; run < count; run += QUERY_RUN) {
@@ -185,6 +187,8 @@ static void attention(const attention_args *t, i64 task, const Worker *worker) {
                 s.columns = min(PANEL, round_up(span.end - k, LANES));
                 f32_strip(&s);
             }
+            for (i64 i = 0; i < n && block.end == all.end; i++)
+                for (i64 e = 0; e < stride; e += 16) __builtin_prefetch(stepped(rows[run + i].out, 4 * e), 1, 2);
             weigh(t, rows + run, n, scores, span, sums + run * stride, stride);
             s = (Strip){.a = (const char *)(scores + seen.first - span.first), .a_stride_bytes = 4 * KEY_BLOCK,
                         .depth = seen.end - seen.first, .rows = n, .out_stride = stride};
