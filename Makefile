@@ -64,7 +64,7 @@ XNNPACK_LIKE := plugins/xnnpack_like
 generate: $(VENV)/.core ## Write the C accessors for the FlatBuffers schemas, and copy the backend header
 	@mkdir -p $(OUT)/runtime/src $(OUT)/$(XNNPACK_LIKE)/native
 	$(BIN)/python mk/c_accessors.py --layouts $(wildcard delegate_sdk/format/schema/*.fbs) > $(OUT)/runtime/src/schema_generated.h
-	$(BIN)/python mk/c_accessors.py $(XNNPACK_LIKE)/delegate_xnnpack_like/operators.fbs > $(OUT)/$(XNNPACK_LIKE)/native/operators_generated.h
+	$(BIN)/python mk/c_accessors.py $(sort $(wildcard $(XNNPACK_LIKE)/delegate_xnnpack_like/*.fbs)) > $(OUT)/$(XNNPACK_LIKE)/native/operators_generated.h
 	cp runtime/include/delegate_backend.h $(OUT)/$(XNNPACK_LIKE)/native/
 
 check-generated: ## Check that those are current

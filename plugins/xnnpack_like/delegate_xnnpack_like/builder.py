@@ -9,7 +9,7 @@ import numpy as np
 from delegate_sdk.hooks import Payload, Schema
 from delegate_sdk.ir import Array, Dim, DType, Expr, Node, Shape, Value
 
-SCHEMA = Schema(Path(__file__).with_name("operators.fbs").read_text(encoding="utf-8"))
+SCHEMA = Schema("".join(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.fbs"))))
 VERSION = 1
 LEAST_TASK = 1 << 14
 Table = dict[str, Any]

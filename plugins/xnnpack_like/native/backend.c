@@ -15,13 +15,14 @@
 #include "operators/movement.h"
 #include "operators/resample.h"
 #include "operators/rows.h"
+#include "operators/special_layers.h"
 #include "operators/weights.h"
 #include "operators/winograd.h"
 
 enum { PAYLOAD_VERSION = 1 };
 
 #define KIND_ROW(name) [Kind_##name] = &name##_kind,
-static const OperatorKind *const KINDS[Kind_COUNT] = {OPERATOR_KINDS(KIND_ROW)};
+static const OperatorKind *const KINDS[Kind_COUNT] = {OPERATOR_KINDS(KIND_ROW) SPECIAL_KINDS(KIND_ROW)};
 static const dlg_dtype DTYPES[TYPE_COUNT] = {
     [TYPE_float32] = {DLG_FLOAT, 32, 1}, [TYPE_int8] = {DLG_INT, 8, 1},   [TYPE_uint8] = {DLG_UINT, 8, 1},
     [TYPE_bool] = {DLG_BOOL, 8, 1},      [TYPE_int32] = {DLG_INT, 32, 1}, [TYPE_int64] = {DLG_INT, 64, 1},

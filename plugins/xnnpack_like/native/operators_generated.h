@@ -1,4 +1,4 @@
-/* Written by `make generate` from operators.fbs. */
+/* Written by `make generate` from operands.fbs, operators.fbs, special_layers.fbs. */
 #pragma once
 #include <math.h>
 
@@ -126,6 +126,9 @@ enum {
     Kind_Attention = 25,
     Kind_GroupedAttention = 26,
     Kind_Rotate = 27,
+    Kind_Recurrent = 28,
+    Kind_Bags = 29,
+    Kind_Experts = 30,
     Kind_COUNT
 };
 
@@ -265,3 +268,6 @@ static inline dlg_vector Operators_tensors(dlg_table t) { return dlg_field_vecto
 static inline dlg_vector Operators_operators(dlg_table t) { return dlg_field_vector(t, 3, 4); }
 static inline dlg_vector Operators_outputs(dlg_table t) { return dlg_field_vector(t, 4, 4); }
 static inline int64_t Operators_least_task(dlg_table t) { return dlg_field_uint(t, 5, 4, 0); }
+
+
+

@@ -8,6 +8,7 @@ from delegate_xnnpack_like.lowerings import (  # noqa: F401  (each adds its rule
     movement,
     pooling,
     rows,
+    special_layers,
 )
 from delegate_xnnpack_like.lowerings.rules import lowering_for
 

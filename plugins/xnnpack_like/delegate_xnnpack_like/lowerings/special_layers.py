@@ -1,0 +1,1 @@
+"""Recurrent layers, embedding bags and mixtures of experts."""

@@ -1,0 +1,4 @@
+/* The kinds of special_layers.fbs. */
+#pragma once
+
+#define SPECIAL_KINDS(X)
