@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from delegate_sdk.ops.bags import EmbeddingBag
     from delegate_sdk.ops.conv import Conv, ConvTranspose
     from delegate_sdk.ops.creation import Arange, Size
+    from delegate_sdk.ops.fourier import Fft
     from delegate_sdk.ops.grouped_attention import GroupedAttention
     from delegate_sdk.ops.indexing import Gather, Index, IndexPut, Put, Scatter, Take
     from delegate_sdk.ops.linear import DynamicLinear, GroupedLinear, Linear, MatMul, MixedLinear, Weighted
-    from delegate_sdk.ops.movement import Concat, Expand, Pad, Permute, Reshape, Slice, SliceUpdate
+    from delegate_sdk.ops.movement import Bitcast, Concat, Expand, Pad, Permute, Reshape, Slice, SliceUpdate
     from delegate_sdk.ops.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
     from delegate_sdk.ops.ordering import Sort
     from delegate_sdk.ops.pooling import AdaptiveAvgPool, AvgPool, MaxPool, Resize
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
         Reinterpret,
         Rescale,
     )
+    from delegate_sdk.ops.random import Random
     from delegate_sdk.ops.reduction import CumSum, LogSoftmax, Softmax, reduce
     from delegate_sdk.ops.registry import OPS
     from delegate_sdk.ops.routine import Routine
@@ -60,6 +62,7 @@ __all__ = [
     "Attention",
     "AvgPool",
     "BatchNorm",
+    "Bitcast",
     "ChooseQParams",
     "Clamp",
     "Concat",
@@ -73,6 +76,7 @@ __all__ = [
     "Elu",
     "EmbeddingBag",
     "Expand",
+    "Fft",
     "Fused",
     "Gather",
     "GroupNorm",
@@ -92,6 +96,7 @@ __all__ = [
     "Put",
     "Quantize",
     "QuantizeDynamic",
+    "Random",
     "Reinterpret",
     "Rescale",
     "Reshape",

@@ -7,8 +7,8 @@ import numpy as np
 from delegate_sdk.ir import dims
 from delegate_sdk.ir.dims import Dim, Shape
 from delegate_sdk.ir.graph import Node
-from delegate_sdk.ir.op import Op
-from delegate_sdk.ir.types import Array, TensorType, broadcast_shapes, require, shapes_may_match
+from delegate_sdk.ir.op import Kernel, Op
+from delegate_sdk.ir.types import Array, DType, TensorType, broadcast_shapes, require, shapes_may_match
 from delegate_sdk.ops.registry import check_axes, common_dtype, register
 
 
@@ -169,6 +169,32 @@ class Pad(Op):
         widths: Any = list(zip(self.before, self.after, strict=True))
         extra: Any = {"constant_values": self.value} if self.mode == "constant" else {"mode": self.mode}
         return np.pad(x, widths, **extra) if widths else x
+
+    def arithmetic(self, node: Node) -> Dim:
+        return 0
+
+
+@register
+class Bitcast(Op):
+    """The same little-endian bytes as another dtype. If that has another width, the last axis grows or shrinks."""
+
+    name = "bitcast"
+    sees_quantization = True
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.quant is None, "its operand is not quantized")
+        require(self.dtype.kind != "b", "most bytes are not bools")
+        if x.dtype.itemsize == self.dtype.itemsize:
+            return x.with_dtype(self.dtype)
+        require(x.rank, "a scalar keeps its width")
+        width, row_bytes = self.dtype.itemsize, x.shape[-1] * x.dtype.itemsize
+        require(not dims.provably_differ(row_bytes % width, 0), "a row's bytes do not fill whole elements")
+        return TensorType(self.dtype, (*x.shape[:-1], row_bytes // width))
+
+    def kernel(self, node: Node) -> Kernel:
+        shape = node.output.type.static_shape
+        return lambda x: [np.ascontiguousarray(x).reshape(-1).view(self.dtype).reshape(shape)]
 
     def arithmetic(self, node: Node) -> Dim:
         return 0

@@ -12,7 +12,7 @@ from delegate_sdk.ir.types import DType, TensorType, is_float
 # A search imports these in turn, so the ops that most models have come first.
 _MODULES = (
     "elementwise fused movement quantization linear conv pooling reduction norms indexing creation attention "
-    "grouped_attention bags ordering rowwise routine"
+    "grouped_attention bags ordering fourier random rowwise routine"
 )
 OPS: dict[str, type[Op]] = {}  # those imported so far; `delegate_sdk.ops.OPS` has them all
 ROWS: dict[str, Callable[[], type[Op]]] = {}  # rows of a table, whose classes are made when first needed

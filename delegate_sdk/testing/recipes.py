@@ -6,7 +6,7 @@ from typing import TypeAlias
 from delegate_sdk import ops
 from delegate_sdk.ir import Dim, Quantization, TensorType, Value, dims
 from delegate_sdk.ir.dtypes import DTYPES
-from delegate_sdk.ir.types import BOOL, FLOAT32, INT8, UINT8, is_float
+from delegate_sdk.ir.types import BOOL, FLOAT32, INT8, INT64, UINT8, is_float
 from delegate_sdk.ops.movement import resized
 from delegate_sdk.testing import layers, tables
 from delegate_sdk.testing.sketch import SMALL, WIDTHS, Sketch
@@ -177,7 +177,26 @@ def _from_size(s: Sketch, definition: type[ops.Arange | ops.Size]) -> Value:
     return s.add(ops.OPS["add"](), x, s.add(definition(x.shape[0])))
 
 
+def _fft(s: Sketch) -> Value:
+    """Lengths with small factors, and primes."""
+    return s.add(ops.Fft(s.flag()), s.tensor((*s.shape((0, 1, 2)), s.size((8, 1, 2, 12, 7, 60, 64, 67)), 2)))
+
+
+def _random(s: Sketch) -> Value:
+    x = s.plain(s.shape((1, 2, 3, 0)), s.scheme.dtype)
+    generator = s.operand(TensorType(INT64, (2,)), lambda shape: s.random.integers(-(2**63), 2**63, shape), False)
+    return s.add(ops.OPS["add"](), x, s.add(ops.Random(x.shape, x.dtype), generator))
+
+
+def _bitcast(s: Sketch) -> Value:
+    x = s.plain((*s.shape((0, 1, 2)), 8 * s.size()), s.scheme.dtype)
+    return s.add(ops.Bitcast(s.pick([dtype for dtype in DTYPES.values() if dtype.kind in "iu"])), x)
+
+
 RECIPES: dict[str, Recipe] = {
+    "fft": _fft,
+    "random": _random,
+    "bitcast": _bitcast,
     "quantize_rowwise": tables.quantize_rowwise,
     "dequantize_rowwise": tables.dequantize_rowwise,
     "embedding_bag": tables.embedding_bag,
