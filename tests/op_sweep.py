@@ -1,11 +1,18 @@
-"""Runs PyTorch's operator samples through export, lower, save, load and run. See docs/operators.md."""
+"""Runs PyTorch's operator samples through export, lower, save, load and run. See docs/operators.md.
+
+Each sample is exported once, and judged in each mode: "host" lowers with no backend and runs from Python, and "c"
+lowers strictly to xnnpack_like and runs in the C runtime.
+"""
 
 import argparse
 import collections
 import contextlib
 import json
 import logging
+import multiprocessing
 import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +22,8 @@ from op_samples import OPERATORS, Call, Case, prepare, samples
 from torch.utils import _pytree as pytree
 
 import delegate_sdk
+from delegate_sdk.hooks.plugins import find_plugin
+from delegate_sdk.testing.c_runtime import CSession
 
 # (relative, absolute) for each result's dtype; integers and bools must be equal.
 TOLERANCES = {
@@ -80,16 +89,40 @@ def in_float64(name, sample, case):
     return pytree.tree_map(lambda x, like: x.to(like.dtype) if torch.is_tensor(x) else x, results, case.expected)
 
 
-def judge(name, sample, case):
+def on_host(program, inputs):
+    return reload(program).run(*(x.clone() for x in inputs))
+
+
+def result_leaves(tree, arrays):
+    """The C runtime gives only arrays; the method's signature has the constants among them."""
+    if tree.kind in ("tensor", "number", "constant"):
+        return [tree.value if tree.kind == "constant" else next(arrays)]
+    return [leaf for child in tree.children for leaf in result_leaves(child, arrays)]
+
+
+def from_c(program, inputs):
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(Path(folder) / "model.dlg")
+        with CSession(Path(folder) / "model.dlg", [find_plugin("xnnpack_like").backend.library], threads=1) as session:
+            arrays = session.run(*(np.array(to_numpy(x.resolve_neg()), order="C") for x in inputs))
+    return result_leaves(program.methods["forward"].signature.result, iter(arrays))
+
+
+# mode: (its backends, how it runs a program, the least share that must be right)
+MODES = {"host": ([], on_host, 0.98), "c": (["xnnpack_like"], from_c, 0)}
+
+
+def judge(name, sample, case, mode="host"):
     """(verdict, detail). Anything but PyTorch's answer, or an UnsupportedError from `lower`, is wrong."""
     if not isinstance(case, Case):
         return case, ""
+    backends, run, _ = MODES[mode]
     try:
         try:
-            program = delegate_sdk.lower(case.exported)
+            program = delegate_sdk.lower(case.exported, backends, strict=bool(backends))
         except delegate_sdk.UnsupportedError as error:
             return "refused", str(error)
-        got = reload(program).run(*(x.clone() for x in case.inputs))
+        got = run(program, case.inputs)
         try:
             compare(name, got, case.expected, case.inputs)
         except AssertionError:
@@ -102,46 +135,73 @@ def judge(name, sample, case):
     return "right", ""
 
 
-def report(records):
-    """Prints the tally, and returns whether it meets the goal: at least 95% right, and none wrong."""
+def sweep(name, dtype, cap, modes, done):
+    """A record for each sample of one op in each mode, but for the (sample, mode) pairs that are `done`."""
+    records = []
+    for number, sample in samples(name, getattr(torch, dtype), cap):
+        records += [done[number, mode] for mode in modes if (number, mode) in done]
+        left = [mode for mode in modes if (number, mode) not in done]
+        case = prepare(name, sample) if left else None
+        for mode in left:
+            verdict, detail = judge(name, sample, case, mode)
+            key = {"op": name, "dtype": dtype, "sample": number, "mode": mode}
+            records.append({**key, "verdict": verdict, "detail": detail})
+    return records
+
+
+def report(mode, records):
+    """Prints one mode's tally, and returns whether it meets its goal with none wrong."""
     tally = collections.Counter(record["verdict"] for record in records)
     for verdict in COUNTED[1:]:
         names = collections.Counter(record["op"] for record in records if record["verdict"] == verdict)
-        print(f"{verdict}: {', '.join(f'{name} {count}' for name, count in names.most_common()) or 'none'}\n")
-    print("right only against float64:", [record["op"] for record in records if record["detail"] == "float64"])
+        print(f"{mode}, {verdict}: {', '.join(f'{name} {count}' for name, count in names.most_common()) or 'none'}\n")
+    print(f"{mode}, right only against float64:", [record["op"] for record in records if record["detail"] == "float64"])
     counted = sum(tally[verdict] for verdict in COUNTED)
-    print(f"{dict(tally)}\n{tally['right']} of {counted} are right ({tally['right'] / max(counted, 1):.2%})")
-    return not tally["wrong"] and tally["right"] >= 0.95 * counted
+    print(f"{dict(tally)}\n{mode}: {tally['right']} of {counted} are right ({tally['right'] / max(counted, 1):.2%})\n")
+    return not tally["wrong"] and tally["right"] >= MODES[mode][2] * counted
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help="op_db names; by default, all")
     parser.add_argument("--dtypes", default="float32", help="separated by commas")
+    parser.add_argument("--modes", default=",".join(MODES), help="separated by commas; by default, %(default)s")
     parser.add_argument("--cap", type=int, help="at most this many samples for each op and dtype")
-    parser.add_argument("--log", type=Path, default=Path("build/op_sweep.jsonl"), help="one line for each sample")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share the ops")
+    parser.add_argument("--log", type=Path, default=Path("build/op_sweep.jsonl"), help="one line for each verdict")
     parser.add_argument("--resume", action="store_true", help="keep the log's verdicts, except the wrong ones")
     arguments = parser.parse_args()
+    modes = arguments.modes.split(",")
     if unknown := set(arguments.ops) - OPERATORS.keys():
         parser.error(f"op_db has no {', '.join(sorted(unknown))}")
+    if not set(modes) <= MODES.keys():
+        parser.error(f"the modes are {' and '.join(MODES)}")
     logging.disable(logging.CRITICAL)  # export logs a traceback for each sample that it cannot trace
     torch.set_num_threads(1)
     arguments.log.parent.mkdir(parents=True, exist_ok=True)
     # What follows the last newline was cut off by an interruption.
     lines = arguments.log.read_text().split("\n")[:-1] if arguments.resume and arguments.log.exists() else []
-    done = {(r["op"], r["dtype"], r["sample"]): r for r in map(json.loads, lines) if r["verdict"] != "wrong"}
+    kept = [record for record in map(json.loads, lines) if record["verdict"] != "wrong"]
+    done = collections.defaultdict(dict)
+    for record in kept:
+        done[record["op"], record["dtype"]][record["sample"], record["mode"]] = record
+    keys = [(name, dtype) for dtype in arguments.dtypes.split(",") for name in arguments.ops or OPERATORS]
     records = []
-    with arguments.log.open("w") as log:
-        log.writelines(json.dumps(record) + "\n" for record in done.values())
-        for dtype in arguments.dtypes.split(","):
-            for name in arguments.ops or OPERATORS:
-                for number, sample in samples(name, getattr(torch, dtype), arguments.cap):
-                    if (record := done.get((name, dtype, number))) is None:
-                        verdict, detail = judge(name, sample, prepare(name, sample))
-                        record = {"op": name, "dtype": dtype, "sample": number, "verdict": verdict, "detail": detail}
-                        print(json.dumps(record), file=log, flush=True)
-                    records.append(record)
-    return 0 if report(records) else 1
+    with (
+        arguments.log.open("w") as log,
+        ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool,
+    ):
+        print(*(json.dumps(record) + "\n" for record in kept), sep="", end="", file=log, flush=True)
+        tasks = [pool.submit(sweep, *key, arguments.cap, modes, done[key]) for key in keys]
+        try:
+            for key, task in zip(keys, tasks, strict=True):
+                records += task.result()
+                new = [record for record in task.result() if (record["sample"], record["mode"]) not in done[key]]
+                print(*(json.dumps(record) + "\n" for record in new), sep="", end="", file=log, flush=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    verdicts = [report(mode, [record for record in records if record["mode"] == mode]) for mode in modes]
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":
