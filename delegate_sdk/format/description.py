@@ -1,26 +1,40 @@
 """A program as plain data, for `Program.describe` and `delegate inspect`."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
-from delegate_sdk.format.program import Program, Step, Variant
-from delegate_sdk.ir import Value
+from delegate_sdk.format.program import ControlStep, Program, Step, Variant
+from delegate_sdk.ir import Value, formulas
+from delegate_sdk.ops.control import ROLES
 
 
 def describe(program: Program) -> dict[str, Any]:
-    """`steps` and `declined` run over every method and variant, in order; each entry says whose it is."""
-    variants = [(name, variant) for name, method in program.methods.items() for variant in method.variants]
+    """`steps`, `control` and `declined` run over every method and variant, in order; each entry says whose it is.
+
+    `steps` are those that compute, in bodies too. `control` lists the branches, the loops and the sizes from data.
+    `within` names the bodies that an entry lies in, from the outermost.
+    """
+    places = [
+        (item, {"method": name, "sizes": dict(variant.sizes), "within": within})
+        for name, method in program.methods.items()
+        for variant in method.variants
+        for item, within in nested(variant)
+    ]
     return {
-        "steps": [{**_step(step), **_owner(name, variant)} for name, variant in variants for step in variant.steps],
+        "steps": [_step(item) | owner for item, owner in places if isinstance(item, Step)],
+        "control": [_control(item) | owner for item, owner in places if isinstance(item, ControlStep)],
         "declined": [
-            {**dataclasses.asdict(entry), **_owner(name, variant)}
-            for name, variant in variants
-            for entry in variant.declined
+            dataclasses.asdict(entry) | owner
+            for item, owner in places
+            if isinstance(item, Variant)
+            for entry in item.declined
         ],
         "methods": {
             name: {
                 "inputs": [_value(value) for value in method.inputs[: method.signature.arguments.leaves]],
                 "outputs": [_value(value) for value in method.variants[-1].outputs[: method.signature.result.leaves]],
+                "derived": {size.name: formulas.text(formula) for size, formula in method.signature.derived},
             }
             for name, method in program.methods.items()
         },
@@ -30,8 +44,24 @@ def describe(program: Program) -> dict[str, Any]:
     }
 
 
-def _owner(method: str, variant: Variant) -> dict[str, Any]:
-    return {"method": method, "sizes": dict(variant.sizes)}
+def nested(variant: Variant, within: tuple[str, ...] = ()) -> Iterator[tuple[Variant | Step | ControlStep, list[str]]]:
+    """The variant, its steps and their bodies in turn, each with the bodies that hold it, such as "cond: true"."""
+    yield variant, list(within)
+    for step in variant.steps:
+        yield step, list(within)
+        if isinstance(step, ControlStep):
+            for role, body in zip(ROLES[step.kind], step.bodies, strict=True):
+                yield from nested(body, (*within, f"{step.outputs[0].name}: {role}"))
+
+
+def _control(step: ControlStep) -> dict[str, Any]:
+    return {
+        "kind": step.kind,
+        "name": step.outputs[0].name,
+        "inputs": [*map(_value, step.inputs)],
+        "outputs": [*map(_value, step.outputs)],
+        "defines": [size.name for size in step.defines],
+    }
 
 
 def _step(step: Step) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError
-from delegate_sdk.format.program import Step, Variant
+from delegate_sdk.format.program import ControlStep, Step, Variant
 from delegate_sdk.ir import Dim, Graph, Value, dims
 from delegate_sdk.ir.deferred import is_deferred
 from delegate_sdk.ops import Fused
@@ -18,6 +18,7 @@ class LoadLimits(NamedTuple):
     rank: int = 64  # of any tensor; numpy allows no more
     nesting: int = 64  # of the file's tables: arguments, size expressions and fused nodes
     arena_bytes: int = 1 << 36  # for the tensors that one call holds at once, and for state and all-zero weights
+    iterations: int = 10_000_000  # of all the loops in one call together
 
 
 DEFAULT_LIMITS = LoadLimits()
@@ -36,36 +37,53 @@ def check_limit(limits: LoadLimits, name: str, found: int, what: str) -> None:
         )
 
 
-def check_arena(variant: Variant, sizes: Mapping[str, int], limits: LoadLimits, read_graphs: bool = False) -> None:
-    """Refuses sizes at which the variant's tensors pass `limits.arena_bytes`. Call it before any step plans."""
-    known: dict[Dim, int] = {}
+class Footprint:
+    """How many bytes tensors take at some sizes. A dimension that they leave open counts as its lower bound."""
 
-    def length(dim: Dim) -> int:
-        if dim not in known:
+    def __init__(self, sizes: Mapping[str, int], read_graphs: bool = False) -> None:
+        self._sizes, self._read_graphs = sizes, read_graphs
+        self._lengths: dict[Dim, int] = {}
+
+    def _length(self, dim: Dim) -> int:
+        if dim not in self._lengths:
             try:
-                size = dims.substitute(dim, sizes)
+                size = dims.substitute(dim, self._sizes)
             except GraphError as error:
-                raise InputError(f"the model cannot run with sizes {dict(sizes)}: {error}") from None
-            known[dim] = int(max(dims.bounds(size)[0], 0))
-        return known[dim]
+                raise InputError(f"the model cannot run with sizes {dict(self._sizes)}: {error}") from None
+            self._lengths[dim] = int(max(dims.bounds(size)[0], 0))
+        return self._lengths[dim]
 
-    def size_of(value: Value) -> int:
+    def of(self, value: Value) -> int:
         # An empty axis counts as one: backends make tables as long as the other axes.
-        lengths = [max(dim if isinstance(dim, int) else length(dim), 1) for dim in value.type.shape]
+        lengths = [max(dim if isinstance(dim, int) else self._length(dim), 1) for dim in value.type.shape]
         return math.prod(lengths) * value.type.dtype.itemsize
 
-    def inside(graph: Graph) -> int:
+    def inside(self, graph: Graph) -> int:
         """Its own inputs and outputs are counted by whatever holds it."""
-        if is_deferred(graph) and not read_graphs:  # check_workspace stands in
+        if is_deferred(graph) and not self._read_graphs:  # check_workspace stands in
             return 0
-        work = [(n.inputs, n.outputs, inside(n.op.body) if isinstance(n.op, Fused) else 0) for n in graph.nodes]
-        return _peak(work, lambda value: 0 if graph.is_output(value) else size_of(value), ())
+        work = [(n.inputs, n.outputs, self.inside(n.op.body) if isinstance(n.op, Fused) else 0) for n in graph.nodes]
+        return _peak(work, lambda value: 0 if graph.is_output(value) else self.of(value), ())
 
+
+def check_arena(variant: Variant, sizes: Mapping[str, int], limits: LoadLimits, read_graphs: bool = False) -> None:
+    """Refuses sizes at which the variant's tensors pass `limits.arena_bytes`. Call it before any step plans.
+
+    Bodies, which may never run, and sizes from data are counted when they are met.
+    """
+    footprint = Footprint(sizes, read_graphs)
     # An empty input is how a number is passed, and nothing is as long as that number.
-    inputs = sum(size_of(value) for value in variant.inputs if value.shape[1:] != (0,))
-    peak = _peak([(step.inputs, step.outputs, inside(step.graph)) for step in variant.steps], size_of, variant.outputs)
-    at = f" at the sizes {dict(sizes)}" if sizes else ""
-    check_limit(limits, "arena_bytes", inputs + peak, f"the bytes of the tensors that a call holds at once{at}")
+    inputs = sum(footprint.of(value) for value in variant.inputs if value.shape[1:] != (0,))
+    work = [
+        (s.inputs, s.outputs, 0 if isinstance(s, ControlStep) else footprint.inside(s.graph)) for s in variant.steps
+    ]
+    check_held(inputs + _peak(work, footprint.of, variant.outputs), sizes, limits)
+
+
+def check_held(held: int, sizes: Mapping[str, int], limits: LoadLimits) -> None:
+    if held > limits.arena_bytes:
+        at = f" at the sizes {dict(sizes)}" if sizes else ""
+        check_limit(limits, "arena_bytes", held, f"the bytes of the tensors that a call holds at once{at}")
 
 
 def check_workspace(step: Step, needed: int, sizes: Mapping[str, int], limits: LoadLimits) -> None:

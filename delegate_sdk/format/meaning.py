@@ -3,14 +3,15 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from delegate_sdk.format.program import Method, Step, Variant
+from delegate_sdk.format.control import check_control, check_scopes
+from delegate_sdk.format.program import ControlStep, Method, Step, Variant
 from delegate_sdk.hooks.answers import in_place_updates
-from delegate_sdk.ir import Array, Graph, Value, dims
+from delegate_sdk.ir import Array, Graph, Value, dims, formulas
 from delegate_sdk.ir.deferred import is_deferred
-from delegate_sdk.ir.signature import Signature, Tree
-from delegate_sdk.ir.types import BOOL, require, shapes_may_match
+from delegate_sdk.ir.signature import DATA_KINDS, GENERATOR, Signature, Tree
+from delegate_sdk.ir.types import BOOL, FLOAT32, FLOAT64, INT64, require, shapes_may_match
 
-_LEAVES, _SEQUENCES = ("tensor", "number", "constant"), ("tuple", "list")
+_LEAVES, _SEQUENCES = (*DATA_KINDS, "constant"), ("tuple", "list")
 _KEYED = ("dict", "ordered_dict", "namedtuple")
 
 
@@ -20,8 +21,9 @@ def check_method(method: Method, state: Mapping[str, Array], symbols: Collection
     arguments, results = _leaf_kinds(signature.arguments), _leaf_kinds(signature.result)
     _check_signature(signature, method.inputs, len(arguments), state)
     for kind, value in zip(arguments, method.inputs, strict=False):
-        require(kind == "tensor" or (value.dtype, value.shape[1:]) == (BOOL, (0,)), "a number argument holds data")
-    names = _check_symbols(symbols, method.inputs[: len(arguments)])
+        require(kind != "number" or (value.dtype, value.shape[1:]) == (BOOL, (0,)), "a number argument holds data")
+        _check_pairs(kind, value)
+    names = _check_symbols(symbols, method)
     require(method.variants, "a method has no variant")
     held = dict(zip(signature.reads, range(len(arguments), len(method.inputs)), strict=True))
     changed = [*(held[name] for name in signature.writes), *signature.mutates]
@@ -31,11 +33,19 @@ def check_method(method: Method, state: Mapping[str, Array], symbols: Collection
         require(given == taken, "a variant's inputs are not its method's")
         require(len(variant.outputs) == len(results) + len(changed), "a variant's outputs do not fit its signature")
         for kind, value in zip(results, variant.outputs, strict=False):
-            require(kind == "tensor" or not value.shape, "a number result is not a scalar")
+            require(kind != "number" or not value.shape, "a number result is not a scalar")
+            _check_pairs(kind, value)
         for index, new in zip(changed, variant.outputs[len(results) :], strict=True):
             old = variant.inputs[index]
             require(new.dtype == old.dtype and shapes_may_match(new.shape, old.shape), f"{new} cannot replace {old}")
         _check_order(variant)
+        if variant.has_control:
+            check_scopes(variant, names | {size.name for size, _ in signature.derived})
+
+
+def _check_pairs(kind: str, value: Value) -> None:
+    is_pairs = value.dtype in (FLOAT32, FLOAT64) and value.shape[-1:] == (2,)
+    require(kind != "complex" or is_pairs, "a complex tensor is not pairs of floats")
 
 
 def _leaf_kinds(tree: Tree) -> list[str]:
@@ -46,7 +56,7 @@ def _leaf_kinds(tree: Tree) -> list[str]:
     require(
         tree.kind not in _KEYED or len(set(keys)) == len(keys) == len(tree.children), "a signature's keys are wrong"
     )
-    if tree.kind in ("tensor", "number"):
+    if tree.kind in DATA_KINDS:
         return [tree.kind]
     return [kind for child in tree.children for kind in _leaf_kinds(child)]
 
@@ -66,23 +76,45 @@ def _check_signature(signature: Signature, inputs: Sequence[Value], leaves: int,
     require(all(index < leaves for index in signature.mutates), "a method changes an input that it lacks")
     for name, value in zip(reads, inputs[leaves:], strict=True):
         require((value.dtype, value.shape) == (state[name].dtype, state[name].shape), f"the state {name} is no {value}")
+    generator = state.get(GENERATOR)
+    require(generator is None or (generator.dtype, generator.shape) == (INT64, (2,)), "the generator is not int64[2]")
     conditions = (*signature.guards, *signature.cautions)
     require(all(isinstance(guard.condition, int | dims.Expr) for guard in conditions), "a guard is not a size")
 
 
-def _check_symbols(symbols: Collection[dims.Symbol], arguments: Sequence[Value]) -> set[str]:
+def _check_symbols(symbols: Collection[dims.Symbol], method: Method) -> set[str]:
+    """Returns the names of those that the arguments' shapes give."""
+    arguments = method.inputs[: method.signature.arguments.leaves]
     bound = {form[0].name for value in arguments for dim in value.shape if (form := dims.linear_form(dim))}
+    given = set(bound)
+    for size, formula in method.signature.derived:
+        require(formulas.is_valid(formula) and size.name not in given, "a dimension's formula is not one")
+        used = {s.name for leaf in formulas.leaves(formula) if isinstance(leaf, dims.Expr) for s in dims.symbols(leaf)}
+        require(used <= given, "a formula uses a dimension that has no value yet")
+        given.add(size.name)
+    conditions = [guard.condition for guard in (*method.signature.guards, *method.signature.cautions)]
+    for dim in (*conditions, *(dim for value in arguments for dim in value.shape)):
+        for name, *_ in dims.symbols(dim):
+            require(name in given, f"no input's shape gives the dimension {name}")
+    steps = (step for variant in method.variants for step in variant.walk() if isinstance(step, ControlStep))
+    given |= {size.name for step in steps for size in step.defines}
     require(len({symbol.name for symbol in symbols}) == len(symbols), "a dimension has two different bounds")
     for name, low, high in symbols:
-        require(name in bound, f"no input's shape gives the dimension {name}")
-        require(low >= 0 and (high is None or low <= high), f"the dimension {name} has impossible bounds")
+        require(name in given, f"no input's shape gives the dimension {name}")
+        possible = (low >= 0 or name not in bound) and (high is None or low <= high)
+        require(possible, f"the dimension {name} has impossible bounds")
     return bound
 
 
 def _check_order(variant: Variant) -> None:
     defined = set(variant.inputs)
     for step in variant.steps:
-        _check_step(step)
+        require(step.outputs, "a step has no outputs")
+        if isinstance(step, Step):
+            _check_step(step)
+        else:
+            check_control(step)
+            list(map(_check_order, step.bodies))
         require(all(v in defined or v.is_constant for v in step.inputs), "a step reads a value before it is made")
         for value in step.outputs:
             require(value not in defined and not value.is_constant, "a step makes a value that exists already")
@@ -91,7 +123,6 @@ def _check_order(variant: Variant) -> None:
 
 
 def _check_step(step: Step) -> None:
-    require(step.outputs, "a step has no outputs")
     require(isinstance(step.arithmetic, int | dims.Expr | None), "a step's arithmetic is not a size")
     for output, operand in step.updates.items():
         new, old = step.outputs[output], step.inputs[operand]

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from delegate_sdk.errors import DelegateError, FormatError
 from delegate_sdk.format.blobs import as_loaded
 from delegate_sdk.format.container import FORMAT_VERSION
 from delegate_sdk.hooks.answers import Payload
 from delegate_sdk.ir import Array, Dim, Graph, Value
+from delegate_sdk.ir.dims import Symbol
 from delegate_sdk.ir.signature import Signature
+
+if TYPE_CHECKING:
+    from delegate_sdk.ops.control import ControlKind
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,20 @@ class Step:
     native: bool = False  # the backend has a library, so the step runs from C
     updates: Mapping[int, int] = field(default_factory=dict)  # {output: the input that it may overwrite}
     arithmetic: Dim | None = None  # of an opaque payload, whose graph cannot be counted
+    dimensions: tuple[str, ...] = ()  # the named dimensions that it mentions
+
+
+@dataclass(frozen=True)
+class ControlStep:
+    """A branch, a loop, or the reading of a size, which the runtime does by itself. See `ops.control.Control`."""
+
+    kind: ControlKind
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    bodies: tuple[Variant, ...] = ()
+    carried: int = 0
+    scanned: int = 0
+    defines: tuple[Symbol, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,13 +66,32 @@ class Declined:
 
 @dataclass(frozen=True)
 class Variant:
-    """A method's steps, for calls whose named dimensions have `sizes`; for any call if that is empty."""
+    """A method's steps, for calls whose named dimensions have `sizes`; for any call if that is empty.
+
+    The body of a branch or a loop is one too, with no `sizes`.
+    """
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]  # results of steps, inputs or constants
-    steps: tuple[Step, ...]
+    steps: tuple[Step | ControlStep, ...]
     declined: tuple[Declined, ...] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def has_control(self) -> bool:
+        return any(isinstance(step, ControlStep) for step in self.steps)
+
+    def walk(self) -> Iterator[Step | ControlStep]:
+        """Every step, each followed by those of its bodies."""
+        for step in self.steps:
+            yield step
+            for body in step.bodies if isinstance(step, ControlStep) else ():
+                yield from body.walk()
+
+    @property
+    def calls(self) -> list[Step]:
+        """The steps that compute, at any depth."""
+        return [step for step in self.walk() if isinstance(step, Step)]
 
 
 @dataclass(frozen=True)
@@ -95,11 +132,11 @@ class Program:
         """What `delegate_load` would get for each of the backend's steps in the method's first bucket, in order."""
         if method not in self.methods:
             raise DelegateError(f"the program has no method {method!r}; it has {', '.join(self.methods)}")
-        steps = self.methods[method].variants[0].steps
+        steps = self.methods[method].variants[0].calls
         return [(step.graph, as_loaded(step.payload)) for step in steps if step.backend == backend]
 
     def __repr__(self) -> str:
-        steps = {name: [s.backend or "host" for s in m.variants[0].steps] for name, m in self.methods.items()}
+        steps = {name: [s.backend or "host" for s in m.variants[0].calls] for name, m in self.methods.items()}
         return f"<Program {steps}>"
 
 

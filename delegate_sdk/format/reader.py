@@ -14,10 +14,11 @@ from delegate_sdk.format.graph_reader import GraphReader, named
 from delegate_sdk.format.layout import PAYLOAD, PROGRAM
 from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits, check_arena, check_limit, check_limits
 from delegate_sdk.format.meaning import check_graph, check_method
-from delegate_sdk.format.program import Declined, Method, Program, Step, Variant, checked_path
+from delegate_sdk.format.program import ControlStep, Declined, Method, Program, Step, Variant, checked_path
 from delegate_sdk.hooks.answers import Payload, in_place_updates
-from delegate_sdk.ir import Array, Graph, Value
+from delegate_sdk.ir import Array, Expr, Graph, Value, dims
 from delegate_sdk.ir.deferred import Deferred
+from delegate_sdk.ir.formulas import Derived
 from delegate_sdk.ir.signature import Guard, Signature, Tree
 from delegate_sdk.ir.types import require
 
@@ -102,6 +103,9 @@ class _Reader:
 
     def _method(self, table: Any, state: dict[str, Array]) -> Method:
         self._graphs = GraphReader(self._constants, self._limits)  # a name has other bounds in another method
+        listed = [(self._symbol(each.size), each.formula) for each in table.dimensions]
+        _by_name((size.name, size) for size, _ in listed)
+        self._measured = {size.name: size for size, formula in listed if formula is None}
         signature = Signature(
             arguments=self._tree(table.arguments),
             positional=table.positional,
@@ -111,12 +115,19 @@ class _Reader:
             mutates=table.mutates,
             guards=self._guards(table.guards),
             cautions=self._guards(table.cautions),
+            derived=tuple(Derived(size, self._graphs.literal(formula)) for size, formula in listed if formula),
         )
         method = Method(signature, tuple(self._edges(table.inputs)[0].inputs), (*map(self._variant, table.variants),))
         check_method(method, state, self._graphs.symbols)
         for variant in method.variants:  # a dimension that is not yet known counts as its lower bound
             check_arena(variant, variant.sizes, self._limits)
         return method
+
+    def _symbol(self, table: Any) -> dims.Symbol:
+        size = self._graphs.literal(table)
+        if not isinstance(size, Expr) or not (symbol := dims.as_symbol(size)):
+            raise GraphError("a dimension has no name")
+        return symbol
 
     def _tree(self, table: Any) -> Tree:
         keys, value = self._graphs.literal(table.keys), self._graphs.literal(table.value)
@@ -132,14 +143,22 @@ class _Reader:
             sizes=named(table.size_names, table.size_values),
         )
 
-    def _step(self, table: Any, values: Sequence[Value]) -> Step:
+    def _step(self, table: Any, values: Sequence[Value]) -> Step | ControlStep:
+        inputs, outputs = (tuple(values[i] for i in slots) for slots in (table.inputs, table.outputs))
+        require(bool(table.payload) != bool(table.control), "a step needs a payload or a control, and not both")
+        if not (control := table.control):
+            return self._call(table, inputs, outputs)
+        kind: Any = list(PROGRAM.enums["ControlKind"])[control.kind]
+        bodies, defines = tuple(map(self._variant, control.bodies)), tuple(self._measured[n] for n in control.defines)
+        return ControlStep(kind, inputs, outputs, bodies, control.carried, control.scanned, defines)
+
+    def _call(self, table: Any, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> Step:
         graphs, defers = self._graphs, self._defer and table.native
         stored = decode(table.payload, PAYLOAD, self._watcher, {("Payload", "graph")} if defers else ())
         graph = Graph() if defers else _step_graph(graphs, stored)
         payload = Payload(
             stored.data, blobs=self._blobs(stored.blobs), target=stored.target, keep_graph=not stored.opaque
         )
-        inputs, outputs = (tuple(values[i] for i in slots) for slots in (table.inputs, table.outputs))
         require(len(table.updates) in (0, len(outputs)), "a step's updates do not fit its outputs")
         updates = {output: operand for output, operand in enumerate(table.updates) if operand != -1}
         step = Step(
@@ -147,6 +166,7 @@ class _Reader:
             native=table.native,
             updates=updates if self._contents.version > 1 else in_place_updates(graph),
             arithmetic=table.arithmetic and graphs.literal(table.arithmetic),
+            dimensions=table.dimensions,
         )
 
         def read_later() -> Graph:

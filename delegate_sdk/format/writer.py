@@ -14,7 +14,7 @@ from delegate_sdk.flat.encoder import encode
 from delegate_sdk.format.constant_writer import ConstantWriter
 from delegate_sdk.format.container import HEADER_SIZE, aligned, header
 from delegate_sdk.format.layout import PAYLOAD, PROGRAM, Kind
-from delegate_sdk.format.program import Method, Program, Step, Variant, checked_path
+from delegate_sdk.format.program import ControlStep, Method, Program, Step, Variant, checked_path
 from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Expr, Graph, Node, Op, Quantization, TensorType, Value, dims
 from delegate_sdk.ir.signature import Guard, Tree
@@ -88,7 +88,16 @@ class _Writer:
             "guards": [*map(self.guard, signature.guards)],
             "cautions": [*map(self.guard, signature.cautions)] or None,
             "variants": [self.variant(variant) for variant in method.variants],
+            "dimensions": self.dimensions(method) or None,
         }
+
+    def dimensions(self, method: Method) -> list[Any]:
+        controls = (step for variant in method.variants for step in variant.walk() if isinstance(step, ControlStep))
+        measured = dict.fromkeys(size for step in controls for size in step.defines)
+        return [
+            *({"size": self.literal(size), "formula": self.literal(how)} for size, how in method.signature.derived),
+            *({"size": self.literal(size)} for size in measured),
+        ]
 
     def guard(self, guard: Guard) -> Any:
         return {"condition": self.literal(guard.condition), "text": guard.text}
@@ -102,7 +111,8 @@ class _Writer:
         }
 
     def variant(self, variant: Variant) -> Any:
-        slots = _number([*variant.inputs, *(v for step in variant.steps for v in step.outputs), *variant.outputs])
+        edges = (value for step in variant.steps for value in (*step.inputs, *step.outputs))
+        slots = _number([*variant.inputs, *edges, *variant.outputs])
         return {
             "size_names": list(variant.sizes),
             "size_values": list(variant.sizes.values()),
@@ -111,7 +121,20 @@ class _Writer:
             "declined": [*map(vars, variant.declined)],
         }
 
-    def step(self, step: Step, slots: dict[Value, int]) -> Any:
+    def step(self, step: Step | ControlStep, slots: dict[Value, int]) -> Any:
+        edges = {"inputs": [slots[value] for value in step.inputs], "outputs": [slots[value] for value in step.outputs]}
+        return edges | (self.call(step) if isinstance(step, Step) else {"control": self.control(step)})
+
+    def control(self, step: ControlStep) -> Any:
+        return {
+            "kind": step.kind,
+            "bodies": [*map(self.variant, step.bodies)],
+            "carried": step.carried,
+            "scanned": step.scanned,
+            "defines": [size.name for size in step.defines],
+        }
+
+    def call(self, step: Step) -> Any:
         payload = {
             "graph": self.whole(step.graph),
             "opaque": not step.payload.keep_graph,
@@ -124,12 +147,11 @@ class _Writer:
             "backend_version": step.backend_version,
             "package": step.package,
             "ops": step.ops,
-            "inputs": [slots[value] for value in step.inputs],
-            "outputs": [slots[value] for value in step.outputs],
             "payload": _finish(payload, PAYLOAD),
             "native": step.native,
             "updates": [step.updates.get(i, -1) for i in range(len(step.outputs))] if step.updates else None,
             "arithmetic": None if step.arithmetic is None else self.literal(step.arithmetic),
+            "dimensions": step.dimensions or None,
         }
 
     def blobs(self, blobs: Mapping[str, Any]) -> Any:

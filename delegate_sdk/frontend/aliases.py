@@ -31,6 +31,7 @@ _DECLARED_TWINS = {
 }
 # Their schemas hide that they update running statistics: (the statistics' position, the training flag's).
 _HIDDEN_WRITERS = dict.fromkeys(("batch_norm", "native_batch_norm", "instance_norm", "_batch_norm_impl_index"), (3, 5))
+_CONTROL = ("cond", "while_loop", "scan", "map_impl")
 Trial = dict[Any, int]  # values for some of the program's size symbols; the others keep the example's
 
 
@@ -42,6 +43,18 @@ def op_name(node: Any) -> str:
 def is_region(node: Any) -> bool:
     """Whether the node runs a subgraph under no_grad or autocast."""
     return node.op == "call_function" and getattr(node.target, "__name__", "").startswith("wrap_with")
+
+
+def body_operands(node: Any) -> list[Any]:
+    """What each body of a branch or a loop takes, in order; nothing for other nodes."""
+    is_control = isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _CONTROL
+    return [x for group in node.args if isinstance(group, list | tuple) for x in group] if is_control else []
+
+
+def modules_of(node: Any) -> list[Any]:
+    """Those that a node runs."""
+    found = [getattr(node.graph.owning_module, x.target, None) for x in node.all_input_nodes if x.op == "get_attr"]
+    return [module for module in found if isinstance(module, torch.fx.GraphModule)]
 
 
 def written_by(node: Any) -> list[Any]:
@@ -59,7 +72,7 @@ def written_by(node: Any) -> list[Any]:
 
 class Aliases:
     def __init__(self, module: Any) -> None:
-        self._passed: dict[Any, Any] = {}  # a tensor that enters or leaves a region: its node on the other side
+        self._passed: dict[Any, Any] = {}  # a tensor that enters a body or region, or leaves one: its other node
         self.nodes = list(self._flattened(module))
         self._mode = FakeTensorMode()
         self._follow({})
@@ -97,6 +110,9 @@ class Aliases:
 
     def _flattened(self, module: Any) -> Iterator[Any]:
         for node in module.graph.nodes:
+            for body in modules_of(node) if (operands := body_operands(node)) else ():
+                self._passed.update(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
+                yield from self._flattened(body)
             if not is_region(node):
                 yield node
                 continue

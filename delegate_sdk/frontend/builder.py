@@ -1,13 +1,14 @@
 """What a converter builds one ATen node's meaning with, and the table of converters."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.frontend.tensors import Refusal
-from delegate_sdk.ir import Array, Dim, DType, Expr, Graph, Op, TensorType, Value
+from delegate_sdk.ir import Dim, DType, Expr, Graph, Op, TensorType, Value
+from delegate_sdk.ir.dims import Bounds
 from delegate_sdk.ir.dtypes import BFLOAT16
 from delegate_sdk.ir.op import holds
 from delegate_sdk.ir.types import FLOAT16, FLOAT32
@@ -20,10 +21,11 @@ Operand: TypeAlias = Value | Expr | bool | int | float
 # NotImplemented asks for PyTorch's decomposition instead.
 Converter: TypeAlias = Callable[..., Any]
 CONVERTERS: dict[str, Converter] = {}
+SIZED_BY_DATA: set[str] = set()  # the converters that work out such sizes
 _Converter = TypeVar("_Converter", bound=Converter)
 
 
-def converts(*names: str) -> Callable[[_Converter], _Converter]:
+def converts(*names: str, sized_by_data: bool = False) -> Callable[[_Converter], _Converter]:
     """Registers a converter for overloads, such as "add.Tensor", "relu" (.default) or "torchao::quantize_affine"."""
 
     def register(converter: _Converter) -> _Converter:
@@ -31,27 +33,50 @@ def converts(*names: str) -> Callable[[_Converter], _Converter]:
             qualified = name if "::" in name else f"aten::{name}"
             assert qualified not in CONVERTERS, name
             CONVERTERS[qualified] = converter
+            if sized_by_data:
+                SIZED_BY_DATA.add(qualified)
         return converter
 
     return register
+
+
+class Surroundings(Protocol):
+    """What a converter may ask of the method or the body that it adds to."""
+
+    def dim(self, size: Any) -> Dim:
+        """Translates a size of one of the examples."""
+
+    def is_from_data(self, size: object) -> bool: ...
+
+    def measure(self, count: Value, bounds: Bounds = ...) -> Dim:
+        """A new dimension, which gets the value of an integer scalar when that has been computed."""
+
+    def assume(self, condition: Value | Dim, text: str) -> None:
+        """Has each call check a condition."""
+
+    def generator(self) -> Value:
+        """The operand for one `ops.Random`."""
 
 
 class Builder:
     """`results` are the types that PyTorch gives the node, which settle promotion and most shapes.
 
     A converter's results are cast to those dtypes afterwards, so it may compute in wider ones.
+    If it is a result's size that the node reads from the data, `results` is empty.
     """
 
-    def __init__(
-        self, graph: Graph, results: Sequence[TensorType], examples: Sequence[Any], dim: Callable[[Any], Dim] = int
-    ) -> None:
+    around: Surroundings
+
+    def __init__(self, graph: Graph, results: Sequence[TensorType], examples: Sequence[Any]) -> None:
         self.graph, self.results = graph, results
-        self.dim = dim  # translates a size of one of the examples
         self.examples = examples  # the positional arguments as PyTorch saw them: fake tensors and numbers
 
     @property
     def result(self) -> TensorType:
         return self.results[0]
+
+    def dim(self, size: Any) -> Dim:
+        return self.around.dim(size)
 
     @property
     def wide(self) -> DType:
@@ -129,18 +154,3 @@ def per_axis(given: int | Sequence[int], count: int) -> tuple[int, ...]:
     if not all(isinstance(value, int) for value in values):
         raise Refusal("a window size, stride or padding varies at run time; make it a constant")
     return values * count if len(values) == 1 else values
-
-
-def known(value: Value) -> Array | None:
-    """The value's elements, if they follow from constants alone."""
-    if value.is_constant:
-        return value.data
-    node = value.producer
-    if node is None or not node.op.is_static:
-        return None
-    operands = []
-    for operand in node.inputs:
-        operands.append(known(operand))
-        if operands[-1] is None:
-            return None
-    return node.op.kernel(node)(*operands)[node.outputs.index(value)]

@@ -8,12 +8,13 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from delegate_sdk.frontend.tensors import Refusal
 
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_FIRST_OWN_SYMBOL = 1_000_000
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -25,7 +26,7 @@ class Decomposition(NamedTuple):
 
 class _Size(NamedTuple):
     expression: Any
-    hint: int
+    hint: int | None  # a size from data has none
 
 
 class _Tensor(NamedTuple):
@@ -87,8 +88,6 @@ def refusal_reason(op: Any) -> str | None:
         return None
     if torch.Tag.nondeterministic_seeded in op.tags or op.name() in ("prims::uniform", "prims::normal"):
         return "it draws random numbers; pass the noise as an input, or leave the draw out when exporting"
-    if torch.Tag.dynamic_output_shape in op.tags:
-        return "its result's size depends on the data; use a fixed-size form, such as a mask with torch.where"
     if meaning_of(op) is not None:
         return None
     if op.namespace not in ("aten", "prims"):
@@ -114,16 +113,15 @@ def _describe(leaf: Any, symbols: dict[Any, Any]) -> Any:
     def size(given: Any) -> int | _Size:
         if isinstance(given, int) or given.node.expr.is_number:
             return int(given)
-        if free_unbacked_symbols(given):
-            raise Refusal("a size depends on the data; use a fixed-size form, such as a mask with torch.where")
         environment = given.node.shape_env
         for symbol in given.node.expr.free_symbols:
-            symbols[symbol] = environment.backed_var_to_val[symbol], environment.var_to_range[symbol]
-        return _Size(given.node.expr, int(given.node.expr.xreplace(environment.backed_var_to_val)))
+            symbols[symbol] = environment.backed_var_to_val.get(symbol), environment.var_to_range[symbol]
+        hint = given.node.expr.xreplace(environment.backed_var_to_val)
+        return _Size(given.node.expr, int(hint) if hint.is_number else None)
 
     if isinstance(leaf, torch.Tensor):
         return _Tensor(leaf.dtype, (*map(size, leaf.shape),), (*map(size, leaf.stride()),), size(leaf.storage_offset()))
-    if isinstance(leaf, torch.SymInt) and not free_unbacked_symbols(leaf):
+    if isinstance(leaf, torch.SymInt):
         known = size(leaf)
         return known if isinstance(known, _Size) else _Literal(known, repr(known))
     return _Number(type(leaf).__name__.lower()) if isinstance(leaf, _SYMBOLIC) else _Literal(leaf, repr(leaf))
@@ -145,8 +143,12 @@ def _example(description: Any, environment: Any) -> Any:
 
 def _environment(symbols: Any) -> Any:
     environment = ShapeEnv()
+    # Sizes from data that tracing finds are numbered apart from the program's, and from those of a tracing around it.
+    first = max([_FIRST_OWN_SYMBOL, *(int(str(s).lstrip("szuf")) + 1 for s, (hint, _) in symbols if hint is None)])
+    environment.unbacked_symint_counter = environment.unbacked_symfloat_counter = first
     for symbol, (hint, bounds) in symbols:
-        environment.add_backed_var_to_val(symbol, hint)
+        if hint is not None:
+            environment.add_backed_var_to_val(symbol, hint)
         environment._update_var_to_range(symbol, bounds)
         environment.var_to_sources[symbol] = [ConstantSource(str(symbol))]
     return environment
@@ -180,5 +182,6 @@ def _trace(op: Any, structure: Any, signature: tuple[Any, ...], symbols: Any, _d
     if any(symbol in environment.replacements and environment.replacements[symbol].is_number for symbol, _ in symbols):
         raise Refusal("PyTorch decomposes it for one size only; export that axis with a fixed size")
     # The tracing environment now takes its guards for true, so they are restated in a new one.
-    guards = [_environment(symbols).create_symboolnode(guard.expr) for guard in environment.guards]
+    deferred = [check for checks in environment.deferred_runtime_asserts.values() for check in checks]
+    guards = [_environment(symbols).create_symboolnode(guard.expr) for guard in (*environment.guards, *deferred)]
     return Decomposition(module, taken, guards)

@@ -2,13 +2,14 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from delegate_sdk.errors import UnsupportedError
-from delegate_sdk.frontend.aliases import Aliases, is_region, op_name, written_by
+from delegate_sdk.frontend.aliases import Aliases, body_operands, is_region, modules_of, op_name, written_by
+from delegate_sdk.frontend.body_writes import WRITTEN, hoist_writes
 from delegate_sdk.frontend.guards import add_exclusions
 from delegate_sdk.frontend.lost_copies import lost_copies
 from delegate_sdk.frontend.overlaps import redirect_writes
@@ -43,28 +44,33 @@ def _is_tensor(node: Any) -> bool:
 
 def _needs_retracing(node: Any) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
-        return is_region(node)
+        bodies = modules_of(node)
+        return is_region(node) or any(_needs_retracing(inner) for body in bodies for inner in body.graph.nodes)
     return node.target.namespace == "export" or (bool(written_by(node)) and functional_twin(node) is None)
 
 
-def _retargeted(module: Any, targets: Mapping[Any, Any]) -> Any:
+def _retargeted(module: Any, targets: Mapping[Any, Any], written: Collection[Any]) -> Any:
     graph = copy.deepcopy(module.graph)
     for node, original in zip(graph.nodes, module.graph.nodes, strict=True):
         node.name = original.name  # the signature's; copying renames those that shadow builtins
         node.target = targets.get(original, node.target)
+        if original in written:
+            node.meta[WRITTEN] = True
     edited = torch.fx.GraphModule(module, graph)
     edited.meta.update(module.meta)
     for name, child in list(edited.named_children()):
-        setattr(edited, name, _retargeted(child, targets))
+        setattr(edited, name, _retargeted(child, targets, written))
+    hoist_writes(edited)
     return edited
 
 
 def _with_views_declared(exported: Any, aliases: Aliases) -> Any:
     targets = aliases.declared_targets()
     redirect_writes(aliases, targets)
-    if targets:
+    written = {node for _, chain in aliases.writes for node in chain[:-1] if node.op == "placeholder"}
+    if targets or (written and any(map(body_operands, aliases.nodes))):
         exported = copy.copy(exported)
-        exported._graph_module = _retargeted(exported.graph_module, targets)
+        exported._graph_module = _retargeted(exported.graph_module, targets, written)
     return exported
 
 

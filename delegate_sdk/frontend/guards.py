@@ -5,14 +5,15 @@ They are Python text, also in a .pt2 file, so they are parsed and never run. Rem
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from delegate_sdk.errors import GraphError, UnsupportedError
 from delegate_sdk.frontend import size_arithmetic
-from delegate_sdk.frontend.size_arithmetic import Inexpressible, Ratio
+from delegate_sdk.frontend.size_arithmetic import Inexpressible, Number, Ratio
 from delegate_sdk.ir import Dim, Expr, Value, dims
-from delegate_sdk.ir.signature import Guard, Tree
+from delegate_sdk.ir.formulas import Formula
+from delegate_sdk.ir.signature import DATA_KINDS, Guard, Tree
 
 Path = tuple[Any, ...]
 _LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")  # no result of ours depends on how an input is laid out
@@ -32,7 +33,9 @@ def add_exclusions(program: Any, exclusions: Sequence[Exclusion]) -> None:
         program.graph_module.meta["custom"] = custom | {_EXCLUSIONS: [*custom.get(_EXCLUSIONS, ()), *exclusions]}
 
 
-def recorded_guards(program: Any, arguments: Tree, leaves: Sequence[Any]) -> Iterator[Guard]:
+def recorded_guards(
+    program: Any, arguments: Tree, leaves: Sequence[Any], derive: Callable[[Formula], Dim]
+) -> Iterator[Guard]:
     """`leaves` are the values of the leaves of `arguments`: tensors, sizes and constants."""
     for sizes, reason in program.graph_module.meta.get("custom", {}).get(_EXCLUSIONS, ()):
         pairs = [(leaves[i].shape[axis] if isinstance(leaves[i], Value) else leaves[i], n) for i, axis, n in sizes]
@@ -46,7 +49,7 @@ def recorded_guards(program: Any, arguments: Tree, leaves: Sequence[Any]) -> Ite
             continue
         readable = re.sub(r"L\['(\w+)'\]", r"\1", text).replace(".size()", ".shape")
         try:
-            yield Guard(_evaluate(ast.parse(text, mode="eval").body, inputs).top, readable)
+            yield Guard(_evaluate(ast.parse(text, mode="eval").body, inputs, derive).whole, readable)
         except (Inexpressible, GraphError, SyntaxError, LookupError, TypeError, ValueError):
             raise UnsupportedError(
                 f"the model was exported on the condition {readable}, which cannot be checked when it runs; "
@@ -70,7 +73,7 @@ def _inputs_by_path(arguments: Tree, positional: int, leaves: Sequence[Any]) -> 
 
 
 def _walk(tree: Tree, leaves: Iterator[Any]) -> list[tuple[Path, Any]]:
-    if tree.kind in ("tensor", "number", "constant"):
+    if tree.kind in (*DATA_KINDS, "constant"):
         return [((), next(leaves))]
     found = []
     for index, child in enumerate(tree.children):
@@ -89,7 +92,7 @@ def _input(node: ast.expr, inputs: dict[Path, Any]) -> Any:
     return inputs[tuple(keys)] if tuple(keys) in inputs else inputs[..., *keys[1:]]
 
 
-def _evaluate(node: ast.expr, inputs: dict[Path, Any]) -> Ratio:
+def _evaluate(node: ast.expr, inputs: dict[Path, Any], derive: Callable[[Formula], Dim]) -> Number:
     name: Any
     match node:
         case ast.Constant(int(value) | float(value)):
@@ -108,7 +111,7 @@ def _evaluate(node: ast.expr, inputs: dict[Path, Any]) -> Ratio:
         case _:
             raise Inexpressible
     function = name if isinstance(name, str) else type(name).__name__
-    return size_arithmetic.apply(function, *(_evaluate(operand, inputs) for operand in operands))
+    return size_arithmetic.apply(function, [_evaluate(operand, inputs, derive) for operand in operands], derive)
 
 
 def _size(found: Dim | object) -> Ratio:

@@ -1,6 +1,5 @@
 """Walks an FX graph and converts each node. ATen's overloads and defaults end here."""
 
-import contextlib
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,15 +12,16 @@ from torch.utils import _pytree as pytree
 from delegate_sdk import ops
 from delegate_sdk.errors import DelegateError, PluginError
 from delegate_sdk.frontend import aten  # noqa: F401  (it fills CONVERTERS)
-from delegate_sdk.frontend.builder import CONVERTERS, Builder
+from delegate_sdk.frontend.builder import CONVERTERS, SIZED_BY_DATA, Builder
+from delegate_sdk.frontend.control import HIGHER_ORDER
 from delegate_sdk.frontend.decompose import decompose, mutates, refusal_reason
 from delegate_sdk.frontend.functional import functional_twin
 from delegate_sdk.frontend.metadata import repair_metadata
-from delegate_sdk.frontend.scalars import NUMBER_DTYPES, compute
+from delegate_sdk.frontend.scalars import LAYOUT, NUMBER_DTYPES, Numbers
+from delegate_sdk.frontend.scope import Scope
 from delegate_sdk.frontend.size_limits import limit_guards
-from delegate_sdk.frontend.tensors import Refusal, Sizes, to_array
-from delegate_sdk.ir import Graph, Source, TensorType, Value
-from delegate_sdk.ir.signature import Guard
+from delegate_sdk.frontend.tensors import Refusal, to_array
+from delegate_sdk.ir import Graph, Source, TensorType, Value, dims
 from delegate_sdk.ir.types import shapes_may_match
 
 # The result's type already says all that these do.
@@ -33,6 +33,18 @@ _IGNORED = {
     "aten::_linalg_check_errors",  # the routines raise by themselves
 }
 _ASSERTIONS = {"_assert_scalar", "_assert_async"}
+_ITEMS = {"item", "_local_scalar_dense"}
+# These take a position as a tensor, so a new one needs no new plan.
+_POSITIONED = {
+    "select",
+    "select_copy",
+    "select_scatter",
+    "narrow",
+    "narrow_copy",
+    "slice",
+    "slice_copy",
+    "slice_scatter",
+}
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in \S+(?:\n +([^\n]+))?')
 FAILED = object()  # the result of a refused node; its users are not reported again
 
@@ -45,12 +57,18 @@ def source_line(node: Any) -> str:
 
 
 class Importer:
-    def __init__(self, graph: Graph, sizes: Sizes, torch_ops: Mapping[str, Callable[..., Any]]) -> None:
-        self.graph, self.sizes, self.torch_ops = graph, sizes, torch_ops
-        self.guards: list[Guard] = []
+    """For a method, or for the body of a branch or a loop, whose nodes' names then start with `prefix`."""
+
+    def __init__(self, scope: Scope, torch_ops: Mapping[str, Callable[..., Any]], prefix: str = "") -> None:
+        self.scope, self.graph, self.sizes = scope, scope.graph, scope.sizes
+        self.torch_ops, self.prefix = torch_ops, prefix
         self.refusals: list[str] = []
-        self._assertions: list[tuple[Value, str]] = []
-        self._size_numbers: set[Value] = set()  # 0-d tensors that follow from sizes alone
+        self._numbers = Numbers(self.graph, self.sizes)
+
+    def for_body(self, graph: Graph, name: str) -> "Importer":
+        inner = Importer(Scope(graph, self.sizes, is_body=True), self.torch_ops, f"{self.prefix}{name}.")
+        inner.refusals = self.refusals
+        return inner
 
     def walk(self, module: Any, inputs: Sequence[Any], within: tuple[Any, ...] = ()) -> Any:
         """Converts a module's nodes, and returns what it returns. Refusals are collected at the top level.
@@ -60,17 +78,18 @@ class Importer:
         if not within:
             repair_metadata(module)
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node, value in values.items():
+            self.sizes.bind(node.meta.get("val"), value)
         for node in module.graph.nodes:
             if node.op == "output":
-                results = map_arg(node.args[0], values.__getitem__)
-                return results if within else self._asserted(list(results))
+                return map_arg(node.args[0], values.__getitem__)
             if node.op == "placeholder":
                 continue
             if within:
                 values[node] = self._node(module, node, values, within)
                 continue
             try:
-                with self.graph.deriving(node.name, [Source(node.name, source_line(node))]):
+                with self.graph.deriving(self.prefix + node.name, [Source(self.prefix + node.name, source_line(node))]):
                     values[node] = self._node(module, node, values, within)
             except (PluginError, MemoryError):
                 raise
@@ -82,13 +101,14 @@ class Importer:
     def refuse(self, node: Any, reason: object) -> None:
         line, what = source_line(node), getattr(node.target, "__name__", node.target)
         what = node.target if isinstance(node.target, torch._ops.OpOverload) else what
-        self.refusals.append(f"  {node.name} ({what}): {reason}" + (f"\n      at {line}" if line else ""))
+        self.refusals.append(f"  {self.prefix}{node.name} ({what}): {reason}" + (f"\n      at {line}" if line else ""))
 
     def _node(self, module: Any, node: Any, values: Mapping[Any, Any], within: tuple[Any, ...]) -> Any:
         if node.op == "get_attr":
             attribute = operator.attrgetter(node.target)(module)
             return self.graph.constant(to_array(attribute)) if isinstance(attribute, torch.Tensor) else attribute
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        is_higher = isinstance(node.target, torch._ops.HigherOrderOperator)
+        if is_higher and node.target.name() not in HIGHER_ORDER:
             raise Refusal(_higher_order_reason(node))
         example, is_op = node.meta.get("val"), isinstance(node.target, torch._ops.OpOverload)
         if any(values[operand] is FAILED for operand in node.all_input_nodes):
@@ -96,63 +116,43 @@ class Importer:
                 self._check_defined(node.target)
             return self._after_failure(node)
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        if is_higher:
+            results = HIGHER_ORDER[node.target.name()](self, node, *args, **kwargs)
+            return self._after_failure(node) if self.refusals else self._fitted(results, example)
         if node.target is operator.getitem:
             if args[0][args[1]] is None and example is not None and node.users:
                 raise Refusal(f"result {args[1]} of {node.args[0].target} serves only training, and is not computed")
             return args[0][args[1]]
+        if not is_op or (node.target._opname.startswith("sym_") and example is not None):
+            return self._numbers.convert(node, list(args))
         if isinstance(example, bool | int | float):
+            if node.target._opname in _ITEMS:  # export has learnt its value from a check, which it then drops
+                same = Builder(self.graph, [], []).apply("eq", args[0], example)
+                self.scope.assume(same, f"{node.name} is {example}")
             return example
-        if is_op and node.target._opname.startswith("sym_") and example is not None:
-            return self.sizes.dim(example)
-        if not is_op:
-            return self._number(node, list(args))
         op = functional_twin(node) if mutates(node) and not within else node.target
         if op is None or (op._schema.is_mutable and op.name() not in CONVERTERS):
             raise Refusal("it changes a tensor in place, and PyTorch cannot rewrite it; use its out-of-place form")
         if op.name() in _IGNORED:
             return None
         if op._opname in _ASSERTIONS:
-            return self._assume(args[0], args[1] if len(args) > 1 else "a tensor is not all true")
+            text = args[1] if len(args) > 1 else "a tensor is not all true"
+            return None if args[0] is LAYOUT else self.scope.assume(args[0], text)
         examples = map_arg((node.args, node.kwargs), lambda operand: _example(module, operand))
         self._check_defined(op)
-        types = [self._type(leaf) for leaf in pytree.tree_leaves(example)]
-        results = self._call(op, args, kwargs, examples, [t for t in types if t], within)
-        leaves = [*pytree.tree_leaves(results), *[None] * len(types)]
-        return pytree.tree_unflatten(map(self._fit, leaves, types), pytree.tree_structure(example))
+        return self._fitted(self._call(op, args, kwargs, examples, example, within), example)
+
+    def _fitted(self, results: Any, example: Any) -> Any:
+        examples = pytree.tree_leaves(example)
+        leaves = [*pytree.tree_leaves(results), *[None] * len(examples)]
+        for leaf, value in zip(examples, leaves, strict=False):
+            self.sizes.bind(leaf, value)
+        return pytree.tree_unflatten(map(self._fit, leaves, examples), pytree.tree_structure(example))
 
     def _type(self, example: Any) -> TensorType | None:
         if type(example) in NUMBER_DTYPES:
             return TensorType(NUMBER_DTYPES[type(example)], ())
         return self.sizes.type(example) if isinstance(example, torch.Tensor) else None
-
-    def _number(self, node: Any, operands: list[Any]) -> Any:
-        """Python arithmetic: a size if it is integer arithmetic on sizes, and otherwise a 0-d tensor."""
-        example = node.meta.get("val")
-        if type(example) not in NUMBER_DTYPES:
-            raise Refusal("this Python-level operation is not supported")
-        on_sizes = all(x in self._size_numbers for x in operands if isinstance(x, Value))
-        if on_sizes and not isinstance(example, torch.SymFloat):
-            with contextlib.suppress(Refusal):
-                return self.sizes.dim(example)
-        result = compute(self.graph, node.target, operands, example)
-        if on_sizes:
-            self._size_numbers.add(result)
-        return result
-
-    def _assume(self, condition: Any, text: str) -> None:
-        if not isinstance(condition, Value):
-            self.guards.append(Guard(condition, text))
-        elif not (condition.is_constant and condition.data.all()):
-            self._assertions.append((condition, text))
-
-    def _asserted(self, results: list[Any]) -> list[Any]:
-        """The last result passes through the model's assertions on data, which would otherwise be pruned."""
-        last = max((index for index, result in enumerate(results) if isinstance(result, Value)), default=None)
-        if last is not None:
-            for condition, text in self._assertions:
-                b = Builder(self.graph, [results[last].type], [])
-                (results[last],) = b.routine("check", results[last], condition, text)
-        return results
 
     def _after_failure(self, node: Any) -> Any:
         """Goes on with a stand-in where the shape is known, so that every unsupported op is listed at once."""
@@ -168,31 +168,53 @@ class Importer:
         if not ours and (reason := refusal_reason(op)):
             raise Refusal(reason)
 
-    def _call(
-        self, op: Any, args: Any, kwargs: Any, examples: Any, types: list[TensorType], within: tuple[Any, ...]
-    ) -> Any:
+    def _call(self, op: Any, args: Any, kwargs: Any, examples: Any, result: Any, within: tuple[Any, ...]) -> Any:
         name = op.name()
         if (definition := self.torch_ops.get(name)) is not None:
             return self._custom(name, definition, *_bind(op, args, kwargs))
-        positional, keywords = _bind(op, args, kwargs)
-        if self.sizes.examples and types:  # some size is dynamic
-            self.guards += limit_guards(name, types[0].shape, positional)
-        if name in CONVERTERS:
-            builder = Builder(self.graph, types, _bind(op, *examples)[0], self.sizes.dim)
+        is_open = self.sizes.is_open([leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)])
+        types = [] if is_open else [type_ for type_ in map(self._type, pytree.tree_leaves(result)) if type_]
+        has_converter = name in (SIZED_BY_DATA if is_open else CONVERTERS)
+        positional, keywords = _bind(
+            op, *(self._with_sizes(op, args, kwargs, examples) if has_converter else (args, kwargs))
+        )
+        if self.sizes.vary and types:
+            for guard in limit_guards(name, types[0].shape, positional):
+                self.scope.assume(*guard)
+        if has_converter:
+            builder = Builder(self.graph, types, _bind(op, *examples)[0])
+            builder.around = self.scope
             results = CONVERTERS[name](builder, *positional, **{k: v for k, v in keywords.items() if k not in _SETTLED})
             if results is not NotImplemented:
                 return results
         if within.count(op) > 2:  # aten and prims ops can be defined by each other
             raise Refusal(f"{op} has no implementation; write it with other ops")
         decomposition = decompose(op, *examples)
-        for assumption in decomposition.assumptions:
-            condition = self.sizes.dim(assumption)
-            self.guards.append(Guard(condition, f"{condition} holds, which PyTorch's decomposition of {op} assumes"))
         leaves = pytree.tree_leaves((args, kwargs))
-        try:
-            return self.walk(decomposition.module, [leaves[index] for index in decomposition.taken], (*within, op))
-        except Refusal as error:
-            raise Refusal(str(error) if within else f"it decomposes into an op that is refused: {error}") from None
+        with self.sizes.scope(self.graph):
+            try:
+                results = self.walk(decomposition.module, [leaves[i] for i in decomposition.taken], (*within, op))
+            except Refusal as error:
+                raise Refusal(str(error) if within else f"it decomposes into an op that is refused: {error}") from None
+            # What stays open is about strides and offsets, on which no result of ours depends.
+            for condition in [self.sizes.dim(x) for x in decomposition.assumptions if not self.sizes.is_open(x)]:
+                self.scope.assume(condition, f"{condition} holds, which PyTorch's decomposition of {op} assumes")
+        return results
+
+    def _with_sizes(self, op: Any, args: Any, kwargs: Any, examples: Any) -> Any:
+        """The arguments, with a size in place of each number from data that the op takes as an integer."""
+        if op._opname in _POSITIONED or not any(isinstance(x, torch.SymInt) for x in pytree.tree_leaves(examples)):
+            return args, kwargs
+
+        def sized(parameter: Any, given: Any, example: Any) -> Any:
+            if isinstance(given, list | tuple):
+                return [sized(parameter, *pair) for pair in zip(given, example, strict=True)]
+            return self.sizes.dim(example) if isinstance(given, Value) and "int" in str(parameter.type) else given
+
+        parameters = {parameter.name: parameter for parameter in op._schema.arguments}
+        return [*map(sized, parameters.values(), args, examples[0])], {
+            name: sized(parameters[name], given, examples[1][name]) for name, given in kwargs.items()
+        }
 
     def _custom(self, name: str, definition: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         """A plugin's meaning for a torch.library op, as one Fused node."""
@@ -214,14 +236,17 @@ class Importer:
         outputs = self.graph.add_node(ops.Fused(name, body, numbers), operands).outputs
         return outputs[0] if isinstance(results, Value) else outputs
 
-    def _fit(self, value: Any, expected: TensorType | None) -> Any:
+    def _fit(self, value: Any, example: Any) -> Any:
         """The value with the dtype and shape that PyTorch gives it."""
-        if value is None or expected is None:
-            return None
+        if value is None or (expected := self._type(example)) is None:
+            return example if isinstance(example, int) else None
         if not isinstance(value, Value) or not shapes_may_match(value.shape, expected.shape):
             raise Refusal(f"our conversion gives {value}, and PyTorch {expected}; please report this")
         if value.dtype != expected.dtype:
             value = self.graph.add(ops.Convert(expected.dtype), value)
+        for ours, theirs in zip(value.shape, expected.shape, strict=True):
+            if ours != theirs and self.sizes.is_from_data(ours):  # export found them equal, and kept no check of that
+                self.scope.assume(dims.apply("eq", ours, theirs), f"{ours} == {theirs}")
         if value.shape != expected.shape:  # equal sizes, spelled differently: keep torch's spelling
             value = self.graph.add(ops.Reshape(expected.shape), value)
         return value
@@ -231,7 +256,7 @@ def _higher_order_reason(node: Any) -> str:
     operand = node.args[0] if node.args else None
     if isinstance(operand, torch._ops.OpOverload):  # a wrapper around a custom op that mutates or has effects
         return f"{operand} changes its operands or has side effects; give it a functional form"
-    return "control flow is not supported; unroll loops, or compute both branches and choose with torch.where"
+    return f"of the ops that run a function, only {', '.join(HIGHER_ORDER)} are supported; write it with those"
 
 
 def _example(module: Any, node: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, SymIntArgument, TensorArgument
 
@@ -12,11 +13,13 @@ from delegate_sdk.frontend.functional import make_functional
 from delegate_sdk.frontend.guards import recorded_guards
 from delegate_sdk.frontend.importer import FAILED, Importer
 from delegate_sdk.frontend.nesting import arguments_tree, as_guards_name_it, tree_of
+from delegate_sdk.frontend.scope import Scope
+from delegate_sdk.frontend.sizes import Sizes
 from delegate_sdk.frontend.small_sizes import small_size_guards
-from delegate_sdk.frontend.tensors import Refusal, Sizes
+from delegate_sdk.frontend.tensors import Refusal
 from delegate_sdk.frontend.weights import STATE_WRITES, Weights
 from delegate_sdk.ir import Array, Graph, TensorType, Value
-from delegate_sdk.ir.signature import Signature, Tree
+from delegate_sdk.ir.signature import GENERATOR, Signature, Tree
 from delegate_sdk.ir.types import BOOL, INT64
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -43,8 +46,10 @@ def import_methods(
 def _import(
     method: str, program: Any, weights: Weights, torch_ops: Mapping[str, Callable[..., Any]]
 ) -> tuple[Graph, Signature]:
-    graph, sizes, specs = Graph(), Sizes(program), program.graph_signature
-    importer = Importer(graph, sizes, torch_ops)
+    graph, specs = Graph(), program.graph_signature
+    sizes = Sizes(program, graph)
+    scope = Scope(graph, sizes)
+    importer = Importer(scope, torch_ops)
     placeholders = list(zip(program.graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
     written = {spec.target for spec in specs.output_specs if spec.kind in STATE_WRITES}
     values: dict[Any, Any] = {}
@@ -84,16 +89,22 @@ def _import(
     writes = {str(weights.state_name(method, spec.target)): v for v, spec in results if spec.kind in STATE_WRITES}
     by_name = {node.name: values[node] for node, _ in placeholders}
     mutated = {by_name[spec.target]: value for value, spec in results if spec.kind == OutputKind.USER_INPUT_MUTATION}
+    if scope.first_generator:
+        reads[GENERATOR], writes[GENERATOR] = scope.first_generator, scope.last_generator()
+        weights.state.setdefault(GENERATOR, np.zeros(2, INT64))
     # PyTorch assigns with copy_, which casts and broadcasts.
     builder = Builder(graph, [], [])
     targets = [*(reads[name] for name in writes), *mutated]
     for target, value in zip(targets, [*writes.values(), *mutated.values()], strict=True):
         outputs.append(builder.expand(builder.cast(value, target.dtype), target.shape))
-    graph.outputs = outputs
     arguments, positional = arguments_tree(program, iter(argument_leaves))
     given = [values[node] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
-    recorded = recorded_guards(program, as_guards_name_it(arguments, program), given)
-    guards = [*importer.guards, *recorded, *small_size_guards(program, sizes, graph)]
+    for guard in recorded_guards(program, as_guards_name_it(arguments, program), given, sizes.derive):
+        scope.assume(*guard)
+    guards = [*scope.guards, *small_size_guards(program, sizes, graph)]
+    # State is left out where it can be, since it might otherwise be updated in place.
+    count = len(outputs) - len(targets) or len(outputs)
+    graph.outputs = [*scope.asserted(outputs[:count]), *outputs[count:]]
     return graph, Signature(
         arguments=arguments,
         positional=positional,
@@ -103,6 +114,7 @@ def _import(
         mutates=tuple(map(graph.inputs.index, mutated)),
         guards=tuple({guard.condition: guard for guard in guards if guard.condition != 1}.values()),
         cautions=tuple(sizes.cautions),
+        derived=tuple(sizes.derived),
     )
 
 

@@ -1,21 +1,23 @@
 """The meaning of the functions in torch's size expressions and guards.
 
-Floats appear where a size is scaled or truly divided. They are kept as exact fractions, and only
-where float64 arithmetic would be exact too.
+Floats appear where a size is scaled or truly divided. They are kept as exact fractions where float64 arithmetic
+would be exact too. Otherwise they become formulas, and what is rounded from one is a dimension of its own.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from delegate_sdk.ir import Dim, dims
+from delegate_sdk.ir.formulas import Formula
 
 _LARGEST_DENOMINATOR = 1 << 16  # of a float constant, so that its product with a size needs no rounding
 
 
 class Inexpressible(Exception):
-    """The expression has no exact form in integers."""
+    """The expression has no form that the runtime can work out."""
 
 
 class Ratio(NamedTuple):
@@ -36,10 +38,21 @@ class Ratio(NamedTuple):
         return self
 
 
-def number(value: float) -> Ratio:
-    if not math.isfinite(value) or value.as_integer_ratio()[1] > _LARGEST_DENOMINATOR:
+class Real(NamedTuple):
+    formula: Formula
+
+    @property
+    def whole(self) -> Dim:
         raise Inexpressible
-    return Ratio(*value.as_integer_ratio())
+
+
+Number: TypeAlias = Ratio | Real
+
+
+def number(value: float) -> Number:
+    if not math.isfinite(value):
+        raise Inexpressible
+    return Real(value) if value.as_integer_ratio()[1] > _LARGEST_DENOMINATOR else Ratio(*value.as_integer_ratio())
 
 
 def _add(a: Ratio, b: Ratio) -> Ratio:
@@ -86,16 +99,16 @@ def _folded(function: Callable[[Ratio, Ratio], Ratio]) -> Callable[..., Ratio]:
     return lambda *args: functools.reduce(function, args)
 
 
-# Each under its names in sympy, in Python's syntax tree, and in the text of guards.
-_FUNCTIONS: dict[str, Callable[..., Ratio]] = {
-    "Add": _folded(_add),
-    "Sub": lambda a, b: _add(a, _negate(b)),
-    "USub": _negate,
-    "Mul Mult": _folded(_multiply),
-    "IntTrueDiv FloatTrueDiv Div": _divide,
-    "FloorDiv CleanDiv": _on_integers("floordiv"),
-    "Mod PythonMod": _on_integers("mod"),
-    "Pow PowByNatural": _power,
+# Each under its names in sympy, in Python's syntax tree, in the text of guards, and in a graph.
+_EXACT: dict[str, Callable[..., Ratio]] = {
+    "Add add": _folded(_add),
+    "Sub sub": lambda a, b: _add(a, _negate(b)),
+    "USub neg": _negate,
+    "Mul Mult mul": _folded(_multiply),
+    "IntTrueDiv FloatTrueDiv Div truediv": _divide,
+    "FloorDiv CleanDiv floordiv": _on_integers("floordiv"),
+    "Mod PythonMod mod": _on_integers("mod"),
+    "Pow PowByNatural pow": _power,
     "Min And min sym_min": _folded(_on_integers("min")),
     "Max Or max sym_max": _folded(_on_integers("max")),
     "Not sym_not": lambda a: Ratio(dims.apply("eq", a.top, 0)),
@@ -104,17 +117,67 @@ _FUNCTIONS: dict[str, Callable[..., Ratio]] = {
     "FloorToInt floor": _floor,
     "CeilToInt ceiling ceil": lambda a: _negate(_floor(_negate(a))),
     "TruncToInt TruncToFloat trunc int sym_int": _truncate,
-    "Equality Eq": _crosswise(lambda a, b: dims.apply("eq", a, b)),
-    "Unequality NotEq": _crosswise(lambda a, b: 1 - dims.apply("eq", a, b)),
-    "LessThan LtE": _crosswise(lambda a, b: dims.apply("le", a, b)),
-    "GreaterThan GtE": _crosswise(lambda a, b: dims.apply("le", b, a)),
-    "StrictLessThan Lt": _crosswise(lambda a, b: dims.apply("le", a + 1, b)),
-    "StrictGreaterThan Gt": _crosswise(lambda a, b: dims.apply("le", b + 1, a)),
+    "Equality Eq eq": _crosswise(lambda a, b: dims.apply("eq", a, b)),
+    "Unequality NotEq ne": _crosswise(lambda a, b: 1 - dims.apply("eq", a, b)),
+    "LessThan LtE le": _crosswise(lambda a, b: dims.apply("le", a, b)),
+    "GreaterThan GtE ge": _crosswise(lambda a, b: dims.apply("le", b, a)),
+    "StrictLessThan Lt lt": _crosswise(lambda a, b: dims.apply("le", a + 1, b)),
+    "StrictGreaterThan Gt gt": _crosswise(lambda a, b: dims.apply("le", b + 1, a)),
 }
-_BY_NAME = {name: function for names, function in _FUNCTIONS.items() for name in names.split()}
 
 
-def apply(name: str, *operands: Ratio) -> Ratio:
-    if name not in _BY_NAME:
-        raise Inexpressible
-    return _BY_NAME[name](*operands)
+def _chained(name: str) -> Callable[..., Formula]:
+    return lambda *operands: functools.reduce(lambda a, b: (name, a, b), operands)
+
+
+# The same in floats, by the first of those names. A formula's functions have the names of core ops.
+_REAL: dict[str, Callable[..., Formula]] = {
+    "Add": _chained("add"),
+    "Sub": lambda a, b: ("add", a, ("mul", b, -1)),
+    "USub": lambda a: ("mul", a, -1),
+    "Mul": _chained("mul"),
+    "IntTrueDiv": _chained("div"),
+    "Min": _chained("minimum"),
+    "Max": _chained("maximum"),
+    "Abs": lambda a: ("maximum", a, ("mul", a, -1)),
+    "Identity": lambda a: a,
+    "FloatPow Pow": _chained("pow"),
+    "OpaqueUnaryFn_sqrt sqrt sym_sqrt _sym_sqrt": lambda a: ("sqrt", a),
+    "OpaqueUnaryFn_log2 log2 sym_log2 _sym_log2": lambda a: ("log2", a),
+}
+# Those whose result is an integer.
+_ROUNDED: dict[str, Callable[..., Formula]] = {
+    "FloorToInt": lambda a: ("floor", a),
+    "CeilToInt": lambda a: ("ceil", a),
+    "TruncToInt": lambda a: ("trunc", a),
+    "RoundToInt round": lambda a: ("round", a),
+    "Equality": lambda a, b: ("eq", a, b),
+    "Unequality": lambda a, b: ("eq", ("eq", a, b), 0),
+    "LessThan": lambda a, b: ("le", a, b),
+    "GreaterThan": lambda a, b: ("le", b, a),
+    "StrictLessThan": lambda a, b: ("eq", ("le", b, a), 0),
+    "StrictGreaterThan": lambda a, b: ("eq", ("le", a, b), 0),
+}
+_FIRST_NAMES = {name: names.split()[0] for names in _EXACT for name in names.split()}
+_EXACT, _REAL, _ROUNDED = ({n: f for names, f in t.items() for n in names.split()} for t in (_EXACT, _REAL, _ROUNDED))
+
+
+def _formula(operand: Number) -> Formula:
+    if isinstance(operand, Real):
+        return operand.formula
+    if isinstance(operand.top, int) and isinstance(operand.bottom, int):
+        return operand.top / operand.bottom
+    return operand.top if operand.bottom == 1 else ("div", *operand)
+
+
+def apply(name: str, operands: Sequence[Number], derive: Callable[[Formula], Dim]) -> Number:
+    """`derive` gives the dimension that stands for a formula's value."""
+    name = _FIRST_NAMES.get(name, name)
+    if name in _EXACT and all(isinstance(operand, Ratio) for operand in operands):
+        with contextlib.suppress(Inexpressible):
+            return _EXACT[name](*operands)
+    if name in _ROUNDED and (name != "round" or len(operands) == 1):
+        return Ratio(derive(_ROUNDED[name](*map(_formula, operands))))
+    if name in _REAL:
+        return Real(_REAL[name](*map(_formula, operands)))
+    raise Inexpressible

@@ -8,13 +8,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from delegate_sdk.errors import GraphError, UnsupportedError
 from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.metadata import is_misrecorded
-from delegate_sdk.frontend.tensors import Refusal, Sizes
+from delegate_sdk.frontend.sizes import Sizes
+from delegate_sdk.frontend.tensors import Refusal
 from delegate_sdk.ir import Dim, Graph, dims
 from delegate_sdk.ir.signature import Guard
 
@@ -29,12 +31,16 @@ def small_size_guards(program: Any, sizes: Sizes, graph: Graph) -> Iterator[Guar
     symbols = {symbol.name: symbol for size in input_sizes for symbol in dims.symbols(size)}
     if free := symbols.keys() - {form[0].name for form in map(dims.linear_form, input_sizes) if form}:
         raise UnsupportedError(f"no input's size fixes {', '.join(sorted(free))}; give that axis a Dim of its own")
-    nodes = [node for node in program.graph.nodes if _may_differ(node)] if symbols else []
+    graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
+    nodes = [node for each in graphs for node in each.nodes if _may_differ(node)] if symbols else []
     agreed: set[str] = set()
     trials = [{name: size} for name, symbol in symbols.items() for size in range(symbol.low, 2)]
     ones = {name: 1 for name, symbol in symbols.items() if symbol.low < 2}
     for trial in [*trials, *[ones] * (len(ones) > 1)]:
-        values = {**sizes.examples, **trial}
+        try:
+            values = sizes.completed({**sizes.examples, **trial})
+        except GraphError:  # the runtime refuses these sizes for the same reason
+            continue
         if (culprit := next((node for node in nodes if _differs(node, sizes, values, agreed)), None)) is not None:
             matches = dims.product(dims.apply("eq", dims.symbol(*symbols[name]), n) for name, n in trial.items())
             text = " or ".join(f"{name} != {size}" for name, size in trial.items())
@@ -44,9 +50,13 @@ def small_size_guards(program: Any, sizes: Sizes, graph: Graph) -> Iterator[Guar
 def _may_differ(node: Any) -> bool:
     if node.op != "call_function" or op_name(node) in _REGULAR or node.meta.get("val") is None:
         return False
+    if isinstance(node.target, torch._ops.HigherOrderOperator) or node.meta.get("unbacked_bindings"):
+        return False
     if torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_misrecorded(node):
         return False
     leaves = pytree.tree_leaves([operand.meta.get("val") for operand in node.all_input_nodes])
+    if free_unbacked_symbols([x for x in leaves if isinstance(x, torch.Tensor | torch.SymInt)]):
+        return False  # export assumes nothing about a size from data
     return any(isinstance(x, torch.SymInt) or getattr(x, "_has_symbolic_sizes_strides", False) for x in leaves)
 
 

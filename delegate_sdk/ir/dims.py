@@ -116,6 +116,12 @@ def symbol(name: str, low: int = 0, high: int | None = None) -> Expr:
     return Expr({(Symbol(name, low, high),): 1})
 
 
+def as_symbol(dim: Dim) -> Symbol | None:
+    """The named dimension, if `dim` is one and nothing more."""
+    form = linear_form(dim)
+    return form[0] if form and form[1:] == (1, 0) else None
+
+
 def _terms(dim: Dim) -> Iterable[tuple[Monomial, int]]:
     return dim.terms.items() if isinstance(dim, Expr) else [((), int(dim))]
 

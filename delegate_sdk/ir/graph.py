@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from delegate_sdk.errors import GraphError
 from delegate_sdk.ir.dims import Dim, Shape
 from delegate_sdk.ir.op import Op
+from delegate_sdk.ir.order import running_order
 from delegate_sdk.ir.types import Array, DType, Quantization, TensorType, shapes_may_match
 
 
@@ -138,6 +139,9 @@ class Graph:
     def is_output(self, value: Value) -> bool:
         return value in self._output_slots
 
+    def is_needed(self, node: Node) -> bool:
+        return bool(node.op.defines) or any(value.users or self.is_output(value) for value in node.outputs)
+
     def sole_user(self, value: Value) -> Node | None:
         """The only node that reads `value`, unless it is also an output."""
         return next(iter(value.users)) if len(value.users) == 1 and not self.is_output(value) else None
@@ -221,7 +225,7 @@ class Graph:
         released: list[Value] = []
         while stack:
             node = stack.pop()
-            if node in self._nodes and not any(v.users or self.is_output(v) for v in node.outputs):
+            if node in self._nodes and not self.is_needed(node):
                 self.remove(node)
                 released += node.inputs
                 stack += [value.producer for value in node.inputs if value.producer]
@@ -321,27 +325,3 @@ def _verify_node(node: Node) -> None:
             found.shape, expected.shape
         ):
             raise GraphError(f"{node.op} gives {expected}, not {value.type}")
-
-
-def running_order(nodes: Collection[Node]) -> list[Node]:
-    """`nodes` by position, except that each comes after those of them that it reads."""
-    order: list[Node] = []
-    finished: dict[Node, bool] = {}
-    for root in sorted(nodes, key=lambda node: node.position):
-        stack = [] if root in finished else [(root, iter(root.inputs))]
-        finished.setdefault(root, False)
-        while stack:
-            node, operands = stack[-1]
-            for value in operands:
-                producer = value.producer
-                if producer is None or producer not in nodes or finished.get(producer):
-                    continue
-                if producer in finished:
-                    raise GraphError(f"{producer.name} depends on itself")
-                finished[producer] = False
-                stack.append((producer, iter(producer.inputs)))
-                break
-            else:
-                finished[node] = True
-                order.append(stack.pop()[0])
-    return order

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import numpy as np
 
 from delegate_sdk.ir import dims
-from delegate_sdk.ir.dims import Dim, Expr
+from delegate_sdk.ir.dims import Dim, Expr, Symbol
 from delegate_sdk.ir.types import FLOAT32, Array, TensorType, is_half
 
 if TYPE_CHECKING:
@@ -71,6 +71,16 @@ class Op:
         """Whether no attribute mentions a named dimension."""
         return not holds(tuple(self.attributes.values()), Expr)
 
+    @property
+    def symbols(self) -> set[Symbol]:
+        """The named dimensions that it needs for its attributes."""
+        return set(_symbols(tuple(self.attributes.values())))
+
+    @property
+    def defines(self) -> tuple[Symbol, ...]:
+        """The named dimensions to which running it gives a value."""
+        return ()
+
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{**self.attributes, **changes})
 
@@ -128,6 +138,14 @@ class Op:
 def holds(attribute: Any, kind: type) -> bool:
     """Whether `attribute` is of this kind, or is a tuple that holds one at any depth."""
     return any(holds(item, kind) for item in attribute) if isinstance(attribute, tuple) else isinstance(attribute, kind)
+
+
+def _symbols(attribute: Any) -> Iterator[Symbol]:
+    if isinstance(attribute, Expr):
+        yield from dims.symbols(attribute)
+    elif isinstance(attribute, tuple):
+        for item in attribute:
+            yield from _symbols(item)
 
 
 def _upper(dim: Dim) -> float:

@@ -3,8 +3,12 @@
 from typing import Literal, NamedTuple
 
 from delegate_sdk.ir.dims import Dim
+from delegate_sdk.ir.formulas import Derived
 
 Scalar = bool | int | float | str | None
+DATA_KINDS = ("tensor", "complex", "number")  # the leaves that stand for an input or output of the graph
+# The state that random draws use: int64[2], the seed and the count of draws. No buffer of a model has such a name.
+GENERATOR = ".generator"
 
 
 class Tree(NamedTuple):
@@ -12,17 +16,22 @@ class Tree(NamedTuple):
 
     A "tensor" leaf stands for the next graph input or output. So does a "number", which is a Python number
     to the caller: as a result it is 0-d, and as an argument n it is an empty bool[n, 0], since it acts as a size.
+    A "complex" leaf is a complex tensor to the caller, and to the graph has a last axis of two reals.
     A "constant" is `value`, which export baked in.
     """
 
-    kind: Literal["tensor", "number", "constant", "tuple", "list", "dict", "ordered_dict", "namedtuple"]
+    kind: Literal["tensor", "complex", "number", "constant", "tuple", "list", "dict", "ordered_dict", "namedtuple"]
     children: tuple["Tree", ...] = ()
     keys: tuple[Scalar, ...] = ()
     value: Scalar = None
 
     @property
     def leaves(self) -> int:
-        return 1 if self.kind in ("tensor", "number") else sum(child.leaves for child in self.children)
+        return 1 if self.kind in DATA_KINDS else sum(child.leaves for child in self.children)
+
+    @property
+    def leaf_kinds(self) -> list[str]:
+        return [self.kind] if self.kind in DATA_KINDS else [k for child in self.children for k in child.leaf_kinds]
 
 
 class Guard(NamedTuple):
@@ -47,3 +56,4 @@ class Signature(NamedTuple):
     mutates: tuple[int, ...] = ()
     guards: tuple[Guard, ...] = ()
     cautions: tuple[Guard, ...] = ()  # sizes that fail one of these run, with a warning
+    derived: tuple[Derived, ...] = ()  # each may use those before it

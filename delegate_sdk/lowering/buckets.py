@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from delegate_sdk.errors import DelegateError
+from delegate_sdk.errors import DelegateError, GraphError
 from delegate_sdk.ir import Graph, Value, dims
+from delegate_sdk.ir.formulas import with_derived
 from delegate_sdk.ir.signature import Signature
 
 Buckets: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -93,7 +94,11 @@ def _sizes(bucket: Mapping[str, Any], method: str, inputs: Sequence[Value], sign
         if sizes[name] < low or (high is not None and sizes[name] > high):
             allowed = f"at least {low}" if high is None else f"from {low} to {high}"
             raise refusal(f"{name} must be {allowed}; export with wider bounds to allow {sizes[name]}")
+    try:
+        known = with_derived(sizes, signature.derived)
+    except GraphError as error:
+        raise refusal(str(error)) from None
     for guard in signature.guards:
-        if dims.substitute(guard.condition, sizes) == 0:
+        if dims.substitute(guard.condition, known) == 0:
             raise refusal(f"it was exported for sizes where {guard.text}")
     return {name: sizes[name] for name in symbols}

@@ -29,5 +29,5 @@ class Dump:
             raise DelegateError(f"cannot write {path}: {error.strerror}; give dump a writable folder") from error
 
     def write_steps(self, label: str, variant: Variant) -> None:
-        for index, step in enumerate(variant.steps):
+        for index, step in enumerate(variant.calls):
             self.write(f"{label} step{index} {step.backend or 'host'}", step.graph)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Decline, Graph, Node, Value
-from delegate_sdk.ir.graph import running_order
+from delegate_sdk.ir.order import needs, running_order
 from delegate_sdk.passes import constant_folder
 from delegate_sdk.passes.cleanup import FOLDING_ALLOWANCE_BYTES
 from delegate_sdk.passes.engine import attempt
@@ -69,7 +69,7 @@ class Editor:
                 return Decline(f"its pattern {kind} cannot run as one: a path leaves it and comes back at {node.name}")
             if node not in moved and node.position <= last:
                 moved[node] = node.position
-                stack += _users([node])
+                stack += [*_users([node]), *self._sized_by(node)]
         for node in moved:
             node.position = last
         ordered = running_order(dict.fromkeys(members))
@@ -95,13 +95,17 @@ class Editor:
             node.position = position
         return True
 
+    def _sized_by(self, node: Node) -> list[Node]:
+        given = set(node.op.defines)
+        return [other for other in self.graph.nodes if not given.isdisjoint(needs(other))] if given else []
+
     def _remove_unused(self, readers: Sequence[Node]) -> list[Node]:
         """Removes and lists the nodes that only `readers`, which are gone, had need of."""
         graph, gone = self.graph, []
         stack = [value.producer for node in readers for value in node.inputs]
         while stack:
             node = stack.pop()
-            if node and node in graph and not any(value.users or graph.is_output(value) for value in node.outputs):
+            if node and node in graph and not graph.is_needed(node):
                 graph.remove(node)
                 gone.append(node)
                 stack += [value.producer for value in node.inputs]

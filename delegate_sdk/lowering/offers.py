@@ -8,6 +8,7 @@ from delegate_sdk.ir import Decline, Graph, Node, Value
 from delegate_sdk.lowering import forms
 from delegate_sdk.lowering.edits import Edit, Editor
 from delegate_sdk.lowering.target import Delegated, Target, arithmetic, is_folded
+from delegate_sdk.ops.control import Control
 from delegate_sdk.passes import Rule
 from delegate_sdk.passes.engine import attempt
 from delegate_sdk.passes.patterns import PATTERN_RULES
@@ -31,7 +32,7 @@ class Offers:
             for node in [node for node in self.graph.nodes if node.op.name in rule.ops]:
                 self._offer_pattern(node, rule)
         for node in self.graph.nodes:
-            if node in self.graph and node not in self.claimed and not isinstance(node.op, Delegated):
+            if node in self.graph and node not in self.claimed and not isinstance(node.op, Delegated | Control):
                 self._offer(node, 0)
         for node in [node for node in self.graph.nodes if node in self.claimed and self._is_at_edge(node)]:
             if self.target.qdq(node).edge == "outside":

@@ -6,15 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from delegate_sdk.errors import DelegateError, GraphError, UnsupportedError
+from delegate_sdk.format.description import nested
 from delegate_sdk.format.program import Method, Program, Variant
 from delegate_sdk.hooks.options import build_options, check_option_owners
 from delegate_sdk.hooks.plugins import Plugin, find_plugin
 from delegate_sdk.ir import Array, Graph
+from delegate_sdk.ir.formulas import with_derived
 from delegate_sdk.ir.signature import Signature, Tree
 from delegate_sdk.lowering.buckets import Buckets, resolve_buckets
 from delegate_sdk.lowering.dump import Dump
 from delegate_sdk.lowering.steps import delegate, source_line
 from delegate_sdk.lowering.target import Target
+from delegate_sdk.ops.control import bodies_in
 from delegate_sdk.passes.simplify import simplify
 from delegate_sdk.progress import stage
 
@@ -92,7 +95,7 @@ def lower_graphs(
         variants = []
         for sizes in sizes_by_method[name]:
             label = f"{name} at {', '.join(f'{dim}={size}' for dim, size in sizes.items())}"
-            fixed = graph.copy(sizes)
+            fixed = graph.copy(with_derived(sizes, signature.derived))
             try:
                 fixed.verify()
             except GraphError as error:
@@ -126,16 +129,19 @@ def name_uniquely(graph: Graph) -> None:
                 value.name = f"{stem}.{counts[stem]}"
             taken.add(value.name)
         seen.add(value.name)
+    for body in bodies_in(graph):
+        name_uniquely(body)
 
 
 def _refuse_host_work(method: str, variant: Variant) -> None:
     reasons: dict[str, list[str]] = {}
-    for entry in variant.declined:
+    parts = [item for item, _ in nested(variant) if isinstance(item, Variant)]
+    for entry in (entry for part in parts for entry in part.declined):
         reasons.setdefault(entry.node, []).append(f"{entry.backend}: {entry.reason}")
     lines = [
         f"  {node.name} ({node.op.labels[0]}): {'; '.join(reasons.get(node.name, ['no backend takes it']))}"
         + (f"\n      at {source_line(node)}" if source_line(node) else "")
-        for step in variant.steps
+        for step in variant.calls
         if step.backend is None
         for node in step.graph.nodes
     ]

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from delegate_sdk.hooks import Limits
 from delegate_sdk.ir import Decline, Graph, Node, Value
+from delegate_sdk.ir.order import awaited, definers
 from delegate_sdk.lowering.target import arithmetic, estimate
 
 _GROWING = ("dequantize", "dequantize_dynamic", "expand")
@@ -15,8 +16,9 @@ def levels(graph: Graph, members: Collection[Node]) -> dict[Node, int]:
     No path joins two members of one level through an outsider, and no fewer groups have that property.
     """
     level: dict[Node, int] = {}
+    defined_by = definers(graph.nodes)
     for node in graph.nodes:
-        producers = (value.producer for value in node.inputs if value.producer)
+        producers = awaited(node, defined_by)
         level[node] = max((level[p] + (p in members and node not in members) for p in producers), default=0)
     return level
 

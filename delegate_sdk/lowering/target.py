@@ -8,6 +8,8 @@ from delegate_sdk.format.program import Step
 from delegate_sdk.hooks import Claim, Qdq
 from delegate_sdk.hooks.plugins import Plugin
 from delegate_sdk.ir import Decline, Graph, Node, Op, TensorType, dims
+from delegate_sdk.ir.dims import Symbol
+from delegate_sdk.ops.control import Control
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Target:
                 raise self.plugin.fault("delegate_partition", node.name, problem)
             if taken := [member for member in answer.nodes if isinstance(member.op, Delegated)]:
                 return Decline(f"its pattern {answer.kind} holds {taken[0].name}, which an earlier backend took")
+            if taken := [member for member in answer.nodes if isinstance(member.op, Control)]:
+                return Decline(f"its pattern {answer.kind} holds {taken[0].name}, which the runtime runs by itself")
         if isinstance(answer, Claim | Decline):
             return answer
         return bool(answer) or Decline(f"it does not take {node.op.labels[0]}")
@@ -49,6 +53,11 @@ class Delegated(Op):
     name = "delegated"
     sees_quantization = True
     step: Step
+    sizes: frozenset[Symbol]  # those that the region mentions
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        return set(self.sizes)
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
         return [value.type for value in self.step.outputs]

@@ -6,9 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from delegate_sdk.errors import GraphError, InputError
-from delegate_sdk.ir.dims import Dim
+from delegate_sdk.ir.dims import Dim, Symbol
 from delegate_sdk.ir.graph import Graph, Node, Value, boundary, subgraph
 from delegate_sdk.ir.op import Kernel, Op
+from delegate_sdk.ir.order import free_symbols
 from delegate_sdk.ir.types import Array, TensorType, shapes_may_match
 from delegate_sdk.ops.registry import register
 
@@ -68,6 +69,10 @@ class Fused(Op):
     @property
     def is_static(self) -> bool:
         return self.body.is_static
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        return free_symbols(self.body)
 
     def infer(self, *inputs: TensorType) -> list[TensorType]:
         for given, value in zip(inputs, self.body.inputs, strict=True):

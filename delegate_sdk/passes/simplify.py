@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from delegate_sdk.ir import Graph, Node
+from delegate_sdk.ops.control import bodies_in
 from delegate_sdk.passes.chains import fold_chains
 from delegate_sdk.passes.cleanup import CLEANUP_RULES, FOLDING_ALLOWANCE_BYTES, constant_folder, merge_duplicates
+from delegate_sdk.passes.control import drop_passed_check, settle_control
 from delegate_sdk.passes.conversions import CONVERSION_RULES
 from delegate_sdk.passes.engine import Replacement, Rule, rewrite, rule
 from delegate_sdk.passes.gelu import recognize_gelu
@@ -36,8 +38,12 @@ def simplify(graph: Graph, after: Callable[[str], None] = lambda name: None) -> 
     """Cleans up an imported graph and folds its q/dq, in place. Calls `after` with each pass's name."""
     # First, as PT2E's dq for each user hides that they share one value.
     merge_duplicates(graph)
+    while settle_control(graph):
+        merge_duplicates(graph)
     after("merge_duplicates")
-    rules = (*CLEANUP_RULES, fold_constants, *WEIGHT_RULES, *QDQ_RULES, recognize_gelu)
+    for body in bodies_in(graph):
+        simplify(body)
+    rules = (*CLEANUP_RULES, drop_passed_check, fold_constants, *WEIGHT_RULES, *QDQ_RULES, recognize_gelu)
     optimize(graph, rules)
     if fold_chains(graph):
         optimize(graph, rules)

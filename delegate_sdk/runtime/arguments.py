@@ -44,7 +44,7 @@ def _listed(names: Sequence[Any]) -> str:
 
 
 def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
-    if tree.kind == "tensor":
+    if tree.kind in ("tensor", "complex"):
         leaves.append(value)
         return
     if tree.kind == "number":
@@ -122,19 +122,29 @@ def view_of(value: Any, name: str, expected: TensorType) -> Array:
     return array
 
 
+def pairs_of(value: Any, name: str, expected: TensorType) -> Array:
+    """`view_of`, for a complex tensor: it gets a last axis of the real and the imaginary part."""
+    numbers = view_of(value, name, complex_type(expected))
+    return numbers[..., None].view(numbers.real.dtype)
+
+
+def complex_type(pairs: TensorType) -> TensorType:
+    return TensorType(np.result_type(pairs.dtype, np.complex64), pairs.shape[:-1])
+
+
 def _to_numpy(value: Any, name: str, expected: TensorType) -> Array:
     torch = sys.modules.get("torch")  # a caller who has a tensor has imported it
     if torch and isinstance(value, torch.Tensor):
         from delegate_sdk.ir.dtypes import BFLOAT16
 
         try:
-            tensor = value.detach().resolve_neg()
+            tensor = value.detach().resolve_neg().resolve_conj()
             array = np.asarray(
                 tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
             )
         except (TypeError, RuntimeError) as error:
             raise InputError(f"the input {name} must be a dense tensor on the CPU: {error}") from None
-        if value.is_neg():  # a copy, so a model's change to it would be lost
+        if value.is_neg() or value.is_conj():  # a copy, so a model's change to it would be lost
             array.flags.writeable = False
         return array
     if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray) and masked.is_masked(value):
@@ -142,7 +152,7 @@ def _to_numpy(value: Any, name: str, expected: TensorType) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if (
-        isinstance(value, bool | int | float)
+        isinstance(value, bool | int | float | complex)
         and not expected.shape
         and np.result_type(value, expected.dtype) == expected.dtype
     ):
@@ -184,12 +194,16 @@ def contiguous(array: Array, expected: TensorType) -> Array:
 _namedtuple = functools.lru_cache(256)(collections.namedtuple)
 
 
-def unflatten(tree: Tree, leaves: Iterator[Array]) -> Any:
-    if tree.kind == "tensor":
+def unflatten(tree: Tree, leaves: Iterator[Array], paired: bool = True) -> Any:
+    """`paired` says that complex leaves come as the graph has them."""
+    if tree.kind == "tensor" or (tree.kind == "complex" and not paired):
         return next(leaves)
+    if tree.kind == "complex":
+        pairs = next(leaves)
+        return pairs.view(np.result_type(pairs.dtype, np.complex64))[..., 0]
     if tree.kind in ("number", "constant"):
         return next(leaves).item() if tree.kind == "number" else tree.value
-    items = [unflatten(child, leaves) for child in tree.children]
+    items = [unflatten(child, leaves, paired) for child in tree.children]
     if tree.kind in ("tuple", "list"):
         return tuple(items) if tree.kind == "tuple" else items
     if tree.kind == "namedtuple":

@@ -89,7 +89,7 @@ def _naming_versions(step: Step, plugin: Plugin) -> Iterator[None]:
 
 
 def all_steps(program: Program) -> list[Step]:
-    return [step for method in program.methods.values() for variant in method.variants for step in variant.steps]
+    return [step for method in program.methods.values() for variant in method.variants for step in variant.calls]
 
 
 def upgraded(step: Step, plugin: Plugin) -> Step:

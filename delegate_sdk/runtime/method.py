@@ -1,15 +1,20 @@
 """One callable method of a session."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.ir import Array, Value
-from delegate_sdk.runtime.arguments import check_mutated, contiguous, flatten, unflatten, view_of
+from delegate_sdk.runtime.arguments import check_mutated, contiguous, flatten, pairs_of, unflatten, view_of
 from delegate_sdk.runtime.plan import Plan
 from delegate_sdk.runtime.state import CLOSED, State, out_of_memory
+
+if TYPE_CHECKING:
+    from delegate_sdk.runtime.flow import FlowPlan
 
 
 class Caller:
@@ -18,6 +23,7 @@ class Caller:
         self._name, self._state, self._signature = name, state, method.signature
         # Values of their own, since the method's may lead to its weights, which closing must let go.
         self._inputs = [Value(value.name, value.type) for value in method.inputs[: method.signature.arguments.leaves]]
+        self._views = [pairs_of if kind == "complex" else view_of for kind in method.signature.arguments.leaf_kinds]
 
     def entry_point(self) -> Callable[..., Any]:
         """What users call: this, or a backend's faster stand-in. Plans a static method now."""
@@ -29,7 +35,8 @@ class Caller:
         single = signature.result.kind == "tensor"
         leaves = (*signature.arguments.children, *([signature.result] if single else signature.result.children))
         if (
-            len(variant.steps) == 1
+            isinstance(plan, Plan)
+            and len(variant.steps) == 1
             and not plan.stateful
             and (variant.steps[0].inputs, variant.steps[0].outputs) == (variant.inputs, variant.outputs)
             and (single or signature.result.kind == "tuple")
@@ -47,7 +54,7 @@ class Caller:
             if state.closed:
                 raise DelegateError(CLOSED)
             leaves = flatten(signature, args, kwargs)
-            views = [view_of(leaf, value.name, value.type) for leaf, value in zip(leaves, self._inputs, strict=True)]
+            views = [see(x, v.name, v.type) for see, x, v in zip(self._views, leaves, self._inputs, strict=True)]
             if signature.mutates:
                 check_mutated(signature, views, [value.name for value in self._inputs])
             shapes = tuple([view.shape for view in views])
@@ -62,7 +69,7 @@ class Caller:
             np.copyto(views[index], result)
         return unflatten(signature.result, iter(results))
 
-    def _run_with_state(self, plan: Plan, arrays: list[Array]) -> list[Array]:
+    def _run_with_state(self, plan: Plan | FlowPlan, arrays: list[Array]) -> list[Array]:
         signature, state = self._signature, self._state
         lock = state.turns.locks["state"]
         if lock._is_owned():

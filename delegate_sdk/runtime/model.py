@@ -44,9 +44,9 @@ class Model:
                 chosen[key] = LoadedStep(loaded.step, loaded.executable.twin(), self._turns)
         plans = {}
         for name, method in self.program.methods.items():
-            used = [[chosen[id(step)] for step in variant.steps] for variant in method.variants]
+            used = {id(step): chosen[id(step)] for variant in method.variants for step in variant.calls}
             plans[name] = Plans(method, used, self._limits, self._turns, self.program.release_pages)
-            if all(loaded.step.backend not in self._unshared and not loaded.owns_state for v in used for loaded in v):
+            if all(loaded.step.backend not in self._unshared and not loaded.owns_state for loaded in used.values()):
                 plans[name] = self._plans.setdefault(name, plans[name])
         return plans
 

@@ -14,7 +14,7 @@ from delegate_sdk.hooks import Executable
 from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.runtime.method import Caller
 from delegate_sdk.runtime.model import Model
-from delegate_sdk.runtime.state import CLOSED, State, out_of_memory
+from delegate_sdk.runtime.state import CLOSED, State, checked_seed, out_of_memory
 from delegate_sdk.runtime.turns import Turns
 
 _loads = Turns()  # a fork waits for them: an import that it cut short would stay locked in the child
@@ -34,12 +34,16 @@ class Session:
     attachments: Mapping[str, bytes]
 
     def __init__(
-        self, program: Program, load_step: Callable[[Step], Executable], limits: LoadLimits = DEFAULT_LIMITS
+        self,
+        program: Program,
+        load_step: Callable[[Step], Executable],
+        limits: LoadLimits = DEFAULT_LIMITS,
+        seed: int = 0,
     ) -> None:
-        self._open(Model(program, load_step, limits))
+        self._open(Model(program, load_step, limits), seed)
 
-    def _open(self, model: Model) -> None:
-        state = self._state = State(model)
+    def _open(self, model: Model, seed: int) -> None:
+        state = self._state = State(model, checked_seed(seed))
         self._callers: dict[str, Caller] = {}
         self._holds_file: Callable[[], bool] = lambda: False
         self.attachments = MappingProxyType(model.program.attachments)
@@ -59,21 +63,22 @@ class Session:
         only = next(iter(methods.values())) if len(methods) == 1 else _ambiguous(list(methods))
         self.run = methods.get("forward", only)
 
-    def clone(self) -> Self:
+    def clone(self, *, seed: int | None = None) -> Self:
         """A session with the exported state, which shares this one's weights, plans and threads.
 
-        Each is closed on its own, and what they share is freed with the last.
+        Each is closed on its own, and what they share is freed with the last. Without a `seed` of its own, it
+        draws the random numbers that this one did.
         """
         with _loads.call(), self._state.turns.call():
             if self._state.closed:
                 raise DelegateError(CLOSED)
             other = object.__new__(type(self))
-            other._open(self._state.model)
+            other._open(self._state.model, self._state.seed if seed is None else seed)
             other._holds_file = self._holds_file
             return other
 
     def reset(self) -> None:
-        """Waits for the calls in flight, and restores all state to what was exported."""
+        """Waits for the calls in flight, and restores the state that was exported, and starts random numbers again."""
         if self._state.turns.in_call:
             raise DelegateError("this thread is in a call to the session; reset it once that returns")
         with self._state.turns.alone():
@@ -126,6 +131,7 @@ def load(
     backends: Sequence[object] = (),
     check_weights: bool = True,
     limits: LoadLimits = DEFAULT_LIMITS,
+    seed: int = 0,
 ) -> Session:
     """Loads a .dlg file, without importing torch.
 
@@ -133,14 +139,14 @@ def load(
     runtime, and needs no plugin. `options` holds each backend's load options under its name. `backends` are
     modules or objects with hooks, used in place of installed plugins of the same names.
     `check_weights=False` skips the weights' checksum, and so leaves damage to them unnoticed. `limits` bounds the
-    file, and the memory that any call's sizes may need.
+    file, the memory that any call's sizes may need, and its loops. `seed` decides the model's random numbers.
     """
     with _loads.call():
         try:
             program = read_program(path, check_weights=check_weights, limits=limits, defer=not reference)
         except MemoryError as error:
             raise out_of_memory(f"reading {os.fsdecode(path)}", error) from error
-        session = Session(program, StepLoader(program, threads, reference, options, backends, limits), limits)
+        session = Session(program, StepLoader(program, threads, reference, options, backends, limits), limits, seed)
         session._holds_file = program.is_mapped
         return session
 

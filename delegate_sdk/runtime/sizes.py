@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from delegate_sdk.errors import GraphError, InputError
 from delegate_sdk.ir import Dim, Value, dims
-from delegate_sdk.ir.signature import Guard
+from delegate_sdk.ir.formulas import with_derived
+from delegate_sdk.ir.signature import Signature
 
 
-def bind_sizes(inputs: Sequence[Value], shapes: Sequence[tuple[int, ...]], guards: Sequence[Guard]) -> dict[str, int]:
+def bind_sizes(inputs: Sequence[Value], shapes: Sequence[tuple[int, ...]], signature: Signature) -> dict[str, int]:
     axes = [
         (value, shape, axis, dim)
         for value, shape in zip(inputs, shapes, strict=True)
@@ -40,14 +41,18 @@ def bind_sizes(inputs: Sequence[Value], shapes: Sequence[tuple[int, ...]], guard
                     else f"{expected}; export with dynamic_shapes to vary it"
                 )
             )
-    for guard in guards:
-        if not _evaluate(guard.condition, sizes):
+    try:
+        known = with_derived(sizes, signature.derived)
+    except GraphError as error:
+        raise InputError(f"the model cannot run with sizes {sizes}: {error}") from None
+    for guard in signature.guards:
+        if not _evaluate(guard.condition, known):
             given = ", ".join(f"{name} = {size} ({setters[name]})" for name, size in sizes.items())
             raise InputError(
                 f"the model was exported for sizes where {guard.text}, and got {given}; "
                 "use other sizes, or export it again for these if PyTorch takes them"
             )
-    return sizes
+    return known
 
 
 def _evaluate(dim: Dim, sizes: dict[str, int]) -> Dim | None:

@@ -11,6 +11,7 @@ from delegate_sdk.errors import DelegateError
 from delegate_sdk.format.blobs import aligned_bytes
 from delegate_sdk.format.container import aligned
 from delegate_sdk.ir import Array
+from delegate_sdk.ir.signature import GENERATOR
 from delegate_sdk.runtime.model import Model
 from delegate_sdk.runtime.plans import Plans
 from delegate_sdk.runtime.step import LoadedStep, close_all
@@ -28,9 +29,15 @@ def out_of_memory(doing: str, error: MemoryError, advice: str = "free some") -> 
     return OutOfMemoryError(f"out of memory while {doing}{details}; {advice}, or give the process more")
 
 
+def checked_seed(seed: object) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+        raise DelegateError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r:.60}")
+    return int(seed)
+
+
 class State:
-    def __init__(self, model: Model) -> None:
-        self.model, self._token = model, object()
+    def __init__(self, model: Model, seed: int) -> None:
+        self.model, self.seed, self._token = model, seed, object()
         self._own_steps: dict[int, LoadedStep] = {}
         self.plans: dict[str, Plans] = {}
         self.arrays: dict[str, Array] = {}
@@ -50,11 +57,13 @@ class State:
     def _fill(self) -> None:
         for name, initial in self.model.program.state.items():
             np.copyto(self.arrays[name], initial)
+        if GENERATOR in self.arrays:
+            self.arrays[GENERATOR].view(np.uint64)[0] = self.seed
 
     def reset(self) -> None:
         self.torn, self.changes = True, self.changes + 1
         self._fill()
-        for step in (step for plans in self.plans.values() for steps in plans.steps for step in steps):
+        for step in (step for plans in self.plans.values() for step in plans.steps.values()):
             step.reset()
         self.torn = False
 

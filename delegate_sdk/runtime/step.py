@@ -11,6 +11,8 @@ from delegate_sdk.ir import Array, Graph, TensorType
 from delegate_sdk.runtime.library import Library
 from delegate_sdk.runtime.turns import Turns
 
+MAX_PLANS = 32  # for each method, or each step of one with control; the least recently used goes
+
 
 class LoadedStep:
     def __init__(self, step: Step, executable: Executable, turns: Turns) -> None:

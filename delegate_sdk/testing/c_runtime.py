@@ -13,8 +13,9 @@ from delegate_sdk.ir import Array, DType
 from delegate_sdk.ir.dtypes import DTYPES
 from delegate_sdk.runtime.c_files import LIBRARY
 
-_KINDS = "iuf.V.b"  # numpy's, by DLPack's type code
-_BY_CODE = {(_KINDS.index(dtype.kind), 8 * dtype.itemsize): dtype for dtype in DTYPES.values()}
+_KINDS = "iuf.Vcb"  # numpy's, by DLPack's type code
+_DTYPES = (*DTYPES.values(), np.dtype(np.complex64), np.dtype(np.complex128))
+_BY_CODE = {(_KINDS.index(dtype.kind), 8 * dtype.itemsize): dtype for dtype in _DTYPES}
 FilePath = str | os.PathLike[str]
 
 
@@ -55,7 +56,7 @@ class Options(c.Structure):
 
     _fields_ = (
         *(("size", c.c_size_t), ("threads", c.c_int), ("skip_weight_check", c.c_int)),
-        *((name, c.c_uint64) for name in ("max_nodes", "max_rank", "max_nesting", "max_arena_bytes")),
+        *((name, c.c_uint64) for name in ("max_nodes", "max_rank", "max_nesting", "max_arena_bytes", "max_iterations")),
     )
 
 

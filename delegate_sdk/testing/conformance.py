@@ -126,8 +126,8 @@ def _first_failure(trial: Trial, family: Family, support: Support, count: int, s
 def _count(support: Support, case: Case, program: Program) -> None:
     variant = variant_of(program)
     edge_ops = set(_EDGE_OPS) - set(support.op.split("+"))
-    work = [step for step in variant.steps if not edge_ops.issuperset(step.ops)]
-    work = work or [step for step in variant.steps if support.op.endswith("_dynamic")]
+    work = [step for step in variant.calls if not edge_ops.issuperset(step.ops)]
+    work = work or [step for step in variant.calls if support.op.endswith("_dynamic")]
     support.ran += is_delegated(program)
     if not work:  # the core simplified the op away
         return
@@ -135,7 +135,7 @@ def _count(support: Support, case: Case, program: Program) -> None:
     if all(step.backend for step in work):
         support.taken += 1
         before = Counter(label for node in case.graph.nodes for label in node.op.labels)
-        after = Counter(label for step in variant.steps for label in step.ops)
+        after = Counter(label for step in variant.calls for label in step.ops)
         support.in_float += support.scheme.startswith("static") and after["dequantize"] > before["dequantize"]
     elif not support.reason:
         support.reason = next((entry.reason for entry in variant.declined if entry.op not in edge_ops), "")

@@ -58,7 +58,8 @@ class Trial:
 
     def _problems(self, graph: Graph, calls: Calls, program: Program) -> Iterator[str]:
         simplify(graph)
-        sizes = [bind_sizes(graph.inputs, [array.shape for array in call], ()) for call in calls]
+        signature = positional_signature(graph)
+        sizes = [bind_sizes(graph.inputs, [array.shape for array in call], signature) for call in calls]
         expected = [Expectation(graph.copy(s), call, self.tolerance) for s, call in zip(sizes, calls, strict=True)]
         with tempfile.TemporaryDirectory() as folder:
             program.save(Path(folder) / "case.dlg")
@@ -77,9 +78,9 @@ class Trial:
                     kept.append((results, _contents(results)))
                     if any(_contents(results) != contents for results, contents in kept):
                         yield f"call {number} overwrote the result of an earlier call"
-            if (library := self.plugin.backend.library) and all(step.native for step in variant_of(program).steps):
+            if (library := self.plugin.backend.library) and all(step.native for step in variant_of(program).calls):
                 yield from self._from_c(Path(folder) / "case.dlg", library, calls, expected)
-            if all(step.payload.keep_graph for step in variant_of(program).steps):
+            if all(step.payload.keep_graph for step in variant_of(program).calls):
                 with open_program(program, 1, True) as session:
                     if wrong := expected[0].mismatch(session.run(*calls[0])):
                         yield f"with the payload's graph on the reference runtime, {wrong}"
@@ -95,8 +96,8 @@ class Trial:
     ) -> Iterator[str]:
         """Runs a lone step on one thread, into prefilled outputs that lie between guard bytes."""
         variant = variant_of(program)
-        step = variant.steps[0]
-        if len(variant.steps) > 1 or not set(step.outputs).issuperset(variant.outputs):
+        step = variant.calls[0]
+        if len(variant.calls) > 1 or not set(step.outputs).issuperset(variant.outputs):
             return
         if type(executable := StepLoader(program, 1, False, self._load_options, [self.plugin])(step)) is Reference:
             return
@@ -121,7 +122,7 @@ def variant_of(program: Program) -> Variant:
 
 
 def is_delegated(program: Program) -> bool:
-    return any(step.backend for step in variant_of(program).steps)
+    return any(step.backend for step in variant_of(program).calls)
 
 
 def _contents(arrays: Sequence[Any]) -> list[bytes]:

@@ -10,9 +10,9 @@ import numpy as np
 from delegate_sdk.errors import DelegateError, InputError
 from delegate_sdk.format.program import Method, Program
 from delegate_sdk.ir import Array, TensorType
-from delegate_sdk.ir.signature import Tree
+from delegate_sdk.ir.signature import DATA_KINDS, Tree
 from delegate_sdk.ir.types import INT64, is_float
-from delegate_sdk.runtime.arguments import unflatten
+from delegate_sdk.runtime.arguments import complex_type, unflatten
 from delegate_sdk.tools.tensor_files import Slot
 
 
@@ -31,7 +31,7 @@ class _Leaf(NamedTuple):
 
 
 def _leaves(tree: Tree) -> Iterator[_Leaf]:
-    if tree.kind in ("tensor", "number"):
+    if tree.kind in DATA_KINDS:
         yield _Leaf(tree.kind, (), ())
     for position, child in enumerate(tree.children):
         name = tree.keys[position] if tree.keys else position
@@ -40,10 +40,14 @@ def _leaves(tree: Tree) -> Iterator[_Leaf]:
             yield _Leaf(leaf.kind, (name, *leaf.names), (index, *leaf.indices))
 
 
+def _as_given(kind: str, type_: TensorType) -> TensorType:
+    return TensorType(INT64, ()) if kind == "number" else complex_type(type_) if kind == "complex" else type_
+
+
 def input_slots(method: Method) -> list[Slot]:
     """A Python integer is given as a 0-d tensor."""
     return [
-        Slot(".".join(map(str, leaf.names)), value.name, value.type if leaf.kind == "tensor" else TensorType(INT64, ()))
+        Slot(".".join(map(str, leaf.names)), value.name, _as_given(leaf.kind, value.type))
         for leaf, value in zip(_leaves(method.signature.arguments), method.inputs, strict=False)
     ]
 
@@ -53,7 +57,7 @@ def nest(method: Method, arrays: Sequence[Array]) -> tuple[list[Any], dict[str, 
     for leaf, array in zip(_leaves(method.signature.arguments), arrays, strict=True):
         if leaf.kind == "number" and array.size != 1:
             raise InputError(f"the input {leaf.names[0]} must be one integer, and got the shape {list(array.shape)}")
-    items = list(unflatten(method.signature.arguments, iter(arrays)).items())
+    items = list(unflatten(method.signature.arguments, iter(arrays), paired=False).items())
     return [value for _, value in items[: method.signature.positional]], dict(items[method.signature.positional :])
 
 
@@ -90,5 +94,6 @@ def example_inputs(method: Method, sizes: Mapping[str, int]) -> list[Array]:
             array = random.standard_normal(type_.static_shape)
         else:
             array = np.full(type_.static_shape, type_.dtype.kind == "b")
-        arrays.append(array.astype(type_.dtype))
+        array = array.astype(type_.dtype)
+        arrays.append(unflatten(Tree("complex"), iter([array])) if leaf.kind == "complex" else array)
     return arrays

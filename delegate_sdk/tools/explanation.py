@@ -18,9 +18,9 @@ def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[st
     for name, method in program.methods.items():
         for variant in method.variants:
             counted_at, _ = choose_sizes(method, variant, sizes or {})
-            entries = dict(next(described) for _ in variant.steps)
+            entries = dict(next(described) for _ in variant.calls)
             reasons = reasons_by_node(variant)
-            for step, entry in zip(variant.steps, entries.values(), strict=True):
+            for step, entry in zip(variant.calls, entries.values(), strict=True):
                 _annotate(entry, step, counted_at, reasons)
             total = sum(entry["arithmetic"] or 0 for entry in entries.values())
             for entry in entries.values():
@@ -28,7 +28,7 @@ def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[st
             host = [entry for entry in entries.values() if entry["backend"] is None]
             all_delegated = bool(entries) and not host
             delegated = total - sum(entry["arithmetic"] for entry in host)
-            on_host = (node for step in variant.steps if step.backend is None for node in step.graph.nodes)
+            on_host = (node for step in variant.calls if step.backend is None for node in step.graph.nodes)
             causes = group_by_cause({node: at(node.op.arithmetic(node), counted_at) for node in on_host}, reasons)
             report["variants"].append(
                 {
@@ -48,7 +48,7 @@ def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[st
 
 def obstacles_to_c(program: Program) -> list[str]:
     """Why the C runtime would refuse the file, each with its way out."""
-    steps = [step for method in program.methods.values() for variant in method.variants for step in variant.steps]
+    steps = [step for method in program.methods.values() for variant in method.variants for step in variant.calls]
     found = ["it has format 1; rewrite it with `delegate upgrade`"] * (program.version < 2)
     if on_host := [*dict.fromkeys(op for step in steps if step.backend is None for op in step.ops)]:
         named = ", ".join(on_host[:5]) + ", ..." * (len(on_host) > 5)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from delegate_sdk.errors import GraphError, InputError
-from delegate_sdk.format.program import Method, Variant
+from delegate_sdk.format.program import Method, Step, Variant
 from delegate_sdk.ir import dims
 from delegate_sdk.ir.signature import Guard
 
@@ -85,7 +85,7 @@ def _unmet_guard(guards: Sequence[Guard], sizes: Mapping[str, int]) -> str:
 def _type_error(variant: Variant, sizes: Mapping[str, int]) -> str:
     try:
         for step in variant.steps:
-            if step.payload.keep_graph:
+            if isinstance(step, Step) and step.payload.keep_graph:
                 step.graph.copy(sizes).verify()
     except GraphError as error:
         return str(error)

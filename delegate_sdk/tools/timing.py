@@ -75,7 +75,7 @@ class CallTime(NamedTuple):
 
 def step_numbers(program: Program) -> dict[int, int]:
     """By each step's id."""
-    steps = (step for method in program.methods.values() for variant in method.variants for step in variant.steps)
+    steps = (step for method in program.methods.values() for variant in method.variants for step in variant.calls)
     return {id(step): number for number, step in enumerate(steps)}
 
 

@@ -14,7 +14,7 @@ from torch.export import Dim, export
 import delegate_sdk
 from delegate_sdk import InputError, UnsupportedError
 from delegate_sdk.hooks import Executable, hookimpl
-from delegate_sdk.runtime.plans import MAX_PLANS
+from delegate_sdk.runtime.step import MAX_PLANS
 
 AUTO = {0: Dim.AUTO}
 

@@ -22,19 +22,16 @@ def refusal(forward, *args):
 
 def test_every_refusal_is_listed_beside_its_source_line():
     def forward(m, x):
-        found = torch.nonzero(x)
-        noise = torch.rand_like(x)
-        chosen = torch.cond(noise.sum() > 0, torch.sin, torch.cos, (x,))
-        return mystery(chosen), mystery(found + 1), torch.fft.rfft(x)
+        found = mystery(torch.nonzero(x))
+        digest = torch.hash_tensor(x)
+        return mystery(x.cos()), mystery(found + 1), digest
 
     entries = refusal(forward, torch.randn(3)).replace("\n      at", " at").splitlines()[1:]
     expected = [
-        ("depends on the data", "torch.nonzero(x)"),
-        ("random numbers", "torch.rand_like(x)"),
-        ("control flow", "torch.cond("),
-        ("custom op", "mystery(chosen)"),
+        ("custom op", "torch.nonzero(x)"),
+        ("no implementation", "torch.hash_tensor(x)"),
+        ("custom op", "mystery(x.cos())"),
         ("custom op", "mystery(found + 1)"),
-        ("complex64", "torch.fft.rfft(x)"),
     ]
     assert len(entries) == len(expected)
     for entry, (reason, line) in zip(entries, expected, strict=True):
@@ -48,7 +45,6 @@ def test_every_refusal_is_listed_beside_its_source_line():
         (lambda m, x: x[::2].as_strided((2,), (1,)), "outside its operand"),
         (lambda m, x: torch.nn.functional.dropout(x, 0.5), "training=self.training"),
         (lambda m, x: torch.nn.functional.scaled_dot_product_attention(*[x[None]] * 3, dropout_p=0.1), "dropout_p=0"),
-        (lambda m, x: x[x > 0], "depends on the data"),
         (lambda m, x: torch.special.bessel_j0(x), "no implementation"),
     ],
 )

@@ -25,7 +25,7 @@ from served_models import (
 import delegate_sdk
 from delegate_sdk import DelegateError
 from delegate_sdk.runtime.cpus import MAX_THREADS, thread_count, usable_cpus
-from delegate_sdk.runtime.plans import MAX_PLANS
+from delegate_sdk.runtime.step import MAX_PLANS
 
 threaded = pytest.mark.parametrize("runner", ["xnnpack_like", "nnpi_like"])
 

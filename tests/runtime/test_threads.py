@@ -24,7 +24,7 @@ from served_models import (
 )
 
 from delegate_sdk import DelegateError
-from delegate_sdk.runtime.plans import MAX_PLANS
+from delegate_sdk.runtime.step import MAX_PLANS
 
 ONES, FIRST = np.ones(3, np.float32), np.array([0])
 

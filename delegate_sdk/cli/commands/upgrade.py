@@ -5,7 +5,7 @@ import dataclasses
 
 from delegate_sdk.cli import Report, flags, partition
 from delegate_sdk.format.container import FORMAT_VERSION
-from delegate_sdk.format.program import Method, Step
+from delegate_sdk.format.program import ControlStep, Method, Step, Variant
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.progress import stage
 from delegate_sdk.runtime.loader import StepLoader, upgraded
@@ -28,7 +28,12 @@ def run(arguments: argparse.Namespace) -> Report:
         old = read_program(arguments.model, limits=flags.limits(arguments))
     loader = StepLoader(old, threads=1, limits=flags.limits(arguments))
 
-    def new_step(step: Step) -> Step:
+    def new_variant(variant: Variant) -> Variant:
+        return dataclasses.replace(variant, steps=(*map(new_step, variant.steps),))
+
+    def new_step(step: Step | ControlStep) -> Step | ControlStep:
+        if isinstance(step, ControlStep):
+            return dataclasses.replace(step, bodies=(*map(new_variant, step.bodies),))
         if step.backend is None:
             return step
         plugin = loader.plugin(step)
@@ -38,8 +43,7 @@ def run(arguments: argparse.Namespace) -> Report:
         return step
 
     def new_method(method: Method) -> Method:
-        variants = (dataclasses.replace(each, steps=(*map(new_step, each.steps),)) for each in method.variants)
-        return dataclasses.replace(method, variants=(*variants,))
+        return dataclasses.replace(method, variants=(*map(new_variant, method.variants),))
 
     with stage(f"writing {output}"):
         methods = {name: new_method(method) for name, method in old.methods.items()}

@@ -12,5 +12,7 @@ from delegate_sdk.frontend.aten import (  # noqa: F401
     routines,
     rowwise,
     scatters,
+    selections,
     shapes,
+    slices,
 )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from delegate_sdk import ops
+from delegate_sdk.frontend.aten.selections import coordinates, flat
 from delegate_sdk.frontend.builder import Builder, Operand, axis_of, converts
 from delegate_sdk.frontend.tensors import Refusal
 from delegate_sdk.ir import Dim, Value, dims
@@ -45,21 +46,33 @@ def _gather(b: Builder, x: Value, axis: int, indices: Value, sparse_grad: bool) 
 def _split_indices(x: Value, indices: Sequence[Value | None]) -> tuple[list[Value], list[int], list[int]]:
     """The index tensors; the order that puts their axes first; and the order of PyTorch's result from Index's."""
     axes, tensors = [i for i, index in enumerate(indices) if index is not None], [i for i in indices if i is not None]
-    if any(index.dtype.kind != "i" for index in tensors):
-        raise Refusal("indexing by a mask gives a size that depends on the data; use torch.where")
     rank, rest = len(broadcast_shapes(*(index.shape for index in tensors))), x.type.rank - len(axes)
     lead = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0  # adjacent indices keep their place
     result_order = [*range(rank, rank + lead), *range(rank), *range(rank + lead, rank + rest)]
     return tensors, axes + [axis for axis in range(x.type.rank) if axis not in axes], result_order
 
 
+def _without_masks(b: Builder, indices: Sequence[Value | None]) -> list[Value | None]:
+    """A mask stands for the coordinates that it selects, on as many axes as it has."""
+    plain: list[Value | None] = []
+    for index in indices:
+        if index is None or index.dtype.kind == "i":
+            plain.append(index)
+        elif not index.shape:
+            raise Refusal("the index is a single bool; give it an axis, or use torch.where")
+        else:
+            found = coordinates(b, index)
+            plain += [flat(b, b.add(ops.Slice(1, axis, 1), found)) for axis in range(index.type.rank)]
+    return plain
+
+
 def _inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-@converts("index.Tensor", "_unsafe_index.Tensor")
+@converts("index.Tensor", "_unsafe_index.Tensor", sized_by_data=True)
 def _index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
-    tensors, order, result_order = _split_indices(x, indices)
+    tensors, order, result_order = _split_indices(x, _without_masks(b, indices))
     if len(tensors) == 1:
         return b.add(ops.Take(order[0], wrap=True), x, tensors[0])
     return b.permute(b.add(ops.Index(), b.permute(x, order), *tensors), result_order)
@@ -75,7 +88,7 @@ def _index_put(b: Builder, x: Value, indices: Sequence[Value | None], values: Va
         mask = b.reshape(mask, (*mask.shape, *[1] * trailing))
         values = b.reshape(values, values.shape[max(values.type.rank - trailing, 0) :])
         return b.add(ops.Where(), mask, b.apply("add", x, values) if accumulate else values, x)
-    tensors, order, result_order = _split_indices(x, indices)
+    tensors, order, result_order = _split_indices(x, _without_masks(b, indices))
     values = b.reshape(values, (*[1] * len(result_order), *values.shape)[values.type.rank :])
     if len(tensors) == 1 and tensors[0].type.rank == 1 and not accumulate:
         values = b.expand(values, resized(x.shape, order[0], *tensors[0].shape))

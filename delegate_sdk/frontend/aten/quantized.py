@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from delegate_sdk import ops
-from delegate_sdk.frontend.builder import Builder, Operand, axis_of, converts, known, widened
+from delegate_sdk.frontend.builder import Builder, Operand, axis_of, converts, widened
 from delegate_sdk.frontend.tensors import Refusal, to_dtype
 from delegate_sdk.ir import Dim, DType, Op, Quantization, Value, dims
 from delegate_sdk.ir.types import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, is_float, is_half
+from delegate_sdk.passes.control import known
 
 Blocks = Sequence[Dim]  # the parameters' shape: for each axis, how many blocks it has
 

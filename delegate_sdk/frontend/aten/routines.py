@@ -67,7 +67,6 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "nanmedian nanmedian.dim": lambda x, axis=None, *_: ("median", x, axis, True),
     "mode": lambda x, axis, _: ("mode", x, axis),
     "nonzero_static": lambda x, size, fill_value: ("nonzero_static", x, size, fill_value),
-    "repeat_interleave.Tensor": lambda counts, output_size: ("repeat_indices", counts, output_size),
     "segment_reduce": lambda x, how, lengths, offsets, axis, initial, **_: (
         ("segment_reduce", x, how, lengths, offsets, axis, initial)
     ),

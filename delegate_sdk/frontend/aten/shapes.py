@@ -6,7 +6,7 @@ from typing import Any
 from delegate_sdk import ops
 from delegate_sdk.frontend.builder import Builder, axis_of, converts
 from delegate_sdk.frontend.tensors import Refusal
-from delegate_sdk.ir import Dim, Expr, Value, dims
+from delegate_sdk.ir import Dim, Value, dims
 from delegate_sdk.ops.movement import resized
 
 # The result is the first argument, in the result's dtype.
@@ -60,64 +60,6 @@ converts("t", "t_copy", "numpy_T")(lambda b, x: b.permute(x, range(x.type.rank)[
 def _transpose(b: Builder, x: Value, first: int, second: int) -> Value:
     swap = {axis_of(x, first): axis_of(x, second), axis_of(x, second): axis_of(x, first)}
     return b.permute(x, [swap.get(axis, axis) for axis in range(x.type.rank)])
-
-
-def from_end(index: Dim, size: Dim) -> Dim:
-    """An index that may be negative, counted from the start."""
-    if not isinstance(index, int | Expr):
-        raise Refusal("a position depends on the data; index with a tensor instead")
-    return index + size * dims.apply("le", index, -1)
-
-
-def slice_start(start: Dim | None, size: Dim) -> Dim:
-    return 0 if start is None else dims.minimum(dims.maximum(from_end(start, size), 0), size)
-
-
-@converts("slice.Tensor", "slice_copy.Tensor")
-def _slice(b: Builder, x: Value, axis: int, start: Dim | None, end: Dim | None, step: int) -> Value:
-    axis = axis_of(x, axis)
-    return b.add(ops.Slice(axis, slice_start(start, x.shape[axis]), b.result.shape[axis], step), x)
-
-
-@converts("select.int", "select_copy.int")
-def _select(b: Builder, x: Value, axis: int, index: Dim | Value) -> Value:
-    axis = axis_of(x, axis)
-    if isinstance(index, Value):
-        return b.add(ops.Take(axis, wrap=True), x, index)
-    return b.reshape(b.add(ops.Slice(axis, from_end(index, x.shape[axis]), 1), x), b.result.shape)
-
-
-@converts("slice_scatter")
-def _slice_scatter(
-    b: Builder, x: Value, values: Value, axis: int, start: Dim | None, end: Dim | None, step: int
-) -> Value:
-    axis = axis_of(x, axis)
-    return b.add(
-        ops.SliceUpdate(axis, slice_start(start, x.shape[axis]), values.shape[axis], step), x, b.cast(values, x.dtype)
-    )
-
-
-@converts("select_scatter")
-def _select_scatter(b: Builder, x: Value, values: Value, axis: int, index: Dim | Value) -> Value:
-    axis = axis_of(x, axis)
-    values = b.reshape(b.cast(values, x.dtype), resized(x.shape, axis, 1))
-    if isinstance(index, Value):
-        return b.add(ops.Put(axis, wrap=True), x, b.reshape(index, (1,)), values)
-    return b.add(ops.SliceUpdate(axis, from_end(index, x.shape[axis]), 1), x, values)
-
-
-@converts("narrow", "narrow_copy")
-def _narrow(b: Builder, x: Value, axis: int, start: Dim | Value, _: Any) -> Value:
-    axis = axis_of(x, axis)
-    if not isinstance(start, Value):
-        return b.add(ops.Slice(axis, from_end(start, x.shape[axis]), b.result.shape[axis]), x)
-    start = b.add(ops.Where(), b.apply("lt", start, 0), b.apply("add", start, x.shape[axis]), start)
-    return b.add(ops.Take(axis), x, b.apply("add", b.add(ops.Arange(b.result.shape[axis])), start))
-
-
-@converts("unbind.int", "unbind_copy.int")
-def _unbind(b: Builder, x: Value, axis: int) -> list[Value]:
-    return [_select(b, x, axis, index) for index in range(len(b.results))]
 
 
 @converts("stack")

@@ -58,7 +58,7 @@ def _nodes(method: Method, variant: Variant, sizes: Mapping[str, int]) -> list[d
             add(step, value.name, kind, [], (value,), input=True)
         return made_at[value]
 
-    for index, step in enumerate(variant.steps):
+    for index, step in enumerate(variant.calls):
         if not step.payload.keep_graph:
             reads = [origin(index, value) for value in step.inputs]
             known = {"attributes": [" ".join(step.ops)], "work": recorded_arithmetic(step, sizes) or 0}
@@ -73,7 +73,7 @@ def _nodes(method: Method, variant: Variant, sizes: Mapping[str, int]) -> list[d
             made_at[value] = origin(index, outer.get(inner, inner))
     names, count = output_names(method), method.signature.result.leaves
     for name, value in zip([*names[:count], *method.signature.writes, *names[count:]], variant.outputs, strict=True):
-        entries[origin(len(variant.steps) - 1, value)]["returns"].append(name)
+        entries[origin(len(variant.calls) - 1, value)]["returns"].append(name)
     return entries
 
 
