@@ -20,7 +20,7 @@ typedef struct {
     size_t size;
     int threads;           /* with the caller's, up to 1,024; the default is the CPUs in the process's affinity */
     int skip_weight_check; /* leaves damaged weights unnoticed */
-    uint64_t max_nodes, max_rank, max_nesting, max_arena_bytes; /* as LoadLimits in Python */
+    uint64_t max_nodes, max_rank, max_nesting, max_arena_bytes, max_iterations; /* as LoadLimits in Python */
 
     void *context; /* given to each function below, which any thread may call */
     /* Both or neither. Memory is aligned to DLG_ALIGNMENT. */
@@ -58,17 +58,21 @@ DLG_EXPORT int dlg_model_signature(const dlg_model *model, const char *method, c
 DLG_EXPORT int dlg_model_attachment(const dlg_model *model, const char *name, const void **data, size_t *bytes);
 
 DLG_EXPORT int dlg_session_create(dlg_model *model, dlg_session **session);
-DLG_EXPORT int dlg_session_reset(dlg_session *session); /* restores the state that was exported */
+DLG_EXPORT int dlg_session_reset(dlg_session *session); /* restores the state that was exported, and the seed's numbers */
+DLG_EXPORT int dlg_session_seed(dlg_session *session, uint64_t seed); /* starts random numbers again; the default is 0 */
+/* Stops the loop of the call in progress, which then fails. Any thread or signal handler may call this. */
+DLG_EXPORT void dlg_session_interrupt(dlg_session *session);
 
 /* `method` NULL is forward, or the only method. Inputs are dense and on the CPU; one that the model changes is changed
  * where it lies. Outputs are dense, belong to the session, and last until its next call, which may take them. */
 DLG_EXPORT int dlg_run(dlg_session *session, const char *method, const dlg_tensor *inputs, size_t input_count,
                        const dlg_tensor **outputs, size_t *output_count);
-/* The same, into the caller's own tensors. */
+/* The same, into the caller's own tensors. No output's size may depend on the data. */
 DLG_EXPORT int dlg_run_into(dlg_session *session, const char *method, const dlg_tensor *inputs, size_t input_count,
                             const dlg_tensor *outputs, size_t output_count);
 /* Plans and allocates for these shapes, and gives those of the outputs. No data is read or given, and the
- * results of the last dlg_run stay. */
+ * results of the last dlg_run stay. A size that depends on the data is -1. A method that has such sizes, branches or
+ * loops plans each step only when a call reaches it. */
 DLG_EXPORT int dlg_prepare(dlg_session *session, const char *method, const dlg_tensor *inputs, size_t input_count,
                            const dlg_tensor **outputs, size_t *output_count);
 /* NULL; or why the last call's sizes, though allowed, may give a wrong result or a slow one. */

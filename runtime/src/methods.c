@@ -3,28 +3,37 @@
 
 #define KEEP(count, pointer) TRY(dlg_keep(model->host, &model->kept, count, sizeof *(pointer), &(pointer)))
 
-/* Counts a tree's leaves; with `numbers`, also says which are numbers. */
-static int count_leaves(dlg_table tree, size_t *count, uint8_t *numbers) {
-    static const char *const KINDS[] = {"tensor", "number", "constant", "tuple", "list", "dict", "ordered_dict", "namedtuple"};
-    enum { TENSOR, NUMBER, CONSTANT, KIND_COUNT = sizeof KINDS / sizeof *KINDS };
+/* Counts a tree's leaves; with `kinds`, also lists theirs. */
+static int count_leaves(dlg_table tree, size_t *count, uint8_t *kinds) {
+    static const char *const KINDS[] = {"tensor", "complex", "number",       "constant",  "tuple",
+                                        "list",   "dict",    "ordered_dict", "namedtuple"};
+    enum { CONSTANT = LEAF_NUMBER + 1, KIND_COUNT = sizeof KINDS / sizeof *KINDS };
     const dlg_vector children = Tree_children(tree);
     int kind = 0;
     while (kind < KIND_COUNT && strcmp(KINDS[kind], Tree_kind(tree))) kind++;
     REQUIRE(kind < KIND_COUNT, "a signature has an unknown kind");
     REQUIRE(kind > CONSTANT || !children.count, "a signature's leaf has children");
-    if (kind < CONSTANT && numbers) numbers[*count] = kind == NUMBER;
+    if (kind < CONSTANT && kinds) kinds[*count] = (uint8_t)kind;
     *count += kind < CONSTANT;
-    for (size_t i = 0; i < children.count; i++) TRY(count_leaves(dlg_item_table(children, i), count, numbers));
+    for (size_t i = 0; i < children.count; i++) TRY(count_leaves(dlg_item_table(children, i), count, kinds));
     return DLG_OK;
 }
 
-static int may_match(const Value *a, const Value *b) {
-    if (!dlg_same_dtype(a->type.dtype, b->type.dtype) || a->type.ndim != b->type.ndim) return 0;
-    for (int axis = 0; axis < a->type.ndim; axis++) {
-        const int64_t first = a->type.shape[axis], second = b->type.shape[axis];
-        if (first != second && first != NONE && second != NONE) return 0;
-    }
+int dlg_may_match(const dlg_tensor *a, const dlg_tensor *b) {
+    if (!dlg_same_dtype(a->dtype, b->dtype) || a->ndim != b->ndim) return 0;
+    for (int axis = 0; axis < a->ndim; axis++)
+        if (a->shape[axis] != b->shape[axis] && a->shape[axis] != NONE && b->shape[axis] != NONE) return 0;
     return 1;
+}
+
+static int may_match(const Value *a, const Value *b) { return dlg_may_match(&a->type, &b->type); }
+
+/* The graph has a last axis of two floats where the caller has a complex number. */
+static int make_complex(dlg_tensor *type) {
+    REQUIRE(type->dtype.code == DLG_FLOAT && type->dtype.bits >= 32 && type->ndim && type->shape[type->ndim - 1] == 2,
+            "a complex tensor is not pairs of floats");
+    type->dtype = (dlg_dtype){DLG_COMPLEX, (uint8_t)(2 * type->dtype.bits), 1}, type->ndim--;
+    return DLG_OK;
 }
 
 static int read_arguments(dlg_model *model, dlg_table table, Method *method) {
@@ -36,14 +45,15 @@ static int read_arguments(dlg_model *model, dlg_table table, Method *method) {
     TRY(count_leaves(Method_result(table), &signature->output_count, NULL));
     REQUIRE(method->edges.input_count == signature->input_count + Method_reads(table).count,
             "a method's inputs do not fit its signature");
-    KEEP(signature->input_count, method->numbers);
-    TRY(count_leaves(Method_arguments(table), &count, method->numbers));
+    KEEP(signature->input_count, method->kinds);
+    TRY(count_leaves(Method_arguments(table), &count, method->kinds));
     KEEP(count, types);
     KEEP(count, names);
     for (size_t i = 0; i < count; i++) {
         const Value *input = method->edges.inputs[i];
         types[i] = input->type, names[i] = input->name, method->axes += (size_t)input->type.ndim;
-        if (!method->numbers[i]) continue;
+        if (method->kinds[i] == LEAF_COMPLEX) TRY(make_complex(types + i));
+        if (method->kinds[i] != LEAF_NUMBER) continue;
         REQUIRE(types[i].dtype.code == DLG_BOOL && types[i].ndim == 2 && !types[i].shape[1],
                 "a number argument holds data");
         types[i].dtype = (dlg_dtype){DLG_INT, 64, 1}, types[i].ndim = 0;
@@ -85,40 +95,13 @@ static int read_changes(dlg_model *model, dlg_table table, Method *method) {
     return DLG_OK;
 }
 
-static int read_step(dlg_model *model, Variant *variant, size_t index) {
-    Step *step = variant->steps + index;
-    const dlg_vector inputs = Step_inputs(step->table), outputs = Step_outputs(step->table);
-    const dlg_vector updates = Step_updates(step->table);
-    step->input_count = inputs.count, step->output_count = outputs.count;
-    REQUIRE(outputs.count, "a step has no outputs");
-    REQUIRE(!updates.count || updates.count == outputs.count, "a step's updates do not fit its outputs");
-    KEEP(inputs.count + outputs.count, step->edges);
-    KEEP(outputs.count, step->updates);
-    for (size_t i = 0; i < inputs.count + outputs.count; i++) {
-        const int reads = i < inputs.count;
-        const uint64_t which = reads ? dlg_item_uint(inputs, i) : dlg_item_uint(outputs, i - inputs.count);
-        REQUIRE(which < variant->edges.count, "a value's index is out of range");
-        Value *value = step->edges[i] = variant->edges.values + which;
-        REQUIRE(!reads || value->defined, "a step reads a value before it is made");
-        REQUIRE(reads || !value->defined, "a step makes a value that exists already");
-        value->defined = 1, value->readers += reads, value->last_step = index;
-    }
-    for (size_t i = 0; i < outputs.count; i++) {
-        const int64_t input = updates.count ? dlg_item_int(updates, i) : NONE;
-        REQUIRE(input == NONE || ((uint64_t)input < inputs.count && may_match(step->edges[input], step->edges[inputs.count + i])),
-                "a step updates an input that it lacks, or of another type");
-        step->updates[i] = (int32_t)input;
-    }
-    return DLG_OK;
-}
-
 static int read_bucket(dlg_model *model, dlg_table table, const Method *method, Variant *variant) {
     const dlg_vector names = Variant_size_names(table), sizes = Variant_size_values(table);
     size_t named = 0;
     KEEP(method->dimension_count, variant->fixed);
     REQUIRE(names.count == sizes.count, "a variant's sizes have no names");
     for (size_t i = 0; i < method->dimension_count; i++) {
-        const size_t found = position_of(names, method->dimension_names[i]);
+        const size_t found = i < method->shape_dimension_count ? position_of(names, method->dimension_names[i]) : names.count;
         variant->fixed[i] = found < names.count ? dlg_item_int(sizes, found) : NONE;
         named += variant->fixed[i] >= 0;
     }
@@ -127,11 +110,10 @@ static int read_bucket(dlg_model *model, dlg_table table, const Method *method, 
 }
 
 static int read_variant(dlg_model *model, dlg_table table, const Method *method, Variant *variant) {
-    const dlg_vector steps = Variant_steps(table);
     const size_t results = method->signature.output_count;
     Edges *edges = &variant->edges;
     TRY(read_bucket(model, table, method, variant));
-    TRY(dlg_read_edges(model, method, Variant_values(table), edges));
+    TRY(dlg_read_steps(model, method, variant, table, variant));
     REQUIRE(edges->input_count == method->edges.input_count, "a variant's inputs are not its method's");
     for (size_t i = 0; i < edges->input_count; i++)
         REQUIRE(may_match(edges->inputs[i], method->edges.inputs[i]), "a variant's inputs are not its method's");
@@ -139,30 +121,19 @@ static int read_variant(dlg_model *model, dlg_table table, const Method *method,
     for (size_t i = 0; i < method->changed_count; i++)
         REQUIRE(may_match(edges->outputs[results + i], edges->inputs[method->changed[i]]),
                 "an output cannot replace its state or input");
-    KEEP(steps.count, variant->steps);
-    for (size_t i = 0; i < steps.count; i++) {
-        variant->steps[variant->step_count++].table = dlg_item_table(steps, i);
-        TRY(read_step(model, variant, i));
-    }
-    for (size_t i = 0; i < edges->output_count; i++) {
-        REQUIRE(edges->outputs[i]->defined, "no step makes one of the outputs");
-        edges->outputs[i]->readers++, edges->outputs[i]->last_step = steps.count;
-    }
-    for (Value *value = edges->values; value < edges->values + edges->count; value++) {
-        if (value->constant == NONE || value->type.data || !value->readers) continue;
-        TRY(dlg_claim(model, value->bytes));
-        TRY(dlg_keep(model->host, &model->kept, value->bytes, 1, &value->type.data));
-        dlg_unpack(model, value, value->type.data);
-    }
     return DLG_OK;
 }
 
 /* A size of a result is fixed only if it is the same in every variant. */
-static int describe_results(dlg_model *model, Method *method) {
+static int describe_results(dlg_model *model, dlg_table tree, Method *method) {
+    uint8_t *kinds;
+    size_t count = 0;
     dlg_tensor *types;
     const char **names;
     KEEP(method->signature.output_count, types);
     KEEP(method->signature.output_count, names);
+    KEEP(method->signature.output_count, kinds);
+    TRY(count_leaves(tree, &count, kinds));
     for (size_t i = 0; i < method->signature.output_count; i++) {
         const Value *result = method->variants[method->variant_count - 1].edges.outputs[i];
         names[i] = result->name, types[i] = result->type, types[i].data = NULL;
@@ -175,6 +146,7 @@ static int describe_results(dlg_model *model, Method *method) {
             for (int axis = 0; axis < other->ndim; axis++)
                 if (other->shape[axis] != types[i].shape[axis]) types[i].shape[axis] = NONE;
         }
+        if (kinds[i] == LEAF_COMPLEX) TRY(make_complex(types + i));
     }
     method->signature.outputs = types, method->signature.output_names = names;
     return DLG_OK;
@@ -183,7 +155,7 @@ static int describe_results(dlg_model *model, Method *method) {
 int dlg_read_method(dlg_model *model, dlg_table table, Method *method) {
     const dlg_vector variants = Method_variants(table);
     method->signature = (dlg_signature){.size = sizeof(dlg_signature), .name = Method_name(table)};
-    TRY(dlg_find_dimensions(model, method, Method_inputs(table)));
+    TRY(dlg_find_dimensions(model, method, table));
     TRY(dlg_read_edges(model, method, Method_inputs(table), &method->edges));
     TRY(read_arguments(model, table, method));
     TRY(read_changes(model, table, method));
@@ -197,5 +169,5 @@ int dlg_read_method(dlg_model *model, dlg_table table, Method *method) {
     KEEP(variants.count, method->variants);
     for (size_t i = 0; i < variants.count; i++)
         TRY(read_variant(model, dlg_item_table(variants, i), method, method->variants + method->variant_count++));
-    return describe_results(model, method);
+    return describe_results(model, Method_result(table), method);
 }

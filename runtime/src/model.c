@@ -17,16 +17,7 @@ void dlg_release_kept(const dlg_host *host, Kept *list) {
     for (Kept *next; list; list = next) next = list->next, host->release(host, list);
 }
 
-static int each_step(dlg_model *model, int (*visit)(dlg_model *model, Variant *variant, Step *step)) {
-    for (size_t m = 0; m < model->method_count; m++)
-        for (size_t v = 0; v < model->methods[m].variant_count; v++) {
-            Variant *variant = model->methods[m].variants + v;
-            for (size_t s = 0; s < variant->step_count; s++) TRY(visit(model, variant, variant->steps + s));
-        }
-    return DLG_OK;
-}
-
-static int find_backend(dlg_model *model, Variant *variant, Step *step) {
+static int find_backend(dlg_model *model, Step *step) {
     const char *name = Step_backend(step->table);
     const dlg_vector ops = Step_ops(step->table);
     if (!*name)
@@ -86,27 +77,27 @@ static int create_with(dlg_model *model, Step *step, Kept **scratch) {
     return reserve_state(model, step->state_bytes, &step->state_at);
 }
 
-static int create_step(dlg_model *model, Variant *variant, Step *step) {
+static int create_step(dlg_model *model, Step *step) {
     Kept *scratch = NULL;
     const int status = create_with(model, step, &scratch);
     dlg_release_kept(model->host, scratch);
-    variant->owns_state |= step->state_bytes > 0;
+    step->owner->owns_state |= step->state_bytes > 0;
     return status;
-}
-
-static int destroy_step(dlg_model *model, Variant *variant, Step *step) {
-    if (step->created) dlg_backend_destroy(step->backend, step->executable);
-    return DLG_OK;
 }
 
 static int read_state(dlg_model *model, dlg_table root) {
     TRY(dlg_read_edges(model, NULL, Program_state(root), &model->state));
     TRY(dlg_keep(model->host, &model->kept, model->state.output_count, sizeof(size_t), &model->state_at));
+    model->generator = model->state.output_count;
     for (size_t i = 0; i < model->state.output_count; i++) {
         const Value *state = model->state.outputs[i];
         REQUIRE(state->constant != NONE, "a state has no initial value");
         for (size_t j = 0; j < i; j++) REQUIRE(strcmp(state->name, model->state.outputs[j]->name), "a name is repeated");
         TRY(reserve_state(model, state->bytes, model->state_at + i));
+        if (strcmp(state->name, ".generator")) continue;
+        REQUIRE(dlg_may_match(&state->type, &(dlg_tensor){.ndim = 1, .dtype = {DLG_INT, 64, 1}, .shape = (int64_t[]){2}}),
+                "the generator is not int64[2]");
+        model->generator = i;
     }
     return DLG_OK;
 }
@@ -143,10 +134,10 @@ static int load(dlg_model *model) {
             REQUIRE(strcmp(model->methods[i].signature.name, model->methods[j].signature.name), "a name is repeated");
     }
     REQUIRE(!model->program.damaged, "an index is out of range");
-    TRY(each_step(model, find_backend));
-    TRY(each_step(model, create_step));
+    for (Step *step = model->steps; step; step = step->next) TRY(find_backend(model, step));
+    for (Step *step = model->steps; step; step = step->next) TRY(create_step(model, step));
     for (size_t i = 0; i < methods.count; i++)
-        if (!model->methods[i].dimension_count) TRY(try_plan(model, model->methods + i));
+        if (!model->methods[i].shape_dimension_count) TRY(try_plan(model, model->methods + i));
     if (model->opened) dlg_platform_release_pages(&model->runtime->options, model->file, model->file_bytes);
     return DLG_OK;
 }
@@ -160,7 +151,7 @@ static int open_bytes(dlg_runtime *runtime, const char *path, const void *data, 
     if (status && path) runtime->options.close_file(runtime->options.context, data, bytes);
     if (status) return status;
     runtime->users++;
-    model->runtime = runtime, model->host = &runtime->host, model->users = 1;
+    model->runtime = runtime, model->host = &runtime->host, model->last_step = &model->steps, model->users = 1;
     model->file = data, model->file_bytes = bytes, model->opened = path != NULL;
     if (!(status = load(model))) return *result = model, DLG_OK;
     dlg_model_free(model);
@@ -192,7 +183,8 @@ int dlg_model_open(dlg_runtime *runtime, const char *path, dlg_model **model) {
 void dlg_model_free(dlg_model *model) {
     if (!model || --model->users) return;
     dlg_runtime *runtime = model->runtime;
-    each_step(model, destroy_step);
+    for (const Step *step = model->steps; step; step = step->next)
+        if (step->created) dlg_backend_destroy(step->backend, step->executable);
     dlg_release_kept(model->host, model->kept);
     if (model->opened) runtime->options.close_file(runtime->options.context, model->file, model->file_bytes);
     runtime->host.release(&runtime->host, model);

@@ -8,6 +8,7 @@
 #endif
 
 enum { FORMAT_VERSION = 2, NONE = -1 };
+#define UNKNOWN INT64_MIN /* a dimension that no step has given a value yet */
 
 /* Memory that is freed all at once. */
 typedef struct Kept {
@@ -19,6 +20,7 @@ void dlg_release_kept(const dlg_host *host, Kept *list);
 typedef struct {
     const char *name;
     int64_t low, high;
+    dlg_table formula; /* of a derived one */
 } Dimension;
 
 typedef struct {
@@ -38,33 +40,49 @@ typedef struct {
     Value **inputs, **outputs;
 } Edges;
 
-typedef struct {
+typedef struct Step {
     dlg_table table;
+    size_t input_count, output_count;
+    Value **edges; /* the inputs, then the outputs */
+    /* For a step that computes: */
+    struct Step *next;     /* among the model's */
+    struct Variant *owner; /* the method's variant, even for a step in a body */
     Backend *backend;
     void *executable;
     int created;
     size_t state_bytes, state_at;
-    size_t input_count, output_count;
-    Value **edges; /* the inputs, then the outputs */
     int32_t *updates;
+    size_t number; /* among those of variants with control */
+    /* For one that the runtime runs by itself: */
+    int control; /* its ControlKind, or NONE */
+    struct Variant *bodies;
+    size_t body_count, carried, scanned;
+    /* Where there is control, the dimensions that the first kind mentions, or that the second defines. */
+    size_t *dimensions, dimension_count;
+    const char **dimension_names;
 } Step;
 
-typedef struct {
+/* A body is one too. */
+typedef struct Variant {
     Edges edges;
     int64_t *fixed; /* for each dimension, its size or NONE */
     Step *steps;
     size_t step_count;
-    int owns_state; /* a backend does */
+    int owns_state;  /* a backend does */
+    int has_control; /* or is a body */
+    size_t first_slot; /* if so, where its values start among those of all such variants */
 } Variant;
+
+enum { LEAF_TENSOR, LEAF_COMPLEX, LEAF_NUMBER }; /* the graph has a number n as the shape [n, 0] */
 
 typedef struct {
     dlg_signature signature;
     Edges edges;      /* its inputs: the arguments, then the state that it reads */
-    uint8_t *numbers; /* which arguments are integers, which the graph takes as the shape [n, 0] */
+    uint8_t *kinds;   /* of the arguments' leaves */
     size_t axes;      /* of all the arguments together */
     Dimension *dimensions;
     const char **dimension_names;
-    size_t dimension_count;
+    size_t dimension_count, shape_dimension_count; /* the second are those that the arguments give, and come first */
     size_t *states;  /* for each input after the arguments */
     size_t *changed; /* for each output after the results, the input that it replaces */
     size_t changed_count, write_count;
@@ -95,6 +113,9 @@ struct dlg_model {
     Method *methods;
     size_t method_count;
     Shared *shared;
+    Step *steps, **last_step;      /* those that compute */
+    size_t slot_count, step_count; /* the values and those steps of variants with control */
+    size_t generator;              /* among the state; or past its end */
 };
 
 #define REQUIRE(condition, problem)                        \
@@ -128,19 +149,27 @@ typedef struct {
 TypeText dlg_type_text(const dlg_tensor *tensor);
 
 /* sizes.c */
-int dlg_find_dimensions(dlg_model *model, Method *method, dlg_table graph);
+int dlg_find_dimensions(dlg_model *model, Method *method, dlg_table table);
+size_t dlg_dimension_named(const Method *method, const char *name); /* or their count */
+size_t dlg_dimension_alone(const Method *method, dlg_table size);   /* the one that the size is, or their count */
 int dlg_check_size(const Method *method, dlg_table size);
-/* These return 0 on an overflow or a division by zero. */
+/* These return 0 on an overflow, a division by zero, or a dimension that is UNKNOWN. */
 int dlg_evaluate(const Method *method, const int64_t *dimensions, dlg_table size, int64_t *result);
 int dlg_evaluate_shape(const Method *method, const int64_t *dimensions, const Value *value, int64_t *shape);
 /* Finds the dimensions from the arguments' shapes, one after another, and holds them to their bounds and guards. */
 int dlg_bind_dimensions(const Method *method, const int64_t *shapes, int64_t *dimensions);
 
-/* methods.c and model.c */
+/* formulas.c */
+int dlg_check_formula(const Method *method, dlg_table formula);
+int dlg_derive_dimensions(const Method *method, int64_t *dimensions);
+
+/* methods.c, steps.c and model.c */
+int dlg_may_match(const dlg_tensor *a, const dlg_tensor *b);
+int dlg_read_steps(dlg_model *model, const Method *method, Variant *owner, dlg_table table, Variant *variant);
 int dlg_read_method(dlg_model *model, dlg_table table, Method *method);
 int dlg_find_method(const dlg_model *model, const char *name, const Method **method);
 
-/* plan.c: a variant, prepared for one set of sizes. */
+/* plan.c: a variant, prepared for one set of sizes. One with control gets only its dimensions and results' types. */
 typedef struct {
     enum { IN_ARGUMENT, IN_STATE, IN_CONSTANT, IN_WORK, IN_RESULT } home;
     uint64_t at; /* an index; or, in the working memory, an offset */
@@ -158,6 +187,7 @@ typedef struct Plan {
     const Method *method;
     const Variant *variant;
     int64_t *shapes;     /* the arguments', one after another */
+    int64_t *dimensions;
     dlg_tensor *tensors; /* this and the next two are for each value */
     uint64_t *bytes;
     Place *places;
@@ -170,3 +200,7 @@ typedef struct Plan {
 
 int dlg_plan_create(const dlg_model *model, const Method *method, const int64_t *shapes, Plan **plan);
 void dlg_plan_free(const dlg_model *model, Plan *plan);
+int dlg_check_arena(const dlg_model *model, uint64_t bytes);
+/* Fills in the tensor's shape, for which it has room. */
+int dlg_size_value(const dlg_model *model, const Method *method, const int64_t *dimensions, const Value *value,
+                   dlg_tensor *tensor, uint64_t *bytes);

@@ -31,7 +31,7 @@ static const char *warning_for(const Plan *plan, const int64_t *dimensions) {
     return "these sizes are in none of the buckets, so the static-shape backends do not take them; lower it for these too";
 }
 
-static int check_arena(const dlg_model *model, uint64_t bytes) {
+int dlg_check_arena(const dlg_model *model, uint64_t bytes) {
     const int status = dlg_check_limit(bytes, model->runtime->options.max_arena_bytes, "max_arena_bytes",
                                        "the bytes that it holds at once");
     return status ? dlg_fail_within(status, "a call at these sizes ") : DLG_OK;
@@ -39,6 +39,17 @@ static int check_arena(const dlg_model *model, uint64_t bytes) {
 
 static int same_shape(const dlg_tensor *tensor, const int64_t *shape) {
     return !memcmp(tensor->shape, shape, sizeof *shape * (size_t)tensor->ndim);
+}
+
+int dlg_size_value(const dlg_model *model, const Method *method, const int64_t *dimensions, const Value *value,
+                   dlg_tensor *tensor, uint64_t *bytes) {
+    uint64_t extent; /* backends make tables as long as the other axes of an empty tensor */
+    int possible = dlg_evaluate_shape(method, dimensions, value, tensor->shape);
+    for (int axis = 0; possible && axis < tensor->ndim; axis++) possible = tensor->shape[axis] >= 0;
+    if (!possible || !dlg_bytes_of(tensor, 0, bytes) || !dlg_bytes_of(tensor, 1, &extent))
+        return dlg_fail(DLG_ERROR_INPUT, "the model cannot run with these sizes: %.80s would have no possible shape",
+                        value->name);
+    return tensor->ndim != 2 || tensor->shape[1] ? dlg_check_arena(model, extent) : DLG_OK; /* a number takes no room */
 }
 
 static int size_values(const dlg_model *model, Plan *plan, const int64_t *dimensions) {
@@ -51,15 +62,8 @@ static int size_values(const dlg_model *model, Plan *plan, const int64_t *dimens
     KEEP(edges->count, plan->tensors);
     KEEP(edges->count, plan->bytes);
     for (size_t i = 0; i < edges->count; shape += edges->values[i++].type.ndim) {
-        dlg_tensor *tensor = plan->tensors + i;
-        uint64_t extent; /* backends make tables as long as the other axes of an empty tensor */
-        *tensor = edges->values[i].type, tensor->shape = shape;
-        int possible = dlg_evaluate_shape(method, dimensions, edges->values + i, shape);
-        for (int axis = 0; possible && axis < tensor->ndim; axis++) possible = shape[axis] >= 0;
-        if (!possible || !dlg_bytes_of(tensor, 0, plan->bytes + i) || !dlg_bytes_of(tensor, 1, &extent))
-            return dlg_fail(DLG_ERROR_INPUT, "the model cannot run with these sizes: %.80s would have no possible shape",
-                            edges->values[i].name);
-        if (tensor->ndim != 2 || shape[1]) TRY(check_arena(model, extent)); /* nothing is as long as a number */
+        plan->tensors[i] = edges->values[i].type, plan->tensors[i].shape = shape;
+        TRY(dlg_size_value(model, method, dimensions, edges->values + i, plan->tensors + i, plan->bytes + i));
     }
     const int64_t *given = plan->shapes;
     int fits = 1;
@@ -121,7 +125,7 @@ static int place_made_values(const dlg_model *model, Plan *plan) {
             } else if (plan->places[i].home != IN_RESULT) {
                 records[i].last_step = value->last_step;
                 plan->places[i] = (Place){IN_WORK, lowest_gap(&live, records + i, s, aligned(plan->bytes[i]))};
-                if (records[i].end > plan->workspace_at) TRY(check_arena(model, plan->workspace_at = records[i].end));
+                if (records[i].end > plan->workspace_at) TRY(dlg_check_arena(model, plan->workspace_at = records[i].end));
             }
         }
     }
@@ -134,15 +138,11 @@ static int place_values(const dlg_model *model, Plan *plan) {
     const size_t arguments = method->signature.input_count, results = method->signature.output_count;
     KEEP(edges->count, plan->places);
     KEEP(edges->output_count, plan->targets);
-    KEEP(results, plan->results);
-    KEEP(results, plan->result_types);
-    KEEP(results, plan->result_at);
     for (size_t i = results; i--;) { /* a step writes a result where the caller gets it first */
         const size_t value = index_of(plan, edges->outputs[i]);
         plan->targets[i] = plan->places[value] = (Place){IN_RESULT, i};
-        plan->results[i] = plan->tensors[value], plan->result_at[i] = plan->results_bytes;
-        plan->result_types[i] = plan->tensors[value], plan->result_types[i].data = NULL;
-        TRY(check_arena(model, plan->results_bytes += aligned(plan->bytes[value])));
+        plan->result_at[i] = plan->results_bytes;
+        TRY(dlg_check_arena(model, plan->results_bytes += aligned(plan->bytes[value])));
     }
     for (size_t i = 0; i < edges->count; i++)
         if (edges->values[i].constant != NONE) plan->places[i] = (Place){IN_CONSTANT, i};
@@ -157,7 +157,7 @@ static int place_values(const dlg_model *model, Plan *plan) {
         if (from.home > IN_STATE || (from.home == to.home && from.at == to.at)) continue;
         /* Replacing another input may overwrite this one, so it waits in the working memory. */
         plan->targets[results + i] = (Place){IN_WORK, plan->workspace_at};
-        TRY(check_arena(model, plan->workspace_at += aligned(plan->bytes[value])));
+        TRY(dlg_check_arena(model, plan->workspace_at += aligned(plan->bytes[value])));
     }
     return DLG_OK;
 }
@@ -166,8 +166,8 @@ static int plan_steps(const dlg_model *model, Plan *plan, const int64_t *dimensi
     const Method *method = plan->method;
     uint64_t held = plan->results_bytes, most = 0;
     for (size_t i = 0; i < method->signature.input_count; i++)
-        TRY(check_arena(model, held += plan->bytes[index_of(plan, plan->variant->edges.inputs[i])]));
-    TRY(check_arena(model, held += plan->workspace_at));
+        TRY(dlg_check_arena(model, held += plan->bytes[index_of(plan, plan->variant->edges.inputs[i])]));
+    TRY(dlg_check_arena(model, held += plan->workspace_at));
     for (size_t s = 0; s < plan->variant->step_count; s++) {
         const Step *step = plan->variant->steps + s;
         PlannedStep *planned = plan->steps + s;
@@ -179,11 +179,34 @@ static int plan_steps(const dlg_model *model, Plan *plan, const int64_t *dimensi
                                    method->dimension_names, dimensions, method->dimension_count};
         TRY(dlg_backend_reshape(step->backend, step->executable, &shapes, &planned->plan, &workspace));
         planned->planned = 1;
-        TRY(check_arena(model, workspace));
+        TRY(dlg_check_arena(model, workspace));
         if (workspace > most) most = workspace;
     }
     plan->work_bytes = plan->workspace_at + most;
-    return check_arena(model, held + most);
+    return dlg_check_arena(model, held + most);
+}
+
+/* As the caller sees them. A size that depends on the data is NONE, which each call replaces in `results`. */
+static int describe_results(const dlg_model *model, Plan *plan) {
+    const dlg_signature *signature = &plan->method->signature;
+    KEEP(signature->output_count, plan->results);
+    KEEP(signature->output_count, plan->result_types);
+    KEEP(signature->output_count, plan->result_at);
+    for (size_t i = 0; i < signature->output_count; i++) {
+        const Value *value = plan->variant->edges.outputs[i];
+        const size_t rank = (size_t)value->type.ndim;
+        int64_t *shape;
+        KEEP(2 * rank, shape);
+        for (size_t axis = 0; axis < rank; axis++) {
+            if ((shape[axis] = value->type.shape[axis]) == NONE &&
+                !dlg_evaluate(plan->method, plan->dimensions, dlg_item_table(Literal_items(value->sizes), axis), shape + axis))
+                shape[axis] = NONE;
+            shape[rank + axis] = shape[axis];
+        }
+        plan->results[i] = plan->result_types[i] = signature->outputs[i];
+        plan->results[i].shape = shape, plan->result_types[i].shape = shape + rank;
+    }
+    return DLG_OK;
 }
 
 static int fill(const dlg_model *model, Plan *plan, const int64_t *shapes) {
@@ -191,9 +214,12 @@ static int fill(const dlg_model *model, Plan *plan, const int64_t *shapes) {
     KEEP(plan->method->axes, plan->shapes);
     memcpy(plan->shapes, shapes, sizeof *shapes * plan->method->axes);
     KEEP(plan->method->dimension_count, dimensions);
+    plan->dimensions = dimensions;
     TRY(dlg_bind_dimensions(plan->method, shapes, dimensions));
     TRY(choose_variant(plan, dimensions));
     plan->warning = warning_for(plan, dimensions);
+    TRY(describe_results(model, plan));
+    if (plan->variant->has_control) return DLG_OK;
     KEEP(plan->variant->step_count, plan->steps);
     TRY(size_values(model, plan, dimensions));
     TRY(place_values(model, plan));

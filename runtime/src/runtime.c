@@ -88,6 +88,7 @@ static int read_options(const dlg_options *given, dlg_options *options) {
                         MAX_RANK, MAX_NESTING);
     if (!options->max_nodes) options->max_nodes = 1000000;
     if (!options->max_rank) options->max_rank = MAX_RANK;
+    if (!options->max_iterations) options->max_iterations = 10000000;
     if (!options->max_nesting) options->max_nesting = 64;
     if (!options->max_arena_bytes) options->max_arena_bytes = (uint64_t)1 << 36;
     dlg_platform_defaults(options);

@@ -25,6 +25,13 @@ enum {
     Encoding_Zeros = 2,
     Encoding_COUNT
 };
+enum {
+    ControlKind_measure = 0,
+    ControlKind_cond = 1,
+    ControlKind_while = 2,
+    ControlKind_scan = 3,
+    ControlKind_COUNT
+};
 
 static inline int64_t Literal_kind(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
 static inline dlg_vector Literal_ints(dlg_table t) { return dlg_field_vector(t, 1, 8); }
@@ -84,6 +91,12 @@ static inline int64_t Constant_offset(dlg_table t) { return dlg_field_uint(t, 0,
 static inline int64_t Constant_size(dlg_table t) { return dlg_field_uint(t, 1, 8, 0); }
 static inline int64_t Constant_encoding(dlg_table t) { return dlg_field_uint(t, 2, 1, 0); }
 
+static inline int64_t Control_kind(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
+static inline dlg_vector Control_bodies(dlg_table t) { return dlg_field_vector(t, 1, 4); }
+static inline int64_t Control_carried(dlg_table t) { return dlg_field_uint(t, 2, 4, 0); }
+static inline int64_t Control_scanned(dlg_table t) { return dlg_field_uint(t, 3, 4, 0); }
+static inline dlg_vector Control_defines(dlg_table t) { return dlg_field_vector(t, 4, 4); }
+
 static inline const char *Step_backend(dlg_table t) { return dlg_field_string(t, 0); }
 static inline const char *Step_backend_version(dlg_table t) { return dlg_field_string(t, 1); }
 static inline const char *Step_package(dlg_table t) { return dlg_field_string(t, 2); }
@@ -94,6 +107,8 @@ static inline dlg_vector Step_payload(dlg_table t) { return dlg_field_vector(t, 
 static inline int64_t Step_native(dlg_table t) { return dlg_field_uint(t, 7, 1, 0); }
 static inline dlg_vector Step_updates(dlg_table t) { return dlg_field_vector(t, 8, 4); }
 static inline dlg_table Step_arithmetic(dlg_table t) { return dlg_field_table(t, 9); }
+static inline dlg_vector Step_dimensions(dlg_table t) { return dlg_field_vector(t, 10, 4); }
+static inline dlg_table Step_control(dlg_table t) { return dlg_field_table(t, 11); }
 
 static inline const char *Declined_node(dlg_table t) { return dlg_field_string(t, 0); }
 static inline const char *Declined_op(dlg_table t) { return dlg_field_string(t, 1); }
@@ -115,6 +130,9 @@ static inline dlg_table Tree_value(dlg_table t) { return dlg_field_table(t, 3); 
 static inline dlg_table Guard_condition(dlg_table t) { return dlg_field_table(t, 0); }
 static inline const char *Guard_text(dlg_table t) { return dlg_field_string(t, 1); }
 
+static inline dlg_table Dimension_size(dlg_table t) { return dlg_field_table(t, 0); }
+static inline dlg_table Dimension_formula(dlg_table t) { return dlg_field_table(t, 1); }
+
 static inline const char *Method_name(dlg_table t) { return dlg_field_string(t, 0); }
 static inline dlg_table Method_inputs(dlg_table t) { return dlg_field_table(t, 1); }
 static inline dlg_table Method_arguments(dlg_table t) { return dlg_field_table(t, 2); }
@@ -126,6 +144,7 @@ static inline dlg_vector Method_mutates(dlg_table t) { return dlg_field_vector(t
 static inline dlg_vector Method_guards(dlg_table t) { return dlg_field_vector(t, 8, 4); }
 static inline dlg_vector Method_variants(dlg_table t) { return dlg_field_vector(t, 9, 4); }
 static inline dlg_vector Method_cautions(dlg_table t) { return dlg_field_vector(t, 10, 4); }
+static inline dlg_vector Method_dimensions(dlg_table t) { return dlg_field_vector(t, 11, 4); }
 
 static inline dlg_vector Program_constants(dlg_table t) { return dlg_field_vector(t, 0, 4); }
 static inline dlg_table Program_state(dlg_table t) { return dlg_field_table(t, 1); }
@@ -143,11 +162,13 @@ enum {
     Blob_TABLE,
     Payload_TABLE,
     Constant_TABLE,
+    Control_TABLE,
     Step_TABLE,
     Declined_TABLE,
     Variant_TABLE,
     Tree_TABLE,
     Guard_TABLE,
+    Dimension_TABLE,
     Method_TABLE,
     Program_TABLE,
 };
@@ -220,6 +241,13 @@ enum {
         {"size", SCALAR, 8, 0}, \
         {"encoding", SCALAR, 1, 0}, \
         {0}}}, \
+    {"Control", (const Row[]){ \
+        {"kind", SCALAR, 1, 0}, \
+        {"bodies", TABLES, Variant_TABLE, 0}, \
+        {"carried", SCALAR, 4, 0}, \
+        {"scanned", SCALAR, 4, 0}, \
+        {"defines", STRINGS, 4, 0}, \
+        {0}}}, \
     {"Step", (const Row[]){ \
         {"backend", STRING, 1, 0}, \
         {"backend_version", STRING, 1, 0}, \
@@ -227,10 +255,12 @@ enum {
         {"ops", STRINGS, 4, 0}, \
         {"inputs", NUMBERS, 4, 0}, \
         {"outputs", NUMBERS, 4, 0}, \
-        {"payload", NESTED, Payload_TABLE, 1}, \
+        {"payload", NESTED, Payload_TABLE, 0}, \
         {"native", SCALAR, 1, 0}, \
         {"updates", NUMBERS, 4, 0}, \
         {"arithmetic", TABLE, Literal_TABLE, 0}, \
+        {"dimensions", STRINGS, 4, 0}, \
+        {"control", TABLE, Control_TABLE, 0}, \
         {0}}}, \
     {"Declined", (const Row[]){ \
         {"node", STRING, 1, 1}, \
@@ -256,6 +286,10 @@ enum {
         {"condition", TABLE, Literal_TABLE, 1}, \
         {"text", STRING, 1, 1}, \
         {0}}}, \
+    {"Dimension", (const Row[]){ \
+        {"size", TABLE, Literal_TABLE, 1}, \
+        {"formula", TABLE, Literal_TABLE, 0}, \
+        {0}}}, \
     {"Method", (const Row[]){ \
         {"name", STRING, 1, 1}, \
         {"inputs", TABLE, Graph_TABLE, 1}, \
@@ -268,6 +302,7 @@ enum {
         {"guards", TABLES, Guard_TABLE, 0}, \
         {"variants", TABLES, Variant_TABLE, 0}, \
         {"cautions", TABLES, Guard_TABLE, 0}, \
+        {"dimensions", TABLES, Dimension_TABLE, 0}, \
         {0}}}, \
     {"Program", (const Row[]){ \
         {"constants", TABLES, Constant_TABLE, 0}, \

@@ -1,31 +1,5 @@
 /* Checks a call's arguments, and runs its plan. */
-#include "model.h"
-
-enum { MAX_PLANS = 32 }; /* for each method; the least recently used goes */
-
-/* It only grows, so a shape that was seen allocates nothing. */
-typedef struct {
-    char *memory;
-    uint64_t bytes;
-} Block;
-
-typedef struct {
-    char *start;
-    uint64_t bytes;
-} Span;
-
-struct dlg_session {
-    dlg_model *model;
-    Kept *kept;
-    char *state;
-    int torn;     /* a call stopped while it was changing the state */
-    Plan **plans; /* for each method, the most recent first */
-    Block work, results, spare; /* the last two change places when a call takes the results of the one before */
-    const char *warning;        /* about the last call */
-    /* The call in progress. */
-    int64_t *shapes;
-    Span *arguments, *outputs;
-};
+#include "session.h"
 
 static int has_room(Block block, uint64_t bytes) { return block.memory && block.bytes >= bytes; }
 
@@ -44,12 +18,23 @@ int dlg_session_reset(dlg_session *session) {
     session->torn = 1;
     for (size_t i = 0; i < model->state.output_count; i++)
         dlg_unpack(model, model->state.outputs[i], session->state + model->state_at[i]);
-    for (const Method *method = model->methods; method < model->methods + model->method_count; method++)
-        for (const Variant *variant = method->variants; variant < method->variants + method->variant_count; variant++)
-            for (const Step *step = variant->steps; step < variant->steps + variant->step_count; step++)
-                TRY(dlg_backend_reset(step->backend, step->executable, session->state + step->state_at, step->state_bytes));
+    for (const Step *step = model->steps; step; step = step->next)
+        TRY(dlg_backend_reset(step->backend, step->executable, session->state + step->state_at, step->state_bytes));
     session->torn = 0;
+    return dlg_session_seed(session, session->seed);
+}
+
+int dlg_session_seed(dlg_session *session, uint64_t seed) {
+    if (!session) return dlg_fail(DLG_ERROR_USAGE, "dlg_session_seed needs a session");
+    const dlg_model *model = session->model;
+    const uint64_t generator[2] = {session->seed = seed, 0};
+    if (model->generator < model->state.output_count)
+        memcpy(session->state + model->state_at[model->generator], generator, sizeof generator);
     return DLG_OK;
+}
+
+void dlg_session_interrupt(dlg_session *session) {
+    if (session) session->interrupted = 1;
 }
 
 static int fill(dlg_session *session, const dlg_model *model) {
@@ -64,6 +49,7 @@ static int fill(dlg_session *session, const dlg_model *model) {
     TRY(dlg_keep(model->host, &session->kept, arguments, sizeof(Span), &session->arguments));
     TRY(dlg_keep(model->host, &session->kept, outputs, sizeof(Span), &session->outputs));
     TRY(dlg_allocate(model->host, model->state_bytes, &session->state));
+    if (model->slot_count) TRY(dlg_flow_create(session));
     return dlg_session_reset(session);
 }
 
@@ -85,6 +71,7 @@ void dlg_session_free(dlg_session *session) {
     const dlg_host *host = model->host;
     for (size_t i = 0; session->plans && i < model->method_count; i++)
         for (Plan *plan = session->plans[i], *next; plan; plan = next) next = plan->next, dlg_plan_free(model, plan);
+    if (session->flow) dlg_flow_free(session);
     void *const blocks[] = {session->state, session->work.memory, session->results.memory, session->spare.memory};
     for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) host->release(host, blocks[i]);
     dlg_release_kept(host, session->kept);
@@ -114,7 +101,8 @@ static int check_tensor(const char *side, const char *name, const dlg_tensor *wa
     if (!needs_data || !span->bytes) return DLG_OK;
     if (!given->data) return wrong(side, name, "has no data; set it");
     if (given->device.device_type != DLG_CPU) return wrong(side, name, "must be on the CPU; set its device to {DLG_CPU, 0}");
-    if ((uintptr_t)span->start % (given->dtype.bits / 8)) return wrong(side, name, "is not aligned to its elements; copy it");
+    if ((uintptr_t)span->start % (given->dtype.bits / (given->dtype.code == DLG_COMPLEX ? 16 : 8)))
+        return wrong(side, name, "is not aligned to its elements; copy it");
     int64_t stride = 1;
     for (int axis = given->ndim; given->strides && axis--; stride *= given->shape[axis])
         if (given->shape[axis] > 1 && given->strides[axis] != stride)
@@ -132,10 +120,12 @@ static int read_arguments(dlg_session *session, const Method *method, const dlg_
                         (unsigned long long)(inputs ? count : 0));
     for (size_t i = 0; i < count; i++) {
         const char *name = signature->input_names[i];
+        const int is_number = method->kinds[i] == LEAF_NUMBER;
         Span *span = session->arguments + i;
-        TRY(check_tensor("input", name, signature->inputs + i, inputs + i, needs_data || method->numbers[i], span));
+        TRY(check_tensor("input", name, signature->inputs + i, inputs + i, needs_data || is_number, span));
         for (int axis = 0; axis < inputs[i].ndim; axis++) *shape++ = inputs[i].shape[axis];
-        if (!method->numbers[i]) continue;
+        if (method->kinds[i] == LEAF_COMPLEX) *shape++ = 2;
+        if (!is_number) continue;
         memcpy(shape, span->start, sizeof *shape);
         if (*shape < 0 || *shape >> 60) return wrong("input", name, "must be an integer from 0 up");
         shape[1] = 0, shape += 2, span->bytes = 0;
@@ -211,11 +201,19 @@ static int check_changes(const dlg_session *session, const Plan *plan) {
     return DLG_OK;
 }
 
+/* With control, the steps run first, since only then are the results' sizes known. */
+static int run_control(dlg_session *session, Plan *plan) {
+    if (!plan->variant->has_control) return DLG_OK;
+    TRY(check_changes(session, plan));
+    return dlg_flow_run(session, plan);
+}
+
 static int execute(dlg_session *session, const Plan *plan) {
     const Method *method = plan->method;
     const Variant *variant = plan->variant;
     const Edges *edges = &variant->edges;
     const int was_torn = session->torn;
+    if (variant->has_control) return dlg_flow_finish(session, plan);
     TRY(check_changes(session, plan));
     for (size_t s = 0; s < variant->step_count; s++) {
         const Step *step = variant->steps + s;
@@ -264,6 +262,7 @@ int dlg_run(dlg_session *session, const char *method, const dlg_tensor *inputs, 
     const int last_is_read = holds_an_argument(session, plan, last), spare_is_read = holds_an_argument(session, plan, spare);
     if (last_is_read && spare_is_read)
         return dlg_fail(DLG_ERROR_INPUT, "an input is a result from before the last call; copy a result to keep it");
+    TRY(run_control(session, plan));
     if (last_is_read || (!spare_is_read && !has_room(last, plan->results_bytes) && has_room(spare, plan->results_bytes)))
         session->results = spare, session->spare = last;
     TRY(grow(session->model->host, &session->results, plan->results_bytes));
@@ -299,9 +298,11 @@ int dlg_run_into(dlg_session *session, const char *method, const dlg_tensor *inp
                         signature->name, (unsigned long long)signature->output_count,
                         (unsigned long long)(outputs ? count : 0));
     for (size_t i = 0; i < count; i++) {
-        const dlg_tensor *wanted = plan->results + i;
+        const dlg_tensor *wanted = plan->result_types + i;
         const char *name = signature->output_names[i];
         Span *span = session->outputs + i;
+        for (int axis = 0; axis < wanted->ndim; axis++)
+            if (wanted->shape[axis] < 0) return wrong("output", name, "has a size that depends on the data; use dlg_run");
         TRY(check_tensor("output", name, wanted, outputs + i, 1, span));
         for (int axis = 0; axis < wanted->ndim; axis++)
             if (outputs[i].shape[axis] != wanted->shape[axis]) return wrong_type("output", name, wanted, outputs + i);
@@ -309,5 +310,6 @@ int dlg_run_into(dlg_session *session, const char *method, const dlg_tensor *inp
             first_overlap(*span, session->outputs, i, NULL) < i)
             return wrong("output", name, "shares memory with an input or another output; give it its own");
     }
+    TRY(run_control(session, plan));
     return execute(session, plan);
 }

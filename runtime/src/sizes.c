@@ -12,17 +12,20 @@ static int function_of(dlg_table call) {
     return found;
 }
 
-static size_t dimension_of(const Method *method, dlg_table symbol) {
-    const char *name = Literal_text(symbol);
+size_t dlg_dimension_named(const Method *method, const char *name) {
     size_t found = 0;
     while (found < method->dimension_count && strcmp(method->dimensions[found].name, name)) found++;
     return found;
 }
 
+static size_t dimension_of(const Method *method, dlg_table symbol) {
+    return dlg_dimension_named(method, Literal_text(symbol));
+}
+
 static Dimension bounds_of(dlg_table symbol) {
     const dlg_vector bounds = Literal_ints(symbol);
     return (Dimension){Literal_text(symbol), bounds.count ? dlg_item_int(bounds, 0) : 0,
-                       bounds.count > 1 ? dlg_item_int(bounds, 1) : INT64_MAX};
+                       bounds.count > 1 ? dlg_item_int(bounds, 1) : INT64_MAX, {0}};
 }
 
 int dlg_check_size(const Method *method, dlg_table size) {
@@ -77,7 +80,7 @@ int dlg_evaluate(const Method *method, const int64_t *dimensions, dlg_table size
     const dlg_vector numbers = Literal_ints(size), items = Literal_items(size);
     int64_t a, b;
     switch (Literal_kind(size)) {
-        case LiteralKind_Symbol: return *result = dimensions[dimension_of(method, size)], 1;
+        case LiteralKind_Symbol: return (*result = dimensions[dimension_of(method, size)]) != UNKNOWN;
         case LiteralKind_Call:
             return dlg_evaluate(method, dimensions, dlg_item_table(items, 0), &a) &&
                    dlg_evaluate(method, dimensions, dlg_item_table(items, 1), &b) &&
@@ -125,10 +128,33 @@ static Line line_of(dlg_table size) {
     return line;
 }
 
+size_t dlg_dimension_alone(const Method *method, dlg_table size) {
+    const Line line = line_of(size);
+    return line.step == 1 && !line.offset ? dimension_of(method, line.symbol) : method->dimension_count;
+}
+
+static void add_dimension(Method *method, Dimension dimension) {
+    method->dimension_names[method->dimension_count] = dimension.name;
+    method->dimensions[method->dimension_count++] = dimension;
+}
+
+static int add_listed_dimensions(Method *method, dlg_vector listed) {
+    for (size_t i = 0; i < listed.count; i++) {
+        const dlg_table size = Dimension_size(dlg_item_table(listed, i));
+        Dimension found = bounds_of(size);
+        REQUIRE(Literal_kind(size) == LiteralKind_Symbol, "a dimension has no name");
+        REQUIRE(dimension_of(method, size) == method->dimension_count, "a dimension is given twice");
+        REQUIRE(found.low > UNKNOWN && found.low <= found.high, "a dimension has impossible bounds");
+        if ((found.formula = Dimension_formula(dlg_item_table(listed, i))).at) TRY(dlg_check_formula(method, found.formula));
+        add_dimension(method, found);
+    }
+    return DLG_OK;
+}
+
 /* The state's sizes are fixed, so every type of the method's inputs that varies is an argument's. */
-int dlg_find_dimensions(dlg_model *model, Method *method, dlg_table graph) {
-    const dlg_vector types = Graph_types(graph);
-    size_t most = 0;
+int dlg_find_dimensions(dlg_model *model, Method *method, dlg_table table) {
+    const dlg_vector types = Graph_types(Method_inputs(table)), listed = Method_dimensions(table);
+    size_t most = listed.count;
     for (size_t i = 0; i < types.count; i++) most += Literal_items(Type_shape(dlg_item_table(types, i))).count;
     TRY(dlg_keep(model->host, &model->kept, most, sizeof(Dimension), &method->dimensions));
     TRY(dlg_keep(model->host, &model->kept, most, sizeof(char *), &method->dimension_names));
@@ -139,11 +165,11 @@ int dlg_find_dimensions(dlg_model *model, Method *method, dlg_table graph) {
             if (!line.step || dimension_of(method, line.symbol) < method->dimension_count) continue;
             const Dimension found = bounds_of(line.symbol);
             REQUIRE(found.low >= 0 && found.low <= found.high, "a dimension has impossible bounds");
-            method->dimension_names[method->dimension_count] = found.name;
-            method->dimensions[method->dimension_count++] = found;
+            add_dimension(method, found);
         }
     }
-    return DLG_OK;
+    method->shape_dimension_count = method->dimension_count;
+    return add_listed_dimensions(method, listed);
 }
 
 static int bind_argument(const Method *method, const Value *input, const int64_t *shape, int64_t *dimensions) {
@@ -184,15 +210,16 @@ static int check_argument(const Method *method, const Value *input, const int64_
 
 int dlg_bind_dimensions(const Method *method, const int64_t *shapes, int64_t *dimensions) {
     Value *const *inputs = method->edges.inputs;
-    for (size_t i = 0; i < method->dimension_count; i++) dimensions[i] = NONE;
+    for (size_t i = 0; i < method->dimension_count; i++) dimensions[i] = i < method->shape_dimension_count ? NONE : UNKNOWN;
     for (size_t i = 0, at = 0; i < method->signature.input_count; at += (size_t)inputs[i++]->type.ndim)
         TRY(bind_argument(method, inputs[i], shapes + at, dimensions));
-    for (size_t i = 0; i < method->dimension_count; i++)
+    for (size_t i = 0; i < method->shape_dimension_count; i++)
         if (dimensions[i] == NONE)
             return dlg_fail(DLG_ERROR_FORMAT, "no input's shape gives the dimension %.80s; lower the model again",
                             method->dimensions[i].name);
     for (size_t i = 0, at = 0; i < method->signature.input_count; at += (size_t)inputs[i++]->type.ndim)
         TRY(check_argument(method, inputs[i], shapes + at, dimensions));
+    TRY(dlg_derive_dimensions(method, dimensions));
     for (size_t i = 0; i < method->guards.count; i++) {
         const dlg_table guard = dlg_item_table(method->guards, i);
         int64_t holds;

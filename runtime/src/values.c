@@ -18,6 +18,8 @@ enum { DTYPE_COUNT = sizeof DTYPES / sizeof *DTYPES };
 int dlg_same_dtype(dlg_dtype a, dlg_dtype b) { return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes; }
 
 const char *dlg_dtype_name(dlg_dtype dtype) {
+    if (dtype.code == DLG_COMPLEX && dtype.lanes == 1 && (dtype.bits == 64 || dtype.bits == 128))
+        return dtype.bits == 64 ? "complex64" : "complex128";
     for (int i = 0; i < DTYPE_COUNT; i++)
         if (dlg_same_dtype(dtype, DTYPES[i].dtype)) return DTYPES[i].name;
     return "an unknown dtype";

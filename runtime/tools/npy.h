@@ -7,7 +7,7 @@
 #include "delegate.h"
 
 enum { NPY_MAX_RANK = 64, NPY_MAX_HEADER = 1 << 16 };
-static const char NPY_MAGIC[] = "\x93NUMPY", NPY_KINDS[] = "iuf.V.b"; /* by type code; numpy saves bfloat16 as V2 */
+static const char NPY_MAGIC[] = "\x93NUMPY", NPY_KINDS[] = "iuf.Vcb"; /* by type code; numpy saves bfloat16 as V2 */
 
 static size_t npy_bytes(const dlg_tensor *tensor) {
     size_t bytes = tensor->dtype.bits / 8;
@@ -26,8 +26,8 @@ static const char *npy_parse(const char *header, dlg_tensor *tensor) {
     char order, kind, *end;
     unsigned item;
     if (sscanf(npy_value(header, "'descr'"), "'%c%c%2u'", &order, &kind, &item) != 3 || kind == '.' ||
-        !strchr(NPY_KINDS, kind) || !item || item > 8 || (kind == 'V' && item != 2))
-        return "its dtype is not a bool, an integer or a float; convert it";
+        !strchr(NPY_KINDS, kind) || !item || item > (kind == 'c' ? 16 : 8) || (kind == 'V' && item != 2))
+        return "its dtype is not a bool or a number; convert it";
     if (order == '>' && item > 1) return "it is big-endian; save it with astype(dtype.newbyteorder('<'))";
     tensor->dtype = (dlg_dtype){(uint8_t)(strchr(NPY_KINDS, kind) - NPY_KINDS), (uint8_t)(8 * item), 1};
     if (*shape++ != '(') return "its header is damaged; save it again";

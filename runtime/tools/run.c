@@ -15,6 +15,8 @@ static const char USAGE[] =
     "  --output PREFIX     write the first call's results as PREFIX0.npy, PREFIX1.npy, ...\n"
     "  --runs N            time N more calls, each from the exported state\n"
     "  --threads N         default: every CPU that the process may use\n"
+    "  --seed N            for the model's random numbers (default: 0)\n"
+    "  --max-iterations N  of all the loops in one call (default: 10000000)\n"
     "  --no-check-weights  skip the weights' checksum\n"
     "  --list              only list the methods, with their inputs and outputs\n";
 
@@ -23,6 +25,7 @@ typedef struct {
     char **backends, **files;
     size_t backend_count, file_count;
     int runs, lists;
+    uint64_t seed;
     dlg_options options;
 } Arguments;
 
@@ -48,6 +51,14 @@ static int positive(const char *flag, const char *text) {
     return (int)number;
 }
 
+static uint64_t natural(const char *flag, const char *text, uint64_t least) {
+    errno = 0;
+    const unsigned long long number = strtoull(text, NULL, 10);
+    if (errno || text[strspn(text, "0123456789")] || number < least)
+        quit(2, flag, least ? "it takes a positive integer, under 2^64" : "it takes an integer from 0, under 2^64");
+    return number;
+}
+
 static Arguments parse(int count, char **words) {
     Arguments a = {.backends = items((size_t)count, sizeof(char *)), .files = items((size_t)count, sizeof(char *)),
                    .options = {.size = sizeof a.options}};
@@ -64,6 +75,8 @@ static Arguments parse(int count, char **words) {
         else if (!strcmp(flag, "--output")) a.output = words[i];
         else if (!strcmp(flag, "--runs")) a.runs = positive(flag, words[i]);
         else if (!strcmp(flag, "--threads")) a.options.threads = positive(flag, words[i]);
+        else if (!strcmp(flag, "--seed")) a.seed = natural(flag, words[i], 0);
+        else if (!strcmp(flag, "--max-iterations")) a.options.max_iterations = natural(flag, words[i], 1);
         else quit(2, flag, "there is no such option; see --help");
     }
     if (!a.model) fputs(USAGE, stderr), exit(2);
@@ -76,7 +89,8 @@ static void show_name(const char *name) {
 }
 
 static void show(const char *side, const char *const *names, const dlg_tensor *tensors, size_t count) {
-    static const char *const KINDS[] = {[DLG_INT] = "int", [DLG_UINT] = "uint", [DLG_FLOAT] = "float", [DLG_BFLOAT] = "bfloat"};
+    static const char *const KINDS[] = {[DLG_INT] = "int", [DLG_UINT] = "uint", [DLG_FLOAT] = "float",
+                                        [DLG_BFLOAT] = "bfloat", [DLG_COMPLEX] = "complex"};
     for (size_t i = 0; i < count; i++) {
         const dlg_tensor *tensor = tensors + i;
         printf("  %s ", side), show_name(names[i]);
@@ -129,6 +143,7 @@ static void run(const Arguments *a, dlg_model *model, double load_ms) {
     }
     check(dlg_model_signature(model, a->method, &method));
     check(dlg_session_create(model, &session));
+    check(dlg_session_seed(session, a->seed));
     for (int call = 0; call <= a->runs; call++) {
         if (call) check(dlg_session_reset(session));
         const double start = now_ms();

@@ -44,7 +44,7 @@ enum {
 };
 
 /* These have the layouts and numbers of DLPack's DLDataType, DLDevice and DLTensor. */
-enum { DLG_INT = 0, DLG_UINT = 1, DLG_FLOAT = 2, DLG_BFLOAT = 4, DLG_BOOL = 6 };
+enum { DLG_INT = 0, DLG_UINT = 1, DLG_FLOAT = 2, DLG_BFLOAT = 4, DLG_COMPLEX = 5, DLG_BOOL = 6 };
 enum { DLG_CPU = 1 };
 typedef struct {
     uint8_t code, bits;
@@ -107,7 +107,7 @@ typedef struct {
 typedef struct {
     size_t size;
     const dlg_tensor *inputs, *outputs; /* with no data */
-    const char *const *dimension_names; /* the method's named dimensions */
+    const char *const *dimension_names; /* at least the named dimensions that the step mentions */
     const int64_t *dimensions;
     size_t dimension_count;
 } dlg_shapes;
