@@ -21,6 +21,7 @@ def quantize(
     skip: Sequence[str] = (),
     per_channel: bool | None = None,
     group_size: int = 32,
+    include: Sequence[str] = (),
 ) -> ExportedProgram:
     """A quantized copy of `exported`, with the same inputs, dynamic shapes and state.
 
@@ -31,6 +32,8 @@ def quantize(
     float, as `named_modules()` does; `*` matches anything. `per_channel=False` gives 8-bit weights one scale
     each. 4-bit weights, and the text schemes' weights and activations, have a scale for every `group_size` columns,
     or for each row that it does not divide. In a 16-bit model, the quantized layers compute in float32.
+    `include` adds kinds of layer to those that the scheme takes: "embedding", "embedding_bag", "recurrent" (LSTM, GRU
+    and RNN, and their cells) and "experts" (grouped matrix products). Their weights get the scheme's bits.
     """
     require_torch("quantizing", "torchao")
     from delegate_sdk.frontend.quantization.registration import register_ops
@@ -40,4 +43,5 @@ def quantize(
     from delegate_sdk.frontend.quantization.schemes import choose_scheme, quantize_program
 
     needs = QuantizationNeeds() if backend is None else find_plugin(backend).backend.quantization
-    return quantize_program(exported, choose_scheme(scheme, needs, per_channel, group_size), calibration, skip)
+    chosen = choose_scheme(scheme, needs, per_channel, group_size, include)
+    return quantize_program(exported, chosen, calibration, skip)

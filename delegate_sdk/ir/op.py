@@ -99,8 +99,8 @@ class Op:
         result = self.infer(*(inputs if self.sees_quantization else [t.real for t in inputs]))
         return (result,) if isinstance(result, TensorType) else tuple(result)
 
-    def expand(self, graph: Graph, *inputs: Value) -> Value | None:
-        """The same computation in smaller ops, added to `graph`, if this is a big op."""
+    def expand(self, graph: Graph, *inputs: Value) -> Value | Sequence[Value] | None:
+        """The same computation in smaller ops, added to `graph`, if this is a big op: its result, or all of them."""
         return None
 
     def arithmetic(self, node: Node) -> Dim:

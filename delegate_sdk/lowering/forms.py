@@ -50,7 +50,7 @@ def expanded(graph: Graph, node: Node) -> list[Value]:
     if isinstance(node.op, ops.Fused):
         return graph.inline(node.op.body, node.inputs)
     result = node.op.expand(graph, *node.inputs)
-    return [] if result is None else [result]
+    return [result] if isinstance(result, Value) else list(result or ())
 
 
 def _is_half(value: Value) -> bool:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from delegate_sdk.ops.bags import EmbeddingBag
     from delegate_sdk.ops.conv import Conv, ConvTranspose
     from delegate_sdk.ops.creation import Arange, Size
+    from delegate_sdk.ops.experts import ExpertLinear, SegmentMatMul
     from delegate_sdk.ops.fourier import Fft
     from delegate_sdk.ops.grouped_attention import GroupedAttention
     from delegate_sdk.ops.indexing import Gather, Index, IndexPut, Put, Scatter, Take
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
         Rescale,
     )
     from delegate_sdk.ops.random import Random
+    from delegate_sdk.ops.recurrent import Gru, Lstm, Recurrent, Rnn
     from delegate_sdk.ops.reduction import CumSum, LogSoftmax, Softmax, reduce
     from delegate_sdk.ops.registry import OPS
     from delegate_sdk.ops.routine import Routine
@@ -76,18 +78,21 @@ __all__ = [
     "Elu",
     "EmbeddingBag",
     "Expand",
+    "ExpertLinear",
     "Fft",
     "Fused",
     "Gather",
     "GroupNorm",
     "GroupedAttention",
     "GroupedLinear",
+    "Gru",
     "Index",
     "IndexPut",
     "LayerNorm",
     "LeakyRelu",
     "Linear",
     "LogSoftmax",
+    "Lstm",
     "MatMul",
     "MaxPool",
     "MixedLinear",
@@ -97,13 +102,16 @@ __all__ = [
     "Quantize",
     "QuantizeDynamic",
     "Random",
+    "Recurrent",
     "Reinterpret",
     "Rescale",
     "Reshape",
     "Resize",
     "RmsNorm",
+    "Rnn",
     "Routine",
     "Scatter",
+    "SegmentMatMul",
     "Size",
     "Slice",
     "SliceUpdate",

@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from delegate_sdk.errors import GraphError
 from delegate_sdk.ir.op import Op
-from delegate_sdk.ir.types import DType, TensorType, is_float
+from delegate_sdk.ir.types import FLOAT32, DType, TensorType, is_float, is_half
 
 # A search imports these in turn, so the ops that most models have come first.
 _MODULES = (
     "elementwise fused movement quantization linear conv pooling reduction norms indexing creation attention "
-    "grouped_attention bags ordering fourier random rowwise routine"
+    "grouped_attention bags ordering recurrent experts fourier random rowwise routine"
 )
 OPS: dict[str, type[Op]] = {}  # those imported so far; `delegate_sdk.ops.OPS` has them all
 ROWS: dict[str, Callable[[], type[Op]]] = {}  # rows of a table, whose classes are made when first needed
@@ -53,6 +53,11 @@ def common_dtype(*types: TensorType, kinds: str = "biuf") -> DType:
     if ("f" if is_float(dtype) else dtype.kind) not in kinds:
         raise GraphError(f"it is not defined on {dtype}")
     return dtype
+
+
+def suits_as_weight(weight: TensorType, dtype: DType) -> bool:
+    """For ops whose weights have their data's dtype, or stay in 16 bits beside float32."""
+    return weight.dtype == dtype or (dtype == FLOAT32 and is_half(weight.dtype))
 
 
 def check_axes(x: TensorType, *axes: int) -> None:

@@ -135,12 +135,12 @@ def drop_zero_point_casts(graph: Graph, node: Node) -> Replacement:
     return zero_point if limits.min <= chooser.op.qmin and chooser.op.qmax <= limits.max else None
 
 
-@rule("take")
+@rule("take", "embedding_bag")
 def fold_table(graph: Graph, node: Node) -> Replacement:
-    """take(dq(table), i) -> take(table, i), which dequantizes only the rows that it reads."""
-    table, indices = node.inputs
+    """take(dq(table), i) -> take(table, i), which dequantizes only the rows that it reads; likewise for bags."""
+    table, *others = node.inputs
     codes = None if table.quant else codes_of(graph, table)
-    return graph.add(node.op, codes, indices, like=node.output.type) if codes and codes.is_constant else None
+    return graph.add(node.op, codes, *others, like=node.output.type) if codes and codes.is_constant else None
 
 
 @rule("reinterpret")

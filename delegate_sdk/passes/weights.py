@@ -4,8 +4,9 @@ import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Decline, Graph, Node, Value
-from delegate_sdk.ir.types import FLOAT32, FLOAT64
+from delegate_sdk.ir.types import FLOAT32, FLOAT64, is_half
 from delegate_sdk.passes.engine import Replacement, rule
+from delegate_sdk.passes.qdq import codes_of
 
 
 def _weighted_producer(graph: Graph, value: Value) -> Node | Decline:
@@ -95,4 +96,26 @@ def fold_multiplier(graph: Graph, node: Node) -> Replacement:
     return None
 
 
-WEIGHT_RULES = (fold_batch_norm, matmul_to_linear, fold_bias, fold_multiplier)
+def _as_stored(graph: Graph, weight: Value) -> Value:
+    """The constant codes or 16-bit floats that a float32 weight is made from; else the weight."""
+    if (codes := codes_of(graph, weight)) and codes.is_constant:
+        return codes
+    turned = weight.made_by("permute")
+    cast = (turned.inputs[0] if turned else weight).made_by("convert")
+    if weight.dtype != FLOAT32 or not cast or not (cast.inputs[0].is_constant and is_half(cast.inputs[0].dtype)):
+        return weight
+    return graph.add(turned.op, cast.inputs[0]) if turned else cast.inputs[0]
+
+
+@rule("lstm", "gru", "rnn", "expert_linear")
+def keep_weights_narrow(graph: Graph, node: Node) -> Replacement:
+    """op(x, dq(w)) and op(x, convert(w)) -> op(x, w), so that no call widens a whole weight."""
+    op, inputs = node.op, node.inputs
+    places = [1]
+    if isinstance(op, ops.Recurrent):
+        places = [place for direction in op.directions(range(len(inputs))) for place in direction[1::2]]
+    operands = tuple(_as_stored(graph, x) if place in places else x for place, x in enumerate(inputs))
+    return None if operands == inputs else graph.add_node(op, operands, [x.type for x in node.outputs]).outputs
+
+
+WEIGHT_RULES = (fold_batch_norm, matmul_to_linear, fold_bias, fold_multiplier, keep_weights_narrow)

@@ -18,7 +18,8 @@ _FLOATS = PLAIN[:4]
 _SCHEMES: dict[str, Sequence[Scheme]] = {
     "fused": (),  # its kinds are each backend's own
     "routine": (),  # it has no type rule to draw operands by
-    **dict.fromkeys(("quantize_rowwise", "dequantize_rowwise", "embedding_bag"), _FLOATS),
+    **dict.fromkeys(("quantize_rowwise", "dequantize_rowwise", "segment_matmul"), _FLOATS),
+    **dict.fromkeys(("embedding_bag", "lstm", "gru", "rnn", "expert_linear"), _FLOATS + WEIGHT_ONLY),
     **dict.fromkeys(("linear", "conv", "conv_transpose", "take"), PLAIN + STATIC + WEIGHT_ONLY),
     **dict.fromkeys(("quantize", "dequantize", "choose_qparams", "quantize_dynamic", "dequantize_dynamic"), _FLOATS),
     **dict.fromkeys(("rescale", "reinterpret"), STATIC),

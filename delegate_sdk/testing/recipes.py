@@ -8,7 +8,7 @@ from delegate_sdk.ir import Dim, Quantization, TensorType, Value, dims
 from delegate_sdk.ir.dtypes import DTYPES
 from delegate_sdk.ir.types import BOOL, FLOAT32, INT8, INT64, UINT8, is_float
 from delegate_sdk.ops.movement import resized
-from delegate_sdk.testing import layers, tables
+from delegate_sdk.testing import layers, sequences, tables
 from delegate_sdk.testing.sketch import SMALL, WIDTHS, Sketch
 
 Recipe: TypeAlias = Callable[[Sketch], Value | Sequence[Value]]
@@ -204,6 +204,11 @@ RECIPES: dict[str, Recipe] = {
     "dynamic_linear": lambda s: layers.linear(s, _rows(s)),
     "conv": lambda s: layers.conv(s, _image(s)),
     "conv_transpose": lambda s: layers.conv(s, layers.image(s), transposed=True),
+    "lstm": lambda s: sequences.recurrent(s, ops.Lstm()),
+    "gru": lambda s: sequences.recurrent(s, ops.Gru()),
+    "rnn": lambda s: sequences.recurrent(s, ops.Rnn(s.pick(("tanh", "relu")))),
+    "expert_linear": sequences.expert_linear,
+    "segment_matmul": sequences.segment_matmul,
     "matmul": layers.matmul,
     "attention": layers.attention,
     "grouped_attention": layers.grouped_attention,

@@ -56,7 +56,9 @@ def _pooled(s: Sketch, table: Value, indices: Value) -> Value:
 
 def embedding_bag(s: Sketch) -> Value:
     rows = s.pick(WIDTHS)
-    return _pooled(s, s.tensor((rows, s.pick(WIDTHS)), s.flag()), s.indices((s.pick(WIDTHS),), rows))
+    shape = rows, s.pick(WIDTHS)
+    table = s.weight(shape, groups=True, spread=1) if s.scheme.weight_bits else s.tensor(shape, s.flag())
+    return _pooled(s, table, s.indices((s.pick(WIDTHS),), rows))
 
 
 def lookup(s: Sketch) -> Value:

@@ -82,21 +82,6 @@ def test_a_routine_counts_what_its_algorithm_takes(name):
     assert counted(module(lambda self, *args: call(*args)), *(arg.clone() for arg in args))[name] == count
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("layer", "multiply_adds"),
-    [
-        (torch.nn.LSTM(8, 16), 4 * 16 * (8 + 16)),
-        (torch.nn.LSTM(8, 16, proj_size=4, bias=False), 4 * 16 * (8 + 4) + 16 * 4),
-        (torch.nn.GRU(8, 16, 2, bidirectional=True, batch_first=True), 2 * 3 * 16 * ((8 + 16) + (32 + 16))),
-        (torch.nn.RNN(8, 16), 16 * (8 + 16)),
-    ],
-    ids=str,
-)
-def test_a_recurrent_layer_counts_its_products_at_every_step(layer, multiply_adds):
-    assert counted(layer.eval(), ones(5, 3, 8)) == {"recurrent": 2 * 5 * 3 * multiply_adds}
-
-
 def test_counts_follow_dynamic_sizes():
     net, rows = module(lambda self, a: LA.qr(a)), torch.export.Dim("rows", min=6, max=64)
     assert counted(net, ones(2, 12, 6), dynamic_shapes=({1: rows},), sizes={"rows": 9}) == {"qr": 4 * LU}

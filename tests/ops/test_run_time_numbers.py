@@ -3,7 +3,6 @@
 import pytest
 import torch
 from helpers import check, module, reload
-from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
@@ -54,18 +53,6 @@ def test_the_models_assertion_on_data_is_kept():
     session = reload(check(module(forward), torch.ones(2), torch.tensor(3)))
     with pytest.raises(delegate_sdk.InputError, match="assertion fails"):
         session.run(torch.ones(2), torch.tensor(-1))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2),
-        lambda: nn.GRU(3, 4, 2),
-        lambda: nn.RNN(3, 4, bias=False, nonlinearity="relu"),
-    ],
-)
-def test_recurrent_layers(make):
-    check(module(lambda m, x: m.rnn(x), rnn=make()), torch.randn(2, 5, 3))
 
 
 def test_a_decomposition_that_pins_a_size_is_refused_and_leaves_the_program_dynamic(monkeypatch):

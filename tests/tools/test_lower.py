@@ -71,6 +71,7 @@ def test_refusals_name_the_thing(delegate):
         (["--quantize", "static"], ["--calibration"]),
         (["--quantize", "static", "--calibration", "x.npy"], ["x.npy", "[2]", "[5]"]),
         (["--skip", "fc"], ["--quantize"]),
+        (["--include", "recurrent"], ["--quantize"]),
         (["--import", "no_such_module"], ["no_such_module"]),
     ]:
         delegate("lower", "model.pt2", *arguments).refused(*words)

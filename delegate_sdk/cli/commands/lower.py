@@ -24,6 +24,7 @@ from delegate_sdk.tools.files import check_output, serialized_graphs, split_name
 EXAMPLE = """delegate lower model.pt2 --backend xnnpack_like --quantize static --calibration samples.npy -o model.dlg
   delegate lower hf:HuggingFaceTB/SmolLM2-135M-Instruct --backend xnnpack_like --quantize text_int4 --context 2048"""
 _SCHEMES = ("static", "static_uint8", "dynamic", "8da4w", "weight_int8", "weight_int4", "text_int8", "text_int4")
+_KINDS = ("embedding", "embedding_bag", "recurrent", "experts")
 
 
 class _Source(NamedTuple):
@@ -48,6 +49,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--quantize", choices=_SCHEMES, metavar="SCHEME", help=f"one of {', '.join(_SCHEMES)}")
     add("--calibration", nargs="+", action="extend", metavar="[METHOD=]FILE", help=".npy or .npz files of samples")
     add("--skip", action="append", metavar="LAYER", help="a layer to keep in float; * matches anything; repeatable")
+    kinds = f"a kind of layer to quantize besides the scheme's own: {', '.join(_KINDS)}; repeatable"
+    add("--include", action="append", choices=_KINDS, metavar="KIND", help=kinds)
     add("--group-size", type=flags.positive, metavar="N", help="columns for each scale, in the 4-bit and text schemes")
     add("--per-tensor", action="store_true", default=None, help="one scale for each 8-bit weight")
     checkpoint.configure(parser)
@@ -132,7 +135,7 @@ def _methods(models: list[str]) -> dict[str, str]:
 
 
 def _check_quantization(arguments: argparse.Namespace) -> None:
-    for flag in ("calibration", "calibration_text", "skip", "group_size", "per_tensor"):
+    for flag in ("calibration", "calibration_text", "skip", "include", "group_size", "per_tensor"):
         spelling = f"--{flag.replace('_', '-')}"
         if getattr(arguments, flag) and not arguments.quantize:
             raise DelegateError(f"{spelling} has no effect without --quantize; add it")
@@ -161,6 +164,7 @@ def _quantized(arguments: argparse.Namespace, name: str, exported: Any, samples:
             samples or None,
             backend=next(iter(arguments.backend), None),
             skip=arguments.skip or (),
+            include=arguments.include or (),
             per_channel=False if arguments.per_tensor else None,
             **({"group_size": arguments.group_size} if arguments.group_size else {}),
         )

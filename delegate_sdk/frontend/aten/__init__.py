@@ -2,12 +2,14 @@
 
 from delegate_sdk.frontend.aten import (  # noqa: F401
     creation,
+    experts,
     indexing,
     layers,
     norms,
     ordering,
     pointwise,
     quantized,
+    recurrent,
     reductions,
     routines,
     rowwise,

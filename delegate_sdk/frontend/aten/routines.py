@@ -173,23 +173,3 @@ def _resize(b: Builder, x: Value, shape: Sequence[Dim]) -> Any:
         raise Refusal("it may grow the tensor, whose new elements are undefined; use reshape, slicing or pad")
     strides = [dims.product(shape[axis + 1 :]) for axis in range(len(shape))]
     return b.routine("as_strided", x, *_layout(b, x, shape, strides, None))
-
-
-def _recurrent(cell: str) -> Converter:
-    def convert(
-        b: Builder, x: Value, states: Any, weights: Sequence[Value], biased: bool, layers: int, dropout: float,
-        training: bool, bidirectional: bool, batch_first: bool,
-    ) -> Any:  # fmt: skip
-        if training and dropout:
-            raise Refusal("it has dropout; call model.eval() before export")
-        order = (1, 0, 2) if batch_first else (0, 1, 2)
-        b.results = [b.result.with_shape([b.result.shape[axis] for axis in order]), *b.results[1:]]
-        states = [states] if isinstance(states, Value) else states
-        outputs, *finals = b.routine("recurrent", cell, b.permute(x, order), states, weights, biased, 1 + bidirectional)
-        return [b.permute(outputs, order), *finals]
-
-    return convert
-
-
-for _cell in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-    converts(f"{_cell}.input")(_recurrent(_cell))

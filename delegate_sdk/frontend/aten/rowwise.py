@@ -38,20 +38,21 @@ def _bags(
         raise Refusal("quantized bags only sum, whatever their mode; pass mode=0")
     if (offsets is None) != (indices.type.rank == 2):
         raise Refusal("give a vector of indices with offsets, or a matrix of them without")
-    kept = None
+    if offsets is None:
+        offsets, include_last_offset = b.apply("mul", b.add(ops.Arange(indices.shape[0])), indices.shape[1]), False
+    indices, kept = b.reshape(indices, (indices.type.size,)), None
     if pruned and mapping is not None and mapping.shape != (1,):  # PyTorch takes one entry to mean "not pruned"
         indices = b.add(ops.Take(), mapping, indices)
         kept = b.apply("ne", indices, -1)
         indices = b.add(ops.Where(), kept, indices, b.cast(0, indices.dtype))
     rows = b.add(DequantizeRowwise(*Layout.of(bits)), b.add(ops.Take(), table, indices))
-    if weights is not None:
-        rows = b.apply("mul", rows, b.reshape(weights, (*indices.shape, 1)))
     if kept is not None:
         rows = b.add(ops.Where(), b.reshape(kept, (*indices.shape, 1)), rows, b.cast(0, FLOAT32))
-    if offsets is None:
-        return b.reshape(ops.reduce(b.graph, "sum", rows, (1,)), b.result.shape)
     in_order = b.add(ops.Arange(indices.shape[0]))
-    return b.add(ops.EmbeddingBag("sum", include_last_offset), rows, in_order, offsets)
+    factors = [] if weights is None else [b.reshape(b.cast(weights, FLOAT32), indices.shape)]
+    return b.reshape(
+        b.add(ops.EmbeddingBag("sum", include_last_offset), rows, in_order, offsets, *factors), b.result.shape
+    )
 
 
 for _word, _bits in {"byte": 8, "4bit": 4, "2bit": 2}.items():

@@ -36,6 +36,10 @@ def drop_checks(node: Any) -> None:
         node.graph.erase_node(check)
 
 
+def _origin(node: Any) -> dict[str, Any]:
+    return {key: node.meta[key] for key in ("stack_trace", "nn_module_stack", "torch_fn") if key in node.meta}
+
+
 class Draft:
     def __init__(self, exported: Any) -> None:
         self.source = source = make_functional(exported)
@@ -117,6 +121,13 @@ class Draft:
         self._describe(node, user)
         return node
 
+    def call_giving(self, example: Any, user: Any, target: Callable[..., Any], *args: Any) -> Any:
+        """As `call`, for a known result. Tracing a recurrent layer would take every step, and fix their number."""
+        with self.graph.inserting_before(user):
+            node = self.graph.call_function(target, args)
+        node.meta.update(_origin(user), val=example)
+        return node
+
     def cast(self, user: Any, value: Any, dtype: Any) -> Any:
         return self.call(user, aten._to_copy.default, value, dtype=dtype)
 
@@ -132,9 +143,7 @@ class Draft:
         return cast
 
     def _describe(self, node: Any, like: Any) -> None:
-        node.meta.update(
-            {key: like.meta[key] for key in ("stack_trace", "nn_module_stack", "torch_fn") if key in like.meta}
-        )
+        node.meta.update(_origin(like))
         args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
         # torchao's ops take milliseconds on fake tensors, and a model's layers come in a few shapes.
         key = None

@@ -16,18 +16,21 @@ def quantize_inputs(draft: Draft, layers: Iterable[Any], group_size: int | None)
     """A scale for each row, or for each of its groups, so that a row's result does not depend on its batch."""
     rounded = {}
     for layer in layers:
-        x, width = layer.args[0], int(layer.args[1].meta["val"].shape[1])
-        group = group_width(width, group_size or width)
-        if any(isinstance(size, int) and size == 0 for size in x.meta["val"].shape):
-            continue  # nothing to round, and torchao fails on it
-        if group == 1:
-            continue  # a scale for each number would lose nothing, and torchao takes such a block for the whole tensor
-        if x not in rounded and group_size:
-            groups = draft.call(layer, aten.unflatten.int, x, -1, [width // group, group])
-            rounded[x] = draft.call(layer, aten.flatten.using_ints, _rounded(draft, layer, groups, group, True), -2)
-        elif x not in rounded:
-            rounded[x] = _rounded(draft, layer, x, width, False)
+        if (x := layer.args[0]) not in rounded:
+            rounded[x] = rounded_rows(draft, layer, x, int(layer.args[1].meta["val"].shape[1]), group_size)
         layer.update_arg(0, rounded[x])
+
+
+def rounded_rows(draft: Draft, layer: Any, x: Any, width: int, group_size: int | None = None) -> Any:
+    group = group_width(width, group_size or width)
+    if any(isinstance(size, int) and size == 0 for size in x.meta["val"].shape):
+        return x  # nothing to round, and torchao fails on it
+    if group == 1:
+        return x  # a scale for each number would lose nothing, and torchao takes such a block for the whole tensor
+    if not group_size:
+        return _rounded(draft, layer, x, width, False)
+    groups = draft.call(layer, aten.unflatten.int, x, -1, [width // group, group])
+    return draft.call(layer, aten.flatten.using_ints, _rounded(draft, layer, groups, group, True), -2)
 
 
 def _rounded(draft: Draft, layer: Any, x: Any, width: int, symmetric: bool) -> Any:

@@ -34,9 +34,12 @@ def layer_kind(draft: Draft, node: Any) -> str | None:
     kind = _KINDS.get(op_name(node))
     if op_name(node) == "convolution":
         kind = "conv_transpose" if arguments(node)["transposed"] else "conv"
-    weight = draft.stored(arguments(node)["weight"]) if kind else None
-    usable = weight is not None and weight.dtype in (torch.float32, *HALVES) and weight.ndim >= 2 and weight.numel()
-    return kind if usable else None
+    return kind if kind and is_weight(draft, arguments(node)["weight"]) else None
+
+
+def is_weight(draft: Draft, node: Any) -> bool:
+    weight = draft.stored(node)
+    return weight is not None and weight.dtype in (torch.float32, *HALVES) and weight.ndim >= 2 and weight.numel() > 0
 
 
 def skipper(draft: Draft, patterns: Sequence[str]) -> Callable[[Any], bool]:
@@ -65,21 +68,22 @@ def fold_computed_weights(draft: Draft) -> None:
     """linear(x, f(v, ...)) -> linear(x, w), where w replaces a weight v of its size, as under weight_norm."""
     for node in list(draft.graph.nodes):
         if op_name(node) in _PRODUCTS:
-            weight = node.args[-1]
+            fold_computed_weight(draft, node.args[-1])
         elif op_name(node) in (*_KINDS, "convolution"):
-            weight = arguments(node)["weight"]
-        else:
-            continue
-        if draft.stored(weight) is not None or (steps := _computation(draft, weight)) is None:
-            continue
-        held = {x: t for step in steps for x in step.all_input_nodes if (t := draft.constant(x)) is not None}
-        example = weight.meta["val"]
-        dtypes = (example.dtype, *HALVES)
-        if any(tensor.dtype in dtypes and tensor.numel() == example.numel() for tensor in held.values()):
-            for step in steps:
-                args, kwargs = map_arg((step.args, step.kwargs), held.__getitem__)
-                held[step] = step.target(*args, **kwargs)
-            weight.replace_all_uses_with(draft.add_buffer("computed_weight", held[weight]))
+            fold_computed_weight(draft, arguments(node)["weight"])
+
+
+def fold_computed_weight(draft: Draft, weight: Any) -> None:
+    if draft.stored(weight) is not None or (steps := _computation(draft, weight)) is None:
+        return
+    held = {x: t for step in steps for x in step.all_input_nodes if (t := draft.constant(x)) is not None}
+    example = weight.meta["val"]
+    dtypes = (example.dtype, *HALVES)
+    if any(tensor.dtype in dtypes and tensor.numel() == example.numel() for tensor in held.values()):
+        for step in steps:
+            args, kwargs = map_arg((step.args, step.kwargs), held.__getitem__)
+            held[step] = step.target(*args, **kwargs)
+        weight.replace_all_uses_with(draft.add_buffer("computed_weight", held[weight]))
 
 
 def _computation(draft: Draft, result: Any) -> list[Any] | None:

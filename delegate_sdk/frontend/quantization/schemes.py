@@ -13,6 +13,7 @@ from delegate_sdk.frontend.quantization.caches import narrow_caches
 from delegate_sdk.frontend.quantization.calibration import quantize_activations
 from delegate_sdk.frontend.quantization.draft import Draft
 from delegate_sdk.frontend.quantization.dynamic import quantize_inputs
+from delegate_sdk.frontend.quantization.included import IncludedLayers, checked_kinds, optional_layers
 from delegate_sdk.frontend.quantization.layers import (
     fold_batch_norms,
     fold_computed_weights,
@@ -37,6 +38,7 @@ class Scheme:
     per_channel: bool = True
     group_size: int = 32
     needs: QuantizationNeeds = dataclasses.field(default_factory=QuantizationNeeds)
+    include: tuple[str, ...] = ()  # more kinds of layer
 
 
 _WEIGHTED = ("linear", "conv", "conv_transpose")
@@ -52,7 +54,9 @@ SCHEMES = {
 }
 
 
-def choose_scheme(name: str, needs: QuantizationNeeds, per_channel: bool | None, group_size: int) -> Scheme:
+def choose_scheme(
+    name: str, needs: QuantizationNeeds, per_channel: bool | None, group_size: int, include: Sequence[str] = ()
+) -> Scheme:
     if not isinstance(name, str) or name not in SCHEMES:
         raise DelegateError(f"there is no scheme {name!r}; the schemes are {', '.join(SCHEMES)}")
     scheme = SCHEMES[name]
@@ -75,6 +79,7 @@ def choose_scheme(name: str, needs: QuantizationNeeds, per_channel: bool | None,
         per_channel=needs.per_channel_weights if per_channel is None else per_channel,
         group_size=group_size,
         needs=needs,
+        include=checked_kinds(include),
     )
 
 
@@ -109,26 +114,40 @@ def quantize_program(exported: Any, scheme: Scheme, calibration: Iterable[Any] |
             fold_batch_norms(draft)
         kinds = ((node, layer_kind(draft, node)) for node in draft.graph.nodes)
         layers = {node: kind for node, kind in kinds if kind and kind in scheme.layers and wanted(node, kind)}
-        if not layers:
-            taken = ", ".join(scheme.layers).replace("take", "embedding")
-            raise UnsupportedError(
-                f"there is nothing to quantize: this scheme takes {taken} layers with float32, float16 or bfloat16 "
-                "weights, unless they are skipped; choose another scheme, or lower the model as it is"
-            )
-        casts = widen(draft, layers, lambda node: static and op_name(node) in BETWEEN_LAYERS and not skipped(node))
+        optional = optional_layers(draft, scheme.include)
+        optional = {node: kind for node, kind in optional.items() if node not in layers and not skipped(node)}
+        included = {node: kind for node, kind in optional.items() if kind in scheme.include}
+        if not layers and not included:
+            raise UnsupportedError(_why_nothing(scheme, sorted({*optional.values()})))
+        tables = dict.fromkeys((node for node, kind in included.items() if kind == "embedding"), "take")
+        weights = Weights(draft, scheme.bits, scheme.per_channel, scheme.group_size)
+        others = IncludedLayers(draft, weights, rounds_inputs=scheme.activations in ("dynamic", "grouped"))
+        for node in [node for node in included if node not in tables]:
+            others.quantize(node, included[node])
+        casts = widen(
+            draft, layers | tables, lambda node: static and op_name(node) in BETWEEN_LAYERS and not skipped(node)
+        )
         if text:
             quantize_text_weights(draft, layers, scheme.bits, scheme.group_size, calibration)
             quantize_inputs(draft, [layer for layer, kind in layers.items() if kind == "linear"], scheme.group_size)
             narrow_caches(draft, skipped)
             return draft.finish()
-        weights = Weights(draft, scheme.bits, scheme.per_channel, scheme.group_size)
-        for layer, kind in layers.items():
+        for layer, kind in (layers | tables).items():
             weights.quantize(layer, kind)
         if scheme.activations == "dynamic":
             quantize_inputs(draft, layers, None)
-        elif static:
+        elif static and layers:
             assert calibration is not None and scheme.dtype is not None
             names = {layer.name for layer in layers}
             quantizer = StaticQuantizer(names, casts, wanted, scheme.dtype, scheme.needs.symmetric_activations)
             quantize_activations(draft, quantizer, calibration)
         return draft.finish()
+
+
+def _why_nothing(scheme: Scheme, optional: list[str]) -> str:
+    taken = ", ".join(dict.fromkeys((*(kind.replace("take", "embedding") for kind in scheme.layers), *scheme.include)))
+    way_out = f"give include={optional}" if optional else "choose another scheme"
+    return (
+        f"there is nothing to quantize: this scheme takes {taken} layers with float32, float16 or bfloat16 "
+        f"weights, unless they are skipped; {way_out}, or lower the model as it is"
+    )

@@ -15,7 +15,11 @@ _LEAST_SCALE = 2.0**-100  # a block of zeros borrows the largest scale instead, 
 def weight_of(draft: Draft, layer: Any) -> tuple[Any, Any]:
     """The layer's weight as the model stores it, and a key that tied weights share."""
     weight = draft.stored(arguments(layer)["weight"])
-    return weight, (weight.data_ptr(), weight.dtype, weight.shape, weight.stride())
+    return weight, _key(weight)
+
+
+def _key(weight: Any) -> tuple[Any, ...]:
+    return weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
 
 
 def check_finite(weight: Any, layer: Any) -> None:
@@ -28,8 +32,8 @@ def replace_weight(draft: Draft, layer: Any, dequantize: tuple[Any, ...]) -> Non
 
 
 def stored_in_groups(draft: Draft, codes: Any, scales: Any, bits: int) -> tuple[Any, ...]:
-    """The op that gives a matrix from its codes and the scales of each row's groups, and its arguments."""
-    block = [1, codes.shape[1] // scales.shape[1]]
+    """The op that gives a weight from its codes and the scales of each row's groups, and its arguments."""
+    block = [size // count for size, count in zip(codes.shape, scales.shape, strict=True)]
     codes, scales = draft.add_buffer("codes", codes), draft.add_buffer("scales", scales)
     return torch.ops.torchao.dequantize_affine.default, codes, block, scales, None, torch.int8, *RANGES[bits]
 
@@ -42,17 +46,21 @@ class Weights:
         self._known: dict[Any, Any] = {}
 
     def quantize(self, layer: Any, kind: str) -> None:
-        (weight, key), axis = weight_of(self._draft, layer), int(kind == "conv_transpose")
-        if (key, axis) not in self._known:
-            check_finite(weight, layer)
-            self._known[key, axis] = self._stored(weight, axis)
-        replace_weight(self._draft, layer, self._known[key, axis])
+        rounded = self.rounded(layer, weight_of(self._draft, layer)[0], int(kind == "conv_transpose"))
+        layer.update_arg(list(arguments(layer)).index("weight"), rounded)
 
-    def _stored(self, weight: Any, axis: int) -> tuple[Any, ...]:
+    def rounded(self, layer: Any, weight: Any, axis: int = 0, stacked: bool = False) -> Any:
+        """A node before `layer` that gives the rounded weight. A `stacked` one is several matrices."""
+        if (key := (_key(weight), axis, stacked)) not in self._known:
+            check_finite(weight, layer)
+            self._known[key] = self._stored(weight, axis, stacked)
+        return self._draft.call(layer, *self._known[key])
+
+    def _stored(self, weight: Any, axis: int, stacked: bool) -> tuple[Any, ...]:
         """The op that gives the rounded weight, and its arguments."""
         (low, high), add = RANGES[self._bits], self._draft.add_buffer
         rows = weight.transpose(0, axis)
-        width = rows[0].numel()
+        width = rows.shape[-1] if stacked else rows[0].numel()
         if self._bits == 4:
             block = width if width % self._group_size else self._group_size
         else:
@@ -62,8 +70,8 @@ class Weights:
         scale = torch.where(scale > _LEAST_SCALE, scale, scale.max().clamp(min=_LEAST_SCALE))
         rounded = (blocks / scale[:, None]).round_().clamp_(low, high).to(torch.int8)
         rounded = rounded.reshape(rows.shape).transpose(0, axis).contiguous()
-        if self._bits == 4:
-            return stored_in_groups(self._draft, rounded, scale.reshape(len(weight), -1), self._bits)
+        if self._bits == 4 or (stacked and self._per_channel):
+            return stored_in_groups(self._draft, rounded, scale.reshape(*weight.shape[:-1], -1), self._bits)
         codes, decomposed = add("codes", rounded), torch.ops.quantized_decomposed
         if self._per_channel:
             return (

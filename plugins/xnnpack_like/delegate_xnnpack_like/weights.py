@@ -60,8 +60,8 @@ def half_scales(quant: Quantization) -> Array | None:
     return halves if np.array_equal(halves, quant.scale) else None
 
 
-def describe(b: Builder, weight: Value) -> Table:
-    """That of a 1-d convolution gains a height of 1."""
+def describe(b: Builder, weight: Value, run: int = 2) -> Table:
+    """That of a 1-d convolution gains a height of 1. Each `run` of codes starts on a whole byte."""
 
     def padded(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*sizes[:2], 1, sizes[2]) if len(sizes) == 3 else sizes
@@ -69,7 +69,7 @@ def describe(b: Builder, weight: Value) -> Table:
     table, quant = {"type": weight.dtype.name, "shape": padded(weight.shape)}, weight.quant
     if quant is None:
         return {**table, "blob": b.blob(weight.data)}
-    nibbles, first = _as_nibbles(weight, quant), int(quant.zero_point.flat[0])
+    nibbles, first = None if run % 2 else _as_nibbles(weight, quant), int(quant.zero_point.flat[0])
     halves = half_scales(quant)
     return {
         **table,
@@ -80,6 +80,16 @@ def describe(b: Builder, weight: Value) -> Table:
         "half_scales": halves is not None,
         **({"zero_point": first} if (quant.zero_point == first).all() else {"zero_points": b.blob(quant.zero_point)}),
     }
+
+
+def matrix(b: Builder, weight: Value, bias: Value | None = None, run: int = 2) -> Table:
+    """A Matrix of special_layers.fbs."""
+    table = {"weight": describe(b, weight, run), "bits": bits_needed(weight) if weight.quant else None}
+    if bias is not None:
+        table["bias"] = b.blob(
+            bias.quant.dequantize(bias.data) if bias.quant else bias.data.astype(FLOAT32, copy=False)
+        )
+    return table
 
 
 def safe_tiles(weight: Value) -> list[int]:

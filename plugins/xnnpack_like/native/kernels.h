@@ -119,6 +119,22 @@ typedef struct {
 } attention_args;
 
 typedef struct {
+    void *given[2], *h, *c, *y, *last_h, *last_c;
+    const gemm_args *matrices, *projections; /* for each direction: a packed weight, with its columns and depth */
+    i64 cell, steps, batch, width, hidden, down, given_step, given_row, y_step, y_row;
+} recur_args;
+
+/* With `bits`, the table is codes. Their `scales` are for blocks of rows and groups of columns, or else end each row. */
+typedef struct {
+    void *out, *table, *indices, *edges, *weights;
+    const void *scales;
+    const int32_t *zero_points; /* NULL if all are `zero_point` */
+    i64 type, bits, rows, row_bytes, width, scale_type, zero_point, block_rows, groups;
+    i64 bags, block, mode, index_type, padded, padding;
+    i64 count; /* of the indices, if those past the last bag are checked too; else 0 */
+} bags_args;
+
+typedef struct {
     void *out, *sums, *own, *x, *matrix;
     i64 columns, channels, taps, flip, side;
 } pack_args;
@@ -134,7 +150,8 @@ typedef struct {
     X(reduce, rows, no_scratch) X(softmax, rows, no_scratch) X(normalize, rows, no_scratch)                          \
     X(quantize_rows, rows, no_scratch) X(attention, attention, attention_scratch)                                    \
     X(attend_few, attention, attend_few_scratch) X(join_parts, rows, no_scratch) X(rotate, map, no_scratch)          \
-    X(grouped_gemm, gemm, grouped_gemm_scratch)                                                                      \
+    X(grouped_gemm, gemm, grouped_gemm_scratch) X(recur, recur, recur_scratch)                                       \
+    X(pool_bags, bags, pool_bags_scratch) X(pack_rows, bags, no_scratch)                                             \
     X(pack_codes, pack, pack_bytes_scratch) X(pack_qs8_winograd, pack, pack_bytes_scratch)                           \
     X(pack_floats, pack, pack_floats_scratch) X(pack_f32_winograd, pack, pack_floats_scratch)
 

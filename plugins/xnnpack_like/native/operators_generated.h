@@ -131,6 +131,19 @@ enum {
     Kind_Experts = 30,
     Kind_COUNT
 };
+enum {
+    Cell_lstm = 0,
+    Cell_gru = 1,
+    Cell_tanh = 2,
+    Cell_relu = 3,
+    Cell_COUNT
+};
+enum {
+    TableJob_pool = 0,
+    TableJob_pack = 1,
+    TableJob_unpack = 2,
+    TableJob_COUNT
+};
 
 static inline int64_t Size_function(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
 static inline int64_t Size_left(dlg_table t) { return dlg_field_int(t, 1, 8, 0); }
@@ -269,5 +282,23 @@ static inline dlg_vector Operators_operators(dlg_table t) { return dlg_field_vec
 static inline dlg_vector Operators_outputs(dlg_table t) { return dlg_field_vector(t, 4, 4); }
 static inline int64_t Operators_least_task(dlg_table t) { return dlg_field_uint(t, 5, 4, 0); }
 
+static inline dlg_table Matrix_weight(dlg_table t) { return dlg_field_table(t, 0); }
+static inline int64_t Matrix_bits(dlg_table t) { return dlg_field_int(t, 1, 4, 0); }
+static inline int64_t Matrix_bias(dlg_table t) { return dlg_field_int(t, 2, 4, -1); }
 
+static inline int64_t Recurrent_cell(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
+static inline dlg_vector Recurrent_matrices(dlg_table t) { return dlg_field_vector(t, 1, 4); }
+static inline dlg_vector Recurrent_projections(dlg_table t) { return dlg_field_vector(t, 2, 4); }
 
+static inline int64_t Bags_job(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
+static inline dlg_table Bags_codes(dlg_table t) { return dlg_field_table(t, 1); }
+static inline int64_t Bags_bits(dlg_table t) { return dlg_field_int(t, 2, 4, 0); }
+static inline int64_t Bags_half_trailer(dlg_table t) { return dlg_field_uint(t, 3, 1, 0); }
+static inline int64_t Bags_mode(dlg_table t) { return dlg_field_uint(t, 4, 1, 0); }
+static inline int64_t Bags_last_offset(dlg_table t) { return dlg_field_uint(t, 5, 1, 0); }
+static inline int64_t Bags_checks_all(dlg_table t) { return dlg_field_uint(t, 6, 1, 0); }
+static inline int64_t Bags_padded(dlg_table t) { return dlg_field_uint(t, 7, 1, 0); }
+static inline int64_t Bags_padding(dlg_table t) { return dlg_field_int(t, 8, 8, 0); }
+
+static inline dlg_table Experts_matrix(dlg_table t) { return dlg_field_table(t, 0); }
+static inline int64_t Experts_segments(dlg_table t) { return dlg_field_uint(t, 1, 1, 0); }

@@ -17,7 +17,9 @@
 #include "map.h"
 #include "copy.h"
 #include "packing.h"
+#include "recurrent.h"
 #include "rows.h"
+#include "bags.h"
 #include "winograd.h"
 
 /* The multiplier's own limit: one multiply-add instruction, or multiply and add, after another. */

@@ -102,6 +102,15 @@ INLINE vi four_products(vi sums, vh a0, vh a1, vh b0, vh b1) {
     return PAIRED ? pair_products(sums, a0 + b1, a1 + b0) : pair_products(pair_products(sums, a0, b0), a1, b1);
 }
 
+/* With their signs. A byte multiply does that in one instruction, where shifts take two. */
+INLINE vh low_bytes_of(vh x) {
+#if BYTE_TILE_ROWS
+    return byte_products(splat_int(0x00010001), (vi)x);
+#else
+    return (vh)((vuh)x << 8) >> 8;
+#endif
+}
+
 /* Lanes whose sum is that of a0 a1 over the int16 quads in x. */
 INLINE vi own_products(vi sums, vh x) { return pair_products(sums, x, (vh)((vq)x >> 32)); }
 INLINE int32_t own_sum(vi x) { /* the odd lanes are zero */
@@ -207,7 +216,7 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
         vh b0[TILE_VECTORS], b1[TILE_VECTORS];
         UNROLL for (int j = 0; j < vectors; j++) {
             const vh word = (vh)load(b + j * VECTOR_BYTES);
-            b0[j] = form & WIDE_WEIGHTS ? word : (vh)((vuh)word << 8) >> 8;
+            b0[j] = form & WIDE_WEIGHTS ? word : low_bytes_of(word);
             b1[j] = form & WIDE_WEIGHTS ? (vh)load(b + 4 * PANEL + j * VECTOR_BYTES) : word >> 8;
         }
         FOR_TILE sums[i][j] =
