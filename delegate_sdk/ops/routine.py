@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from delegate_sdk.ir.types import Array, DType, TensorType, require
 from delegate_sdk.ops.registry import register
 
 OPERAND = "<operand>"
+_CHECKING = ("check", "repeat_indices")  # these may refuse data even if their results are empty
 
 
 @functools.cache
@@ -24,7 +25,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
     return FUNCTIONS
 
 
-def _filled(argument: Any, operands: Iterator[Array | TensorType]) -> Any:
+def _filled(argument: Any, operands: Iterator[object]) -> Any:
     if isinstance(argument, tuple):
         return tuple(_filled(item, operands) for item in argument)
     return next(operands) if argument == OPERAND else argument
@@ -51,6 +52,10 @@ class Routine(Op):
     def labels(self) -> list[str]:
         return [self.function]
 
+    def filled(self, operands: Iterable[object]) -> tuple[Any, ...]:
+        """The function's arguments, with these in the operands' places."""
+        return tuple(_filled(self.arguments, iter(operands)))
+
     def infer(self, *operands: TensorType) -> list[TensorType]:
         require(self.function in _functions(), "the function is unknown; upgrade delegate-sdk")
         require(_count(self.arguments) == len(operands), f"it has {_count(self.arguments)} operands")
@@ -61,7 +66,7 @@ class Routine(Op):
 
         if self.function in ONE_PASS:
             return super().arithmetic(node)
-        arguments = _filled(self.arguments, (value.type for value in node.inputs))
+        arguments = self.filled(value.type for value in node.inputs)
         try:
             return COUNTS[self.function](node.outputs[0].type, *arguments)
         except (TypeError, ValueError, LookupError, AttributeError) as error:  # `infer` does not check the arguments
@@ -71,10 +76,10 @@ class Routine(Op):
 
     def evaluate(self, *operands: Array) -> Any:
         shapes: Any = self.shapes
-        if all(0 in shape for shape in shapes):
+        if all(0 in shape for shape in shapes) and self.function not in _CHECKING:
             return tuple(map(np.empty, shapes))
         try:
-            results = _functions()[self.function](*_filled(self.arguments, iter(operands)))
+            results = _functions()[self.function](*self.filled(operands))
         except (ValueError, IndexError) as error:  # numpy's LinAlgError is a ValueError
             raise InputError(f"{self.function} cannot take these values: {error}") from error
         pairs = zip(results if isinstance(results, tuple) else (results,), shapes, strict=False)

@@ -6,7 +6,6 @@ import numpy as np
 
 from delegate_sdk.errors import InputError
 from delegate_sdk.ir.types import Array
-from delegate_sdk.ops.indexing import checked
 from delegate_sdk.ops.windows import Ints
 
 __all__ = ["as_strided", "as_strided_scatter", "check", "masked_scatter", "nonzero_static", "repeat_indices"]
@@ -53,9 +52,11 @@ def nonzero_static(x: Array, size: int, fill: int) -> Any:
 
 
 def repeat_indices(counts: Array, total: int) -> Any:
-    if counts.sum() != total:
+    if (counts < 0).any():
+        raise InputError("a number of repeats is negative")
+    if counts.sum() != total or counts.max(initial=0) > total:  # the sum may have wrapped
         raise InputError(f"the repeats add up to {counts.sum()}, and output_size is {total}")
-    return np.repeat(np.arange(counts.size), checked(counts, total + 1))
+    return np.repeat(np.arange(counts.size), counts.ravel())
 
 
 def check(x: Array, condition: Array, message: str) -> Any:

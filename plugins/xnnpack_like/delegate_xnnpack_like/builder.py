@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate_sdk.hooks import Payload, Schema
-from delegate_sdk.ir import Array, Dim, DType, Expr, Node, Shape, Value
+from delegate_sdk.ir import Array, Dim, DType, Expr, Graph, Node, Shape, Value
 
 SCHEMA = Schema("".join(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.fbs"))))
 VERSION = 1
@@ -23,15 +23,15 @@ class Tensor(NamedTuple):
 
 
 class Builder:
-    def __init__(self, inputs: Sequence[Value], winograd: bool) -> None:
-        self.winograd = winograd
+    def __init__(self, graph: Graph, winograd: bool) -> None:
+        self.graph, self.winograd = graph, winograd
         self.node: Node | None = None
         self._sizes: list[Table] = []
         self._size_numbers: dict[Hashable, int] = {}
         self._tensors: list[Table] = []
         self._operators: list[Table] = []
         self._blobs: dict[int, tuple[int, Array]] = {}  # by id, which keeping the array keeps its own
-        self.tensors = {value: self._new(value.dtype, value.shape) for value in inputs}
+        self.tensors = {value: self._new(value.dtype, value.shape) for value in graph.inputs}
 
     def size(self, dim: Dim) -> int:
         if not isinstance(dim, Expr):

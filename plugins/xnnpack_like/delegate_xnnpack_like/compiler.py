@@ -21,7 +21,7 @@ def chain_of(node: Node) -> tuple[Chain, Lowering]:
 
 
 def compile_graph(graph: Graph, winograd: bool) -> Payload:
-    b = Builder(graph.inputs, winograd)
+    b = Builder(graph, winograd)
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             chain, lowering = chain_of(node)

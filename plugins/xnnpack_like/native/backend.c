@@ -18,15 +18,27 @@
 #include "operators/special_layers.h"
 #include "operators/weights.h"
 #include "operators/winograd.h"
+#include "plain/apply.h"
+#include "plain/check.h"
+#include "plain/elements.h"
+#include "plain/fft.h"
+#include "plain/fold.h"
+#include "plain/products.h"
+#include "plain/random.h"
+#include "plain/scatter.h"
+#include "plain/sort.h"
 
 enum { PAYLOAD_VERSION = 1 };
 
 #define KIND_ROW(name) [Kind_##name] = &name##_kind,
-static const OperatorKind *const KINDS[Kind_COUNT] = {OPERATOR_KINDS(KIND_ROW) SPECIAL_KINDS(KIND_ROW)};
+static const OperatorKind *const KINDS[Kind_COUNT] = {
+    OPERATOR_KINDS(KIND_ROW) PLAIN_KINDS(KIND_ROW) SPECIAL_KINDS(KIND_ROW)};
 static const dlg_dtype DTYPES[TYPE_COUNT] = {
     [TYPE_float32] = {DLG_FLOAT, 32, 1}, [TYPE_int8] = {DLG_INT, 8, 1},   [TYPE_uint8] = {DLG_UINT, 8, 1},
     [TYPE_bool] = {DLG_BOOL, 8, 1},      [TYPE_int32] = {DLG_INT, 32, 1}, [TYPE_int64] = {DLG_INT, 64, 1},
-    [TYPE_float16] = {DLG_FLOAT, 16, 1}, [TYPE_bfloat16] = {DLG_BFLOAT, 16, 1}};
+    [TYPE_float16] = {DLG_FLOAT, 16, 1}, [TYPE_bfloat16] = {DLG_BFLOAT, 16, 1}, [TYPE_int16] = {DLG_INT, 16, 1},
+    [TYPE_uint16] = {DLG_UINT, 16, 1},   [TYPE_uint32] = {DLG_UINT, 32, 1}, [TYPE_uint64] = {DLG_UINT, 64, 1},
+    [TYPE_float64] = {DLG_FLOAT, 64, 1}};
 
 static void read_tensors(Builder *b, dlg_vector listed) {
     Program *p = b->program;
@@ -37,7 +49,7 @@ static void read_tensors(Builder *b, dlg_vector listed) {
         const dlg_vector shape = Tensor_shape(table);
         const i64 blob = Tensor_blob(table);
         Tensor *tensor = p->tensors + i;
-        require(b, Tensor_type(table) < TYPE_COUNT && shape.count <= MAX_TENSOR_RANK, "a tensor's type is unknown");
+        require(b, Tensor_type(table) < TYPE_COUNT && shape.count <= MAX_RANK, "a tensor's type is unknown");
         require(b, blob == -1 || (blob >= 0 && blob < p->blob_count && i >= p->input_count), "a blob is missing");
         tensor->type = (int)Tensor_type(table), tensor->rank = (int)shape.count;
         tensor->constant = blob < 0 ? NULL : p->blobs + blob, tensor->defined = blob >= 0 || i < p->input_count;
@@ -81,7 +93,8 @@ static void check_edge(Builder *b, const Tensor *tensor, const dlg_tensor *edge)
 /* Sharing memory is safe if the input is only copied, whole, to that output, which then gets its changes. */
 static void check_update(Builder *b, const Tensor *input, const Tensor *output) {
     const Operator *op = output->maker;
-    require(b, op && (op->kind == &Update_kind || op->kind == &Put_kind) && op->inputs[0] == input && input->readers == 1,
+    const int updates = op && (op->kind == &Update_kind || op->kind == &Put_kind || op->kind == &Scatter_kind);
+    require(b, updates && op->inputs[0] == input && input->readers == 1,
             "an output cannot overwrite the input that it is said to");
 }
 

@@ -1,4 +1,4 @@
-/* Written by `make generate` from operands.fbs, operators.fbs, special_layers.fbs. */
+/* Written by `make generate` from operands.fbs, operators.fbs, plain.fbs, special_layers.fbs. */
 #pragma once
 #include <math.h>
 
@@ -13,6 +13,11 @@ enum {
     TYPE_int64 = 5,
     TYPE_float16 = 6,
     TYPE_bfloat16 = 7,
+    TYPE_int16 = 8,
+    TYPE_uint16 = 9,
+    TYPE_uint32 = 10,
+    TYPE_uint64 = 11,
+    TYPE_float64 = 12,
     TYPE_COUNT
 };
 enum {
@@ -129,7 +134,105 @@ enum {
     Kind_Recurrent = 28,
     Kind_Bags = 29,
     Kind_Experts = 30,
+    Kind_Apply = 31,
+    Kind_Fold = 32,
+    Kind_Sort = 33,
+    Kind_Search = 34,
+    Kind_Repeat = 35,
+    Kind_Scatter = 36,
+    Kind_Check = 37,
+    Kind_Unfold = 38,
+    Kind_Bitcast = 39,
+    Kind_Blend = 40,
+    Kind_Convolve = 41,
+    Kind_Multiply = 42,
+    Kind_Fft = 43,
+    Kind_Random = 44,
     Kind_COUNT
+};
+enum {
+    Function_copy = 0,
+    Function_abs = 1,
+    Function_neg = 2,
+    Function_not = 3,
+    Function_clamp = 4,
+    Function_leaky_relu = 5,
+    Function_elu = 6,
+    Function_sigmoid = 7,
+    Function_silu = 8,
+    Function_hardsigmoid = 9,
+    Function_hardswish = 10,
+    Function_gelu = 11,
+    Function_gelu_tanh = 12,
+    Function_erf = 13,
+    Function_erfc = 14,
+    Function_erfinv = 15,
+    Function_lgamma = 16,
+    Function_exp = 17,
+    Function_exp2 = 18,
+    Function_expm1 = 19,
+    Function_log = 20,
+    Function_log2 = 21,
+    Function_log10 = 22,
+    Function_log1p = 23,
+    Function_sqrt = 24,
+    Function_rsqrt = 25,
+    Function_reciprocal = 26,
+    Function_sin = 27,
+    Function_cos = 28,
+    Function_tan = 29,
+    Function_asin = 30,
+    Function_acos = 31,
+    Function_atan = 32,
+    Function_sinh = 33,
+    Function_cosh = 34,
+    Function_tanh = 35,
+    Function_asinh = 36,
+    Function_acosh = 37,
+    Function_atanh = 38,
+    Function_floor = 39,
+    Function_ceil = 40,
+    Function_round = 41,
+    Function_trunc = 42,
+    Function_mantissa = 43,
+    Function_exponent = 44,
+    Function_add = 45,
+    Function_sub = 46,
+    Function_mul = 47,
+    Function_div = 48,
+    Function_maximum = 49,
+    Function_minimum = 50,
+    Function_pow = 51,
+    Function_floor_divide = 52,
+    Function_trunc_divide = 53,
+    Function_remainder = 54,
+    Function_fmod = 55,
+    Function_atan2 = 56,
+    Function_hypot = 57,
+    Function_copysign = 58,
+    Function_logaddexp = 59,
+    Function_shift_left = 60,
+    Function_shift_right = 61,
+    Function_gcd = 62,
+    Function_and = 63,
+    Function_or = 64,
+    Function_xor = 65,
+    Function_eq = 66,
+    Function_ne = 67,
+    Function_lt = 68,
+    Function_le = 69,
+    Function_gt = 70,
+    Function_ge = 71,
+    Function_where = 72,
+    Function_fma = 73,
+    Function_COUNT
+};
+enum {
+    Span_whole = 0,
+    Span_running = 1,
+    Span_sliding = 2,
+    Span_adaptive = 3,
+    Span_COUNT
 };
 enum {
     Cell_lstm = 0,
@@ -251,6 +354,7 @@ static inline int64_t Pool_divisor(dlg_table t) { return dlg_field_int(t, 4, 8, 
 
 static inline int64_t Reduce_op(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
 static inline dlg_vector Reduce_axes(dlg_table t) { return dlg_field_vector(t, 1, 4); }
+static inline int64_t Reduce_may_be_empty(dlg_table t) { return dlg_field_uint(t, 2, 1, 0); }
 
 static inline int64_t Softmax_axis(dlg_table t) { return dlg_field_int(t, 0, 4, 0); }
 
@@ -281,6 +385,45 @@ static inline dlg_vector Operators_tensors(dlg_table t) { return dlg_field_vecto
 static inline dlg_vector Operators_operators(dlg_table t) { return dlg_field_vector(t, 3, 4); }
 static inline dlg_vector Operators_outputs(dlg_table t) { return dlg_field_vector(t, 4, 4); }
 static inline int64_t Operators_least_task(dlg_table t) { return dlg_field_uint(t, 5, 4, 0); }
+
+static inline int64_t Apply_function(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
+static inline dlg_vector Apply_parameters(dlg_table t) { return dlg_field_vector(t, 1, 8); }
+
+static inline int64_t Fold_function(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
+static inline int64_t Fold_axis(dlg_table t) { return dlg_field_int(t, 1, 4, 0); }
+static inline int64_t Fold_span(dlg_table t) { return dlg_field_uint(t, 2, 1, 0); }
+static inline int64_t Fold_locates(dlg_table t) { return dlg_field_uint(t, 3, 1, 0); }
+static inline int64_t Fold_may_be_empty(dlg_table t) { return dlg_field_uint(t, 4, 1, 0); }
+static inline int64_t Fold_window(dlg_table t) { return dlg_field_int(t, 5, 8, 0); }
+static inline int64_t Fold_stride(dlg_table t) { return dlg_field_int(t, 6, 8, 0); }
+static inline int64_t Fold_dilation(dlg_table t) { return dlg_field_int(t, 7, 8, 0); }
+static inline int64_t Fold_before(dlg_table t) { return dlg_field_int(t, 8, 8, 0); }
+
+static inline int64_t Sort_axis(dlg_table t) { return dlg_field_int(t, 0, 4, 0); }
+static inline int64_t Sort_descending(dlg_table t) { return dlg_field_uint(t, 1, 1, 0); }
+
+static inline int64_t Search_right(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
+
+
+static inline int64_t Scatter_function(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
+static inline int64_t Scatter_axis(dlg_table t) { return dlg_field_int(t, 1, 4, 0); }
+static inline int64_t Scatter_axes(dlg_table t) { return dlg_field_int(t, 2, 4, 1); }
+
+static inline const char *Check_message(dlg_table t) { return dlg_field_string(t, 0); }
+
+static inline int64_t Unfold_axis(dlg_table t) { return dlg_field_int(t, 0, 4, 0); }
+static inline int64_t Unfold_stride(dlg_table t) { return dlg_field_int(t, 1, 8, 0); }
+static inline int64_t Unfold_dilation(dlg_table t) { return dlg_field_int(t, 2, 8, 0); }
+
+
+static inline int64_t Blend_axis(dlg_table t) { return dlg_field_int(t, 0, 4, 0); }
+
+static inline dlg_table Convolve_window(dlg_table t) { return dlg_field_table(t, 0); }
+static inline int64_t Convolve_groups(dlg_table t) { return dlg_field_int(t, 1, 8, 0); }
+
+
+static inline int64_t Fft_inverse(dlg_table t) { return dlg_field_uint(t, 0, 1, 0); }
+
 
 static inline dlg_table Matrix_weight(dlg_table t) { return dlg_field_table(t, 0); }
 static inline int64_t Matrix_bits(dlg_table t) { return dlg_field_int(t, 1, 4, 0); }

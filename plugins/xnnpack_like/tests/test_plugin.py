@@ -161,11 +161,11 @@ def test_the_direct_entry_point_still_checks_and_converts_inputs():
 
 
 def test_what_it_lacks_is_declined_with_a_reason():
-    net = module(lambda m, x: (m.conv(x), x.double() + 1), conv=nn.Conv3d(2, 2, 1))
-    program = check(net, torch.randn(1, 2, 3, 3, 3), backends=BACKENDS)
+    net = module(lambda m, x: (torch.linalg.det(x), x.reshape(3, *[1] * 7, 3).tanh()))
+    program = check(net, torch.randn(3, 3), backends=BACKENDS)
     reasons = {entry["op"]: entry["reason"] for entry in program.describe()["declined"]}
-    assert "3 spatial axes" in reasons["conv"]
-    assert "float64" in reasons["add"]
+    assert "no kernel for det" in reasons["det"]
+    assert "rank 9" in reasons["tanh"]
 
 
 def test_an_unknown_isa_in_the_environment_is_refused(monkeypatch):

@@ -14,14 +14,14 @@ from delegate_xnnpack_like.lowerings.rotary import rotation
 from delegate_xnnpack_like.lowerings.rules import INT64, LOOKUP, Lowering, is_float, lowers, not_real, unless
 
 Operand = Tensor | tuple[Tensor, Quantization | None]
-_COMPARISONS = "eq ne lt le gt ge"
-_FLOAT_OPS = f"""sigmoid silu hardsigmoid hardswish gelu gelu_tanh tanh erf exp expm1 log log1p sqrt rsqrt
+COMPARISONS = "eq ne lt le gt ge"
+FLOAT_OPS = f"""sigmoid silu hardsigmoid hardswish gelu gelu_tanh tanh erf exp expm1 log log1p sqrt rsqrt
     reciprocal sin cos floor ceil round trunc abs neg relu clamp leaky_relu elu add sub mul div maximum minimum pow
-    where {_COMPARISONS}""".split()
-_INTEGER_OPS = f"add sub mul maximum minimum where and or xor not neg abs {_COMPARISONS}".split()
+    where {COMPARISONS}""".split()
+INTEGER_OPS = f"add sub mul maximum minimum where and or xor not neg abs {COMPARISONS}".split()
 
 
-def _broadcast(shapes: Sequence[Shape]) -> list[Dim]:
+def joint_shape(shapes: Sequence[Shape]) -> list[Dim]:
     """The library checks, at each set of sizes, that they do broadcast to this."""
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
@@ -47,7 +47,7 @@ def emit_map(
     if quant:
         options |= {"inverse": float(quant.inverse_scale), "zero_point": int(quant.zero_point)}
         low, high = (min(max(bound, quant.qmin), quant.qmax) - options["zero_point"] for bound in (low, high))
-    shape = _broadcast([tensor.shape for tensor in tensors])
+    shape = joint_shape([tensor.shape for tensor in tensors])
     return b.add("Map", tensors, dtype, shape, op=op, low=low, high=high, **options)
 
 
@@ -69,18 +69,18 @@ def stored(b: Builder, x: Tensor, type_: TensorType) -> Tensor:
     return emit_map(b, "copy", [x], type_.dtype, type_.quant) if type_.quant or is_half(type_.dtype) else x
 
 
-def _parameters(op: Any) -> tuple[str, Sequence[float]]:
+def parameters_of(op: Any) -> tuple[str, Sequence[float]]:
     if op.name == "relu":
         return "clamp", (0.0, math.inf)
     return op.name, [float(value) for value in op.attributes.values()]
 
 
-@lowers(*_FLOAT_OPS, *_INTEGER_OPS)
+@lowers(*FLOAT_OPS, *INTEGER_OPS)
 def lower_arithmetic(node: Node) -> Lowering | Decline:
     data = node.inputs[node.op.name == "where" :]
-    name, parameters = _parameters(node.op)
+    name, parameters = parameters_of(node.op)
     integers = not is_float(data[0].type.real.dtype)
-    if node.op.name not in (_INTEGER_OPS if integers else _FLOAT_OPS):
+    if node.op.name not in (INTEGER_OPS if integers else FLOAT_OPS):
         return Decline(f"no kernel for {node.op.name} on {data[0].dtype}")
     if any(map(math.isnan, parameters)):
         return Decline("an attribute is NaN")

@@ -1,4 +1,4 @@
-"""Linear layers and convolutions."""
+"""Linear layers, and what they share with convolutions."""
 
 import math
 from collections.abc import Sequence
@@ -10,37 +10,59 @@ from delegate_sdk import ops
 from delegate_sdk.ir import Decline, Node, Value
 from delegate_xnnpack_like import weights
 from delegate_xnnpack_like.builder import Builder, Table, Tensor
-from delegate_xnnpack_like.fusion import FLOAT32, Chain
-from delegate_xnnpack_like.lowerings.elementwise import dequantize_with, emit_map, floats
-from delegate_xnnpack_like.lowerings.rules import Lowering, geometry_problem, lowers, not_real, unless, window
+from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes
+from delegate_xnnpack_like.lowerings.codes import narrowed, real
+from delegate_xnnpack_like.lowerings.elementwise import dequantize_with
+from delegate_xnnpack_like.lowerings.rules import Lowering, lowers, unless
+from delegate_xnnpack_like.lowerings.terms import Term, term
 
 MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)
 GROUP_CHUNK = 32
 
 
-def _is_integer(node: Node) -> bool:
-    """Whether the node is one that the reference computes in exact integers."""
-    return isinstance(node.op, ops.Weighted) and node.op.is_integer(node)
+def is_integer(node: Node) -> bool:
+    """Whether the node is one that the reference computes in exact integers, from 8-bit codes."""
+    return isinstance(node.op, ops.Weighted) and node.op.is_integer(node) and is_bytes(node.inputs[0])
 
 
-def _layer_problem(node: Node) -> Decline | None:
-    x, weight, bias = node.inputs
+def layer_problem(node: Node) -> Decline | None:
+    _, weight, bias = node.inputs
     if (problem := weights.weight_problem(weight, bias)) is not None:
         return problem
-    if _is_integer(node) and math.prod(weight.type.static_shape) > MAX_INTEGER_DEPTH * bias.data.size:
+    if is_integer(node) and math.prod(weight.type.static_shape) > MAX_INTEGER_DEPTH * bias.data.size:
         return Decline(f"sums of more than {MAX_INTEGER_DEPTH} products could overflow int32")
-    return not_real(x, node.output)
+    if (quant := node.output.quant) and not quant.per_tensor:
+        return Decline(f"{node.output.name} has several scales")
+    return None
 
 
-def _source(b: Builder, node: Node) -> Tensor:
-    return b.tensor(node.inputs[0]) if _is_integer(node) else floats(b, node.inputs[0])
+def source(b: Builder, node: Node) -> Tensor:
+    return b.tensor(node.inputs[0]) if is_integer(node) else real(b, node.inputs[0]).tensor
 
 
-def _add_layer(b: Builder, chain: Chain, kind: str, operands: Sequence[Tensor], **options: Any) -> Tensor:
+def _weight_table(b: Builder, weight: Value) -> Table:
+    """In that of a 3-d convolution, each input channel's frames count as channels."""
+    table = weights.describe(b, weight)
+    for key in ("shape", "blocks") if weight.type.rank == 5 else ():
+        if sizes := table.get(key):
+            table[key] = (sizes[0], sizes[1] * sizes[2], *sizes[3:])
+    return table
+
+
+def as_images(x: Term) -> Term:
+    """[batch, channels, frames, height, width] as a batch of all the frames."""
+    return x.permute(0, 2, 1, 3, 4).reshape(x.shape[0] * x.shape[2], x.shape[1], *x.shape[3:])
+
+
+def add_layer(b: Builder, chain: Chain, kind: str, operands: Sequence[Tensor], **options: Any) -> Tensor:
+    """A 3-d convolution's result comes `as_images`."""
     node, result = chain.head, chain.result
     x, weight, bias = node.inputs[:3]
-    layer: Table = {"weight": weights.describe(b, weight)}
-    if integer := _is_integer(node):
+    shape, residual = result.shape, chain.residual and term(b, chain.residual)
+    if weight.type.rank == 5:
+        shape, residual = (shape[0] * shape[2], shape[1], *shape[3:]), residual and as_images(residual)
+    layer: Table = {"weight": _weight_table(b, weight)}
+    if integer := is_integer(node):
         assert isinstance(node.op, ops.Weighted) and x.quant
         multipliers, offsets = map(b.blob, node.op.multipliers(node, bias.data))
         layer |= {"multipliers": multipliers, "bias": offsets, "x_zero_point": int(x.quant.zero_point)}
@@ -48,13 +70,13 @@ def _add_layer(b: Builder, chain: Chain, kind: str, operands: Sequence[Tensor], 
         layer["bias"] = b.blob(
             bias.quant.dequantize(bias.data) if bias.quant else bias.data.astype(FLOAT32, copy=False)
         )
-    operands = [*operands, *([b.tensor(chain.residual)] if chain.residual else [])]
-    if result.dtype != FLOAT32 and not integer:  # a float kernel, whose result is then narrowed
-        real = b.add(kind, operands, FLOAT32, result.shape, layer=layer, **options)
-        return emit_map(b, "copy", [real], result.dtype, result.quant, low=chain.low, high=chain.high)
+    operands = [*operands, *([residual.tensor] if residual else [])]
+    if result.dtype != FLOAT32 and not (integer and is_bytes(result)):  # float results, which are then narrowed
+        floats = Term(b, b.add(kind, operands, FLOAT32, shape, layer=layer, **options))
+        return narrowed(floats, chain, in_steps=integer).tensor
     zero = int(result.quant.zero_point) if result.quant else 0
     layer |= {"out_zero_point": zero, "low": chain.low - zero, "high": chain.high - zero}
-    return b.add(kind, operands, result.dtype, result.shape, layer=layer | {"activation": chain.activation}, **options)
+    return b.add(kind, operands, result.dtype, shape, layer=layer | {"activation": chain.activation}, **options)
 
 
 def _is_among_codes(zero_point: Tensor, x: Value) -> bool:
@@ -67,7 +89,7 @@ def _product(b: Builder, node: Node) -> str:
     """Which kernel computes a linear or dynamic_linear node."""
     x, weight = node.inputs[:2]
     quant, depth = weight.quant, weight.type.static_shape[1]
-    if _is_integer(node):
+    if is_integer(node):
         return "codes"
     group = depth // quant.scale.shape[1] if quant and quant.scale.ndim else depth
     if quant is None or (group != depth and group % 8):
@@ -86,17 +108,17 @@ def _lower_linear(b: Builder, chain: Chain) -> Tensor:
     node = chain.head
     product = _product(b, node)
     if node.op.name != "dynamic_linear":
-        operands = [_source(b, node)]
+        operands = [source(b, node)]
     else:
         operands = [b.tensor(value) for value in (node.inputs[0], *node.inputs[3:])]
         operands = operands if product.startswith("dynamic") else [dequantize_with(b, *operands)]
     bits = weights.bits_needed(node.inputs[1]) if product in ("weight_only", "dynamic_nibbles") else None
-    return _add_layer(b, chain, "Linear", operands, product=product, bits=bits)
+    return add_layer(b, chain, "Linear", operands, product=product, bits=bits)
 
 
-@lowers("linear", "mixed_linear")
+@lowers("linear", "mixed_linear", any_dtype=True)
 def lower_linear(node: Node) -> Lowering | Decline:
-    return unless(_layer_problem(node), _lower_linear)
+    return unless(layer_problem(node), _lower_linear)
 
 
 @lowers("dynamic_linear")
@@ -121,33 +143,6 @@ def lower_grouped_linear(node: Node) -> Lowering | Decline:
 
     def lower(b: Builder, chain: Chain) -> Tensor:
         operands = b.tensor(x), b.tensor(scale)
-        return _add_layer(b, chain, "Linear", operands, product="grouped", bits=weights.bits_needed(weight))
+        return add_layer(b, chain, "Linear", operands, product="grouped", bits=weights.bits_needed(weight))
 
     return lower
-
-
-def _tiles(b: Builder, node: Node) -> list[int]:
-    op, weight = node.op, node.inputs[1]
-    assert isinstance(op, ops.Conv)
-    plain = weight.shape[2:] == (3, 3) and (op.stride, op.dilation, op.groups) == ((1, 1), (1, 1), 1)
-    return [
-        0,
-        *(weights.safe_tiles(weight) if b.winograd and plain and bool(weight.quant) == _is_integer(node) else ()),
-    ]
-
-
-@lowers("conv", "conv_transpose")
-def lower_conv(node: Node) -> Lowering | Decline:
-    op = node.op
-    assert isinstance(op, ops.Conv | ops.ConvTranspose)
-
-    def lower(b: Builder, chain: Chain) -> Tensor:
-        steps = window(stride=op.stride, dilation=op.dilation, before=op.before, after=op.after)
-        kind, tiles = ("Conv", {"tiles": _tiles(b, node)}) if isinstance(op, ops.Conv) else ("ConvTranspose", {})
-        return _add_layer(b, chain, kind, [_source(b, node)], window=steps, groups=op.groups, **tiles)
-
-    problem = geometry_problem(node.inputs[0], op.stride, op.dilation, op.before, op.after)
-    problem = _layer_problem(node) if problem is None else problem
-    if problem is None and isinstance(op, ops.ConvTranspose) and math.prod(op.stride) > 1024:
-        return Decline("its strides make more than 1024 separate convolutions")
-    return unless(problem, lower)

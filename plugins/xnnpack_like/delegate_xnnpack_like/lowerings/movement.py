@@ -26,7 +26,7 @@ _MOVES: dict[str, tuple[str, Callable[[Builder, Any], Table]]] = {
 }
 
 
-@lowers(*_MOVES)
+@lowers(*_MOVES, any_dtype=True)
 def lower_move(node: Node) -> Lowering | Decline:
     def lower(b: Builder, chain: Chain) -> Tensor:
         (kind, options), operands, result = _MOVES[node.op.name], [*map(b.tensor, node.inputs)], node.output
@@ -37,10 +37,18 @@ def lower_move(node: Node) -> Lowering | Decline:
     return unless(changes_codes(node, node.inputs), lower)
 
 
-@lowers("reinterpret")
+@lowers("reinterpret", any_dtype=True)
 def lower_reinterpret(node: Node) -> Lowering | Decline:
     same = node.inputs[0].dtype == node.output.dtype
     return unless(None if same else Decline("it changes the dtype"), lambda b, _: b.tensor(node.inputs[0]))
+
+
+@lowers("bitcast", "random", any_dtype=True)
+def lower_bits(node: Node) -> Lowering | Decline:
+    (x,), result = node.inputs, node.output
+    if result.quant:
+        return Decline(f"{result.name} is quantized")
+    return lambda b, _: b.add(node.op.name.title(), [b.tensor(x)], result.dtype, result.shape)
 
 
 @lowers("arange", "size")
@@ -48,7 +56,7 @@ def lower_sizes(node: Node) -> Lowering | Decline:
     return lambda b, _: b.add("Count", [], INT64, node.output.shape, first=b.size(node.op.attributes.get("value", 0)))
 
 
-@lowers("pad")
+@lowers("pad", any_dtype=True)
 def lower_pad(node: Node) -> Lowering | Decline:
     op: Any = node.op
     result, quant = node.output, node.output.quant

@@ -10,7 +10,7 @@ from delegate_sdk.ir import Decline, Node, Value
 from delegate_xnnpack_like.builder import Builder, Table, Tensor
 from delegate_xnnpack_like.fusion import FLOAT32, Chain
 from delegate_xnnpack_like.lowerings.elementwise import floats, stored
-from delegate_xnnpack_like.lowerings.rules import Lowering, lowers, not_real, unless
+from delegate_xnnpack_like.lowerings.rules import MAX_RANK, Lowering, lowers, not_real, unless
 
 _REDUCTIONS = {"sum": "add", "mean": "mean", "max": "maximum", "min": "minimum"}
 # The ops that are one operator on float operands: its kind, and its options.
@@ -36,6 +36,8 @@ def lower_on_floats(node: Node) -> Lowering | Decline:
         operands = floats(b, x, order), *(floats(b, value) for value in rest)
         return stored(b, b.add(kind, operands, FLOAT32, node.output.shape, **options), node.output.type)
 
+    if node.op.name == "matmul" and node.output.type.rank == MAX_RANK:
+        return Decline(f"the kernel takes ranks below {MAX_RANK}")
     masks = [value for value in node.inputs[3:] if value.dtype.kind == "b"]
     return unless(not_real(*(value for value in (*node.inputs, node.output) if value not in masks)), lower)
 

@@ -14,22 +14,42 @@ static View index_operand(Builder *b, i64 index) {
     return dense(b, operand(b, index), NATURAL);
 }
 
+typedef struct {
+    void *indices;
+    i64 count, size, wraps, block;
+} bounds_args;
+
+static void check_bounds(const bounds_args *c, i64 task, const Worker *worker) {
+    FOR_BLOCK (i, c, c->count) checked(((const i64 *)c->indices)[i], c->size, c->wraps, worker);
+}
+PLAIN_KERNEL(check_bounds, bounds_args);
+
+/* For dense indices that no kernel checks. An index out of range is an error even if it selects no elements. */
+static void add_bounds_check(Builder *b, View indices, i64 size, i64 wraps) {
+    Call *call = begin(b, &check_bounds_kernel);
+    bounds_args *c = (bounds_args *)&call->args;
+    *c = (bounds_args){.count = count_of(indices), .size = size, .wraps = wraps};
+    bind(b, call, &c->indices, indices);
+    add_split(b, call, &c->block, c->count, 1, 1);
+}
+
 static View take(Builder *b, View x, int axis, View indices, int wraps) {
     const Split split = split_at(b, x, axis);
     const View out = fresh(b, x.type, resized(x, axis, count_of(indices)), split.order);
     Call *call = begin(b, &b->isa->take);
     indexed_args *t = &call->args.indexed;
     *t = (indexed_args){.outer = split.outer, .size = x.size[axis], .count = count_of(indices),
-                        .inner = split.inner * type_bytes(x.type), .wraps = wraps};
+                        .inner = split.inner * element_bytes(x.type), .wraps = wraps};
     bind(b, call, &t->out, out), bind(b, call, &t->x, split.x), bind(b, call, &t->indices, indices);
     if (count_of(out)) add_split(b, call, &t->block, t->outer * t->count, (double)split.inner + 4, 1);
+    else add_bounds_check(b, indices, t->size, wraps);
     return out;
 }
 
 /* x's shape, with one axis replaced by those of the indices. */
 static View taken_shape(Builder *b, View x, int axis, View indices) {
     View shape = leading(x, axis);
-    require(b, x.rank - 1 + indices.rank <= MAX_TENSOR_RANK, "the result's rank is too high");
+    require(b, x.rank - 1 + indices.rank <= MAX_RANK, "the result's rank is too high");
     for (int i = 0; i < indices.rank; i++) shape = appended(shape, indices.size[i]);
     for (int i = axis + 1; i < x.rank; i++) shape = appended(shape, x.size[i]);
     return shape;
@@ -51,9 +71,10 @@ static void put(Builder *b, const Operator *op) {
     Call *call = begin(b, &b->isa->put);
     indexed_args *t = &call->args.indexed;
     *t = (indexed_args){.outer = span(x, 0, axis), .size = x.size[axis], .count = indices.size[0],
-                        .inner = inner * type_bytes(x.type), .wraps = Put_wraps(op->options)};
+                        .inner = inner * element_bytes(x.type), .wraps = Put_wraps(op->options)};
     bind(b, call, &t->out, out), bind(b, call, &t->x, values), bind(b, call, &t->indices, indices);
     if (count_of(values)) add_split(b, call, &t->block, t->outer, (double)(t->count * inner), 1);
+    else add_bounds_check(b, indices, t->size, t->wraps);
     give(b, 0, out);
 }
 
@@ -85,7 +106,7 @@ static void gather_along(Builder *b, const Operator *op) {
     Call *call = begin(b, &gather_kernel);
     gather_args *g = (gather_args *)&call->args;
     *g = (gather_args){.rows = span(indices, 0, axis + 1), .count = indices.size[axis], .size = x.size[axis],
-                       .inner = span(x, axis + 1, x.rank), .item_bytes = type_bytes(x.type)};
+                       .inner = span(x, axis + 1, x.rank), .item_bytes = element_bytes(x.type)};
     bind(b, call, &g->out, out), bind(b, call, &g->x, x), bind(b, call, &g->indices, indices);
     if (count_of(out)) add_split(b, call, &g->block, g->rows, 4 * (double)g->inner, 1);
     give(b, 0, out);
@@ -111,6 +132,7 @@ static void create_embedding(Builder *b, Operator *op) {
     Weight *table = op->own = allocate(b, &b->program->memory, sizeof(Weight));
     *table = read_weight(b, Embedding_weight(op->options), 2);
     require(b, is_code((int)table->type), "the table is not quantized");
+    require(b, op->inputs[0]->rank < MAX_RANK, "the result's rank is too high");
 }
 
 static void embedding(Builder *b, const Operator *op) {

@@ -112,6 +112,7 @@ static View as_panels(Builder *b, View right) {
 static void matmul(Builder *b, const Operator *op) {
     View left = float_operand(b, 0), right = float_operand(b, 1);
     require(b, left.rank >= 2 && right.rank >= 2, "the operands are not matrices");
+    require(b, left.rank < MAX_RANK && right.rank < MAX_RANK, "the rank leaves no axis for panels");
     View stack = joint_shape(b, leading(left, left.rank - 2), leading(right, right.rank - 2));
     i64 rows = left.size[left.rank - 2];
     const i64 depth = left.size[left.rank - 1], columns = right.size[right.rank - 1];

@@ -19,8 +19,10 @@ static void create_map(Builder *b, Operator *op) {
     require(b, function < OP_mean && op->input_count == 1 + (function >= OP_add) + (function == OP_where),
             "its function does not take so many operands");
     require(b, (integers ? INTEGERS_ONLY | INTEGERS_TOO : ~INTEGERS_ONLY) >> function & 1, "its function has no such kernel");
-    for (i64 i = 0; integers && i <= op->input_count; i++)
-        require(b, !is_float((i ? op->inputs[i - 1] : op->outputs[0])->type), "an integer kernel is given floats");
+    for (i64 i = 0; i <= op->input_count; i++) {
+        const int type = (i ? op->inputs[i - 1] : op->outputs[0])->type;
+        require(b, is_tuned(type) && !(integers && is_float(type)), "its kernel does not take such a type");
+    }
     if (!integers && is_code(op->outputs[0]->type))
         check_code_range(b, Map_low(op->options), Map_high(op->options), Map_zero_point(op->options));
 }
@@ -28,7 +30,7 @@ static void create_map(Builder *b, Operator *op) {
 /* That of the first operand which is as large as the result, and is neither a constant nor broadcast. */
 static Order inherited_order(const View *operands, int count, View shape) {
     for (const View *x = operands; x < operands + count; x++)
-        if (same_shape(*x, shape) && !x->buffer->data && count_of(*x) * type_bytes(x->type) <= x->buffer->bytes)
+        if (same_shape(*x, shape) && !x->buffer->data && count_of(*x) * element_bytes(x->type) <= x->buffer->bytes)
             return order_of(*x);
     return NATURAL;
 }

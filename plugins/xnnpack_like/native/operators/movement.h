@@ -26,6 +26,33 @@ static void slice(Builder *b, const Operator *op) {
     give(b, 0, part_like(b, operand(b, 0), result_type(b, 0), Slice_axis(op->options), start, Slice_step(op->options)));
 }
 
+static void unfold(Builder *b, const Operator *op) {
+    const View x = operand(b, 0), wanted = result_type(b, 0);
+    const int axis = checked_axis(b, Unfold_axis(op->options), x);
+    const i64 stride = Unfold_stride(op->options), dilation = Unfold_dilation(op->options);
+    require(b, wanted.rank == x.rank + 1 && stride > 0 && dilation > 0, "its rank or its steps are wrong");
+    const i64 count = wanted.size[axis], window = wanted.size[x.rank];
+    require_sizes(b, count && window && times(b, count - 1, stride) + times(b, window - 1, dilation) < x.size[axis],
+                  "the window is empty or larger than the input");
+    View result = appended(sliced(x, axis, 0, count, stride), window);
+    result.stride[x.rank] = x.stride[axis] * (window > 1 ? dilation : 1);
+    give(b, 0, result);
+}
+
+static View as_bytes(View x) {
+    const i64 bytes = element_bytes(x.type);
+    return (View){x.buffer, TYPE_uint8, 1, x.offset * bytes, {count_of(x) * bytes}, {1}};
+}
+
+/* A copy, since a view of a wider type might not be aligned. */
+static void bitcast(Builder *b, const Operator *op) {
+    const View x = as_bytes(dense(b, operand(b, 0), NATURAL));
+    const View out = fresh(b, op->outputs[0]->type, result_type(b, 0), NATURAL);
+    require_sizes(b, same_shape(x, as_bytes(out)), "the bytes do not fill whole elements");
+    copy_into(b, x, as_bytes(out));
+    give(b, 0, out);
+}
+
 /* For state, the copy's source is its target, and the kernel skips it. */
 static void update(Builder *b, const Operator *op) {
     const View x = operand(b, 0), values = operand(b, 1), out = copy_into(b, x, fresh(b, x.type, x, NATURAL));
@@ -97,6 +124,8 @@ static const OperatorKind Reshape_kind = {1, 1, 1, 1, NULL, reshape_view};
 static const OperatorKind Permute_kind = {1, 1, 1, 1, NULL, permute};
 static const OperatorKind Expand_kind = {1, 1, 1, 1, NULL, expand};
 static const OperatorKind Slice_kind = {1, 1, 1, 1, NULL, slice};
+static const OperatorKind Unfold_kind = {1, 1, 1, 1, NULL, unfold};
+static const OperatorKind Bitcast_kind = {1, 1, 1, 1, NULL, bitcast};
 static const OperatorKind Update_kind = {2, 2, 1, 1, NULL, update};
 static const OperatorKind Concat_kind = {1, INT32_MAX, 1, 1, NULL, concat};
 static const OperatorKind Pad_kind = {2, 2, 1, 1, NULL, pad};

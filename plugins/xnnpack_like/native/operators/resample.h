@@ -71,8 +71,17 @@ static View blend(Builder *b, View x, int axis, View indices, View weights) {
                         .taps = indices.size[1]};
     bind(b, call, &t->out, out), bind(b, call, &t->x, split.x);
     bind(b, call, &t->indices, indices), bind(b, call, &t->scale, weights);
-    add_split(b, call, &t->block, t->outer * t->count, (double)t->inner * (double)t->taps, 1);
+    if (count_of(out)) add_split(b, call, &t->block, t->outer * t->count, (double)t->inner * (double)t->taps, 1);
     return out;
+}
+
+static void blend_listed(Builder *b, const Operator *op) {
+    const View x = float_operand(b, 0), indices = index_operand(b, 1), weights = dense(b, float_operand(b, 2), NATURAL);
+    const int axis = checked_axis(b, Blend_axis(op->options), x);
+    require(b, indices.rank == 2, "the indices are no matrix");
+    require_sizes(b, same_shape(indices, weights), "the weights do not match the indices");
+    add_bounds_check(b, indices, x.size[axis], 0);
+    give(b, 0, blend(b, x, axis, indices, weights));
 }
 
 static void create_resample(Builder *b, Operator *op) {
@@ -107,4 +116,5 @@ static void resample(Builder *b, const Operator *op) {
     give(b, 0, blends(sampling) ? blend(b, x, axis, indices, weights) : take(b, x, axis, indices, 0));
 }
 
+static const OperatorKind Blend_kind = {3, 3, 1, 1, NULL, blend_listed};
 static const OperatorKind Resample_kind = {1, 1, 1, 1, create_resample, resample};

@@ -13,7 +13,12 @@ static void reduce(Builder *b, const Operator *op) {
     const i64 function = Reduce_op(op->options), size = count_of(without(x, ~axes)), lanes = b->isa->lanes;
     const int sums = function == OP_add || function == OP_mean;
     require(b, sums || function == OP_maximum || function == OP_minimum, "the reduction is unknown");
-    require_sizes(b, sums || size, "an axis is empty");
+    require_sizes(b, sums || size || Reduce_may_be_empty(op->options), "an axis is empty");
+    if (!sums && !size) {
+        static const float IDENTITIES[] = {INFINITY, -INFINITY};
+        const View identity = scalar(b, IDENTITIES + (function == OP_maximum));
+        return give(b, 0, copy_into(b, identity, fresh(b, TYPE_float32, without(x, axes), NATURAL)));
+    }
     Order order = order_of(x);
     int runs = 0, inside = 0;
     for (int i = 0; i < x.rank; i++) {

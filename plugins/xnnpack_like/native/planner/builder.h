@@ -63,7 +63,7 @@ static const void *blob_of(Builder *b, i64 index, i64 bytes) {
 
 /* An empty axis counts as one, so that no product of the others overflows either. */
 static View bounded(Builder *b, View x) {
-    i64 bytes = type_bytes(x.type);
+    i64 bytes = element_bytes(x.type);
     for (int axis = 0; axis < x.rank; axis++) bytes = times(b, bytes, x.size[axis] ? x.size[axis] : 1);
     return x;
 }
@@ -97,7 +97,7 @@ static View fresh(Builder *b, int type, View shape, Order order) {
     shape.type = type, shape.offset = 0;
     View x = with_dense_strides(bounded(b, shape), order);
     x.buffer = allocate(b, &b->memory, sizeof(Buffer));
-    *x.buffer = (Buffer){.bytes = count_of(x) * type_bytes(type), .edge = NO_EDGE, .first_call = -1};
+    *x.buffer = (Buffer){.bytes = count_of(x) * element_bytes(type), .edge = NO_EDGE, .first_call = -1};
     return x;
 }
 
@@ -164,7 +164,7 @@ static View copy_into(Builder *b, View source, View target) {
     const Order axes = moved_last(NATURAL, walks->rank, source_dense);
     Call *call = begin(b, &b->isa->copy);
     copy_args *c = &call->args.copy;
-    c->item_bytes = type_bytes(target.type), c->rank = walks->rank + lead, c->shape[0] = 1;
+    c->item_bytes = element_bytes(target.type), c->rank = walks->rank + lead, c->shape[0] = 1;
     for (int i = 0; i <= last; i++) {
         c->shape[lead + i] = walks->size[axes.axis[i]];
         c->x_strides[lead + i] = walks[0].stride[axes.axis[i]], c->out_strides[lead + i] = walks[1].stride[axes.axis[i]];
@@ -178,11 +178,12 @@ static View copy_into(Builder *b, View source, View target) {
 static Call *begin(Builder *b, const Kernel *kernel) {
     Call *call = zeros(b, &b->memory, 1, sizeof *call);
     call->kernel = kernel, call->op = b->op;
+    call->complaint = (Complaint){"index {} is out of range for an axis of size {}", 2};
     return call;
 }
 
 static void bind(Builder *b, Call *call, void **field, View view) {
-    const i64 offset_bytes = view.offset * type_bytes(view.type);
+    const i64 offset_bytes = view.offset * element_bytes(view.type);
     if (view.buffer->data) *field = (char *)view.buffer->data + offset_bytes;
     else call->links[call->link_count++] = (Link){(size_t)((char *)field - (char *)&call->args), view.buffer, offset_bytes};
 }

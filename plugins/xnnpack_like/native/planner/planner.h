@@ -8,7 +8,7 @@
 
 #include "../kernels.h"
 
-enum { MAX_TENSOR_RANK = 6, MAX_LINKS = 9 }; /* some operators add two axes */
+enum { MAX_LINKS = 9 };
 #define MAX_BYTES ((i64)1 << 40) /* of one tensor or of the arena, so that a product of a few sizes fits 64 bits */
 
 #if defined(__has_feature)
@@ -44,7 +44,7 @@ typedef struct {
 
 typedef struct {
     int type, rank;
-    i64 shape[MAX_TENSOR_RANK]; /* indices of sizes */
+    i64 shape[MAX_RANK]; /* indices of sizes */
     const dlg_blob *constant;
     i64 readers; /* operators and outputs */
     const struct Operator *maker;
@@ -115,11 +115,18 @@ typedef struct {
     i64 offset_bytes;
 } Link;
 
+/* What a kernel's fault means. The fault's first `numbers` numbers replace "{}" in the text. */
+typedef struct {
+    const char *text;
+    i64 numbers;
+} Complaint;
+
 typedef struct Call {
     struct Call *previous;
     const Kernel *kernel;
     const Operator *op;
     i64 tasks;
+    Complaint complaint;
     int link_count;
     Link links[MAX_LINKS];
     Args args;
@@ -193,12 +200,16 @@ static void cut(Axis rows, Axis columns, i64 batches, i64 most_rows, i64 threads
 /* views.h */
 #define SHAPE(...) ((View){.rank = sizeof((i64[]){__VA_ARGS__}) / sizeof(i64), .size = {__VA_ARGS__}})
 static inline int is_code(int type) { return type == TYPE_int8 || type == TYPE_uint8; }
-static inline int is_float(int type) { return type == TYPE_float32 || is_half(type); }
+static inline int is_float(int type) { return type == TYPE_float32 || type == TYPE_float64 || is_half(type); }
+static inline int is_tuned(int type) { return type <= TYPE_bfloat16; } /* the vector kernels know only these */
+static inline i64 element_bytes(i64 type) {
+    return is_tuned((int)type) ? type_bytes(type) : type >= TYPE_uint64 ? 8 : type == TYPE_uint32 ? 4 : 2;
+}
 static i64 span(View x, int first, int end); /* the product of those axes' sizes */
 static inline i64 count_of(View x) { return span(x, 0, x.rank); }
 static int same_shape(View a, View c);
 static View resized(View x, int axis, i64 size);
-static View appended(View x, i64 size);
+static View appended(View x, i64 size); /* x has fewer than MAX_RANK axes */
 static View leading(View x, int rank);
 static View with_dense_strides(View x, Order order);
 static Order order_of(View x);

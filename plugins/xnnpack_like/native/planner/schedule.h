@@ -22,6 +22,7 @@ typedef struct {
     int address_count;
     Address *addresses;
     void *args;
+    Complaint complaint;
 } Entry;
 
 /* One allocation: this, the entries, and then each one's addresses and arguments. */
@@ -89,7 +90,8 @@ static Schedule *finish(Builder *b, size_t *workspace_bytes) {
         Address *addresses = (Address *)next;
         void *args = memcpy(addresses + call->link_count, &call->args, call->kernel->args_bytes);
         const i64 scratch = GUARDED ? scratch_of(b, call->kernel, args) : 0;
-        schedule->entries[i] = (Entry){call->kernel, call->op, call->tasks, scratch, call->link_count, addresses, args};
+        schedule->entries[i] =
+            (Entry){call->kernel, call->op, call->tasks, scratch, call->link_count, addresses, args, call->complaint};
         next = (char *)args + call->kernel->args_bytes;
         for (const Link *link = call->links; link < call->links + call->link_count; link++) {
             const Buffer *buffer = link->buffer;
@@ -132,6 +134,16 @@ static void guard(const Schedule *schedule, const Entry *entry, const dlg_call *
     (void)arena;
 }
 
+static int complain(const dlg_host *host, int status, const char *node, Complaint complaint, const Fault *fault) {
+    const char *text = complaint.text, *first = complaint.numbers > 0 ? strstr(text, "{}") : NULL;
+    const char *second = first && complaint.numbers > 1 ? strstr(first + 2, "{}") : NULL;
+    const long long a = fault->index, b = fault->size;
+    if (!first) return host->fail(status, "%.80s: %s", node, text);
+    if (!second) return host->fail(status, "%.80s: %.*s%lld%s", node, (int)(first - text), text, a, first + 2);
+    return host->fail(status, "%.80s: %.*s%lld%.*s%lld%s", node, (int)(first - text), text, a,
+                      (int)(second - first - 2), first + 2, b, second + 2);
+}
+
 static int run_schedule(const Program *program, const Schedule *schedule, const dlg_call *call) {
     const dlg_host *host = call->host;
     const size_t workspace_bytes = (size_t)(schedule->arena_bytes + schedule->scratch_bytes * host->threads);
@@ -159,8 +171,7 @@ static int run_schedule(const Program *program, const Schedule *schedule, const 
         ASAN_UNPOISON_MEMORY_REGION(call->workspace, workspace_bytes);
         if (call->mark) call->mark(call, node, entry->op ? entry->op->label : "copy", entry->kernel->name);
         if (atomic_load_explicit(&fault.raised, memory_order_relaxed))
-            return host->fail(status_on_fault, "%.80s: index %lld is out of range for an axis of size %lld", node,
-                              (long long)fault.index, (long long)fault.size);
+            return complain(host, status_on_fault, node, entry->complaint, &fault);
         if (touches_state && !(entry->kernel == &program->machine->isa->copy && args.copy.x == args.copy.out))
             status_on_fault = DLG_ERROR_INPUT;
     }
