@@ -1,4 +1,4 @@
-"""Checks five pretrained Hugging Face models against PyTorch, in float32, from Python and from C.
+"""Checks seven pretrained Hugging Face models against PyTorch, in float32, from Python and from C.
 
 They are downloaded on first use. Two language models also generate text with their caches, in examples/generate.c.
 """
@@ -35,6 +35,12 @@ def sentences(batch, length):
     }
 
 
+def detr():
+    import transformers
+
+    return transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+
+
 def recipes():
     """By name: how to load the model, the keywords of each call, and the dynamic axes of every input."""
     import transformers as hf
@@ -61,6 +67,12 @@ def recipes():
             [{"input_features": torch.randn(1, 80, 3000)}],
             None,
         ),
+        "wav2vec2": (
+            auto("AutoModelForCTC", "facebook/wav2vec2-base-960h"),
+            [{"input_values": torch.randn(1, samples)} for samples in (16_000, 41_234)],
+            {1: Dim.DYNAMIC},
+        ),
+        "detr": (detr, [{"pixel_values": torch.randn(1, 3, 320, 416)}], None),
     }
 
 

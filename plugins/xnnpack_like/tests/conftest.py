@@ -99,6 +99,12 @@ def isa(request, monkeypatch):
     return chosen
 
 
+@pytest.fixture(params=[OWN[0], f"{OWN[0]}-sanitized"])
+def build(request):
+    """For plain kernels, which are the same on every path."""
+    return Isa(request.param)
+
+
 @pytest.fixture
 def best_isa():
     return Isa(OWN[0])

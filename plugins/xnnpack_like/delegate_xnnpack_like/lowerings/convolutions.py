@@ -134,19 +134,22 @@ def _by_columns(x: Term, weight: Term, op: Convolution, shape: Shape) -> Term:
     return (weight.reshape(op.groups, shape[1] // op.groups, depth) @ columns).reshape(*shape)
 
 
-def _transposed(x: Term, weight: Term, op: Convolution, shape: Shape, wide_sums: bool) -> Term:
-    """A matrix product gives a row of channels for each pixel and tap, and each is added where it lands."""
+def _transposed(x: Term, weight: Term, bias: Term, op: Convolution, shape: Shape) -> Term:
+    """A matrix product gives a row of channels for each pixel and tap, and each is added where it lands.
+
+    Those sums have the bias's dtype.
+    """
     (batch, _, *sizes), (inputs, columns, *kernel), groups = x.shape, weight.shape, op.groups
     pixels, taps, depth = math.prod(sizes), math.prod(kernel), inputs // groups
     rows = x.moveaxis(1, -1).reshape(batch, pixels, groups, depth).permute(0, 2, 1, 3)
     parts = rows @ weight.moveaxis(1, -1).reshape(groups, depth, taps * columns)
-    parts = parts.astype(FLOAT64 if wide_sums else x.dtype).reshape(batch, groups, pixels * taps, columns)
+    parts = parts.astype(bias.dtype).reshape(batch, groups, pixels * taps, columns)
     extents = [before + n + max(after, 0) for before, n, after in zip(op.before, shape[2:], op.after, strict=True)]
     steps = [math.prod(extents[axis + 1 :]) for axis in range(len(sizes))]
     offsets = arange(x.b, 1).reshape()
     for count, spacing, step in zip((*sizes, *kernel), (*op.stride, *op.dilation), steps * 2, strict=True):
         offsets = offsets.reshape(*offsets.shape, 1) + arange(x.b, count) * (step * spacing)
-    whole = parts.like(0).expand(batch, groups, math.prod(extents), columns)
+    whole = bias.reshape(groups, 1, columns).expand(batch, groups, math.prod(extents), columns)
     whole = whole.scatter("add", 2, offsets.reshape(pixels * taps, 1), parts)
     whole = whole.permute(0, 2, 1, 3).reshape(batch, *extents, groups * columns).moveaxis(-1, 1)
     for axis, before in enumerate(op.before, 2):
@@ -154,34 +157,41 @@ def _transposed(x: Term, weight: Term, op: Convolution, shape: Shape, wide_sums:
     return whole
 
 
+def _by_channel(vector: Term, shape: Shape) -> Term:
+    return vector.reshape(shape[1], *[1] * (len(shape) - 2))
+
+
 def _products(b: Builder, node: Node) -> Term:
-    """Without the bias. For a layer that `is_integer`, the exact sums."""
-    op, (x, weight, _), shape = node.op, node.inputs, node.output.shape
+    """With the bias; or, for a layer that `is_integer`, the exact sums without it."""
+    op, (x, weight, bias), shape = node.op, node.inputs, node.output.shape
     assert isinstance(op, Convolution)
     if is_integer(node) and isinstance(op, ops.ConvTranspose):
         dtype = FLOAT32 if _sums_exactly(node, (0,)) else FLOAT64
-        wide_sums = not _sums_exactly(node, (0, *range(2, weight.type.rank)))
-        return _transposed(centered(b, x, dtype), centered(b, weight, dtype), op, shape, wide_sums)
-    signal, fits = centered(b, x) if is_integer(node) else real(b, x), _geometry_problem(node, op) is None
-    if fits and _is_depthwise_volume(node, op):
-        return _frame_by_frame(signal, _centered_weight(node), op, shape)
-    filters, columns = real(b, weight), shape[1] // op.groups
+        zeros = constant(b, 0, FLOAT32 if _sums_exactly(node, (0, *range(2, len(shape)))) else FLOAT64)
+        return _transposed(centered(b, x, dtype), centered(b, weight, dtype), zeros.expand(shape[1]), op, shape)
+    if is_integer(node):
+        return _frame_by_frame(centered(b, x), _centered_weight(node), op, shape)
+    signal, fits, columns = real(b, x), _geometry_problem(node, op) is None, shape[1] // op.groups
     if isinstance(op, ops.ConvTranspose):
-        return _transposed(signal, filters, op, shape, False)
-    tuned = fits and signal.dtype == FLOAT32 and not (isinstance(columns, int) and columns < _FEW_COLUMNS)
-    return (_with_computed_weight if tuned else _by_columns)(signal, filters, op, shape)
+        return _transposed(signal, real(b, weight), real(b, bias), op, shape)
+    if fits and _is_depthwise_volume(node, op):
+        sums = _frame_by_frame(signal, _centered_weight(node), op, shape)
+    elif fits and signal.dtype == FLOAT32 and not (isinstance(columns, int) and columns < _FEW_COLUMNS):
+        sums = _with_computed_weight(signal, real(b, weight), op, shape)
+    else:
+        sums = _by_columns(signal, real(b, weight), op, shape)
+    return sums + _by_channel(real(b, bias), shape)
 
 
 def _compose(b: Builder, chain: Chain) -> Tensor:
     node, bias = chain.head, chain.head.inputs[2]
     assert isinstance(node.op, Convolution)
     y = _products(b, node)
-    by_channel = (y.shape[1], *[1] * (y.rank - 2))
     if integer := is_integer(node):
-        multipliers = (constant(b, each, FLOAT32).reshape(*by_channel) for each in node.op.multipliers(node, bias.data))
+        multipliers = (
+            _by_channel(constant(b, each, FLOAT32), y.shape) for each in node.op.multipliers(node, bias.data)
+        )
         y = y.astype(FLOAT32).apply("fma", *multipliers)
-    else:
-        y += real(b, bias).reshape(*by_channel)
     if chain.residual:
         y += term(b, chain.residual)
     if not chain.result.quant and (chain.low, chain.high) != (-math.inf, math.inf):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from delegate_sdk.ir import Dim
 from delegate_xnnpack_like.builder import Builder
 from delegate_xnnpack_like.lowerings.rules import INT64
-from delegate_xnnpack_like.lowerings.terms import BOOL, Term, arange, composes, concat, constant, where
+from delegate_xnnpack_like.lowerings.terms import BOOL, Term, arange, composes, constant, where
 
 
 @composes("check", widens=False)
@@ -16,15 +16,7 @@ def check(x: Term, condition: Term, message: str) -> Term:
 
 @composes("nonzero_static", widens=False)
 def nonzero_static(x: Term, size: Dim, fill: Dim) -> Term:
-    flat = x.astype(BOOL).operator("Repeat", shape=(size, 1), dtype=INT64)
-    if not x.rank:
-        return flat.slice(1, 0, 0)
-    rest = flat
-    inner: list[Term] = []
-    for length in reversed(x.shape[1:]):
-        outer = rest // rest.like(length).apply("maximum", 1)
-        rest, inner = outer, [rest - outer * length, *inner]
-    return concat(1, *(where(flat < 0, fill, positions) for positions in (rest, *inner)))
+    return x.astype(BOOL).operator("Repeat", constant(x.b, fill, INT64), shape=(size, x.rank), dtype=INT64)
 
 
 @composes("repeat_indices")
@@ -34,7 +26,7 @@ def repeat_indices(counts: Term, total: Dim) -> Term:
     added, wanted = counts.total(), counts.like(total)
     fits = added.apply("eq", wanted) & (counts.total("maximum") <= wanted)  # the sum may have wrapped
     counts = counts.checked(fits, "the repeats add up to {}, and output_size is {}", added, wanted)
-    return counts.operator("Repeat", shape=(total,))
+    return counts.flat().operator("Repeat", wanted, shape=(total, 1))
 
 
 @composes("masked_scatter", widens=False)

@@ -123,9 +123,8 @@ def antialiased_resize(
         if length == size:
             continue
         n, count = (constant(x.b, each, FLOAT64) for each in (length, size))
-        ratio = (
-            where(count > 1, (n - 1) / (count - 1), 0) if align_corners else n.like(1 / scale) if scale else n / count
-        )
+        ratio = n.like(1 / scale) if scale else n / count
+        ratio = where(count > 1, (n - 1) / (count - 1), 0) if align_corners else ratio
         ratio, most = where(count.apply("eq", n), 1, ratio), _most_taps(reach, length, size, scale, align_corners)
         centers, width = (arange(x.b, size, FLOAT64) + 0.5) * ratio, ratio.apply("maximum", 1)
         taps = (centers - width * reach + 0.5).apply("floor") + arange(x.b, most, FLOAT64).reshape(most, 1)

@@ -3,11 +3,11 @@
 
 #define IS_FUNCTION(name, meaning) || function == Function_##name
 static int folds(i64 function, i64 type) {
-    return is_float((int)type) ? 0 REAL_FOLDS(IS_FUNCTION) : 0 INTEGER_FOLDS(IS_FUNCTION);
+    return is_real(type) ? 0 REAL_FOLDS(IS_FUNCTION) : 0 INTEGER_FOLDS(IS_FUNCTION);
 }
 
 static int is_defined(i64 function, int type) {
-    const int own = is_float(type) ? 0 REAL_FUNCTIONS(IS_FUNCTION) : 0 INTEGER_FUNCTIONS(IS_FUNCTION);
+    const int own = is_real(type) ? 0 REAL_FUNCTIONS(IS_FUNCTION) : 0 INTEGER_FUNCTIONS(IS_FUNCTION);
     return own || folds(function, type) || function == Function_copy || function == Function_where;
 }
 
@@ -25,7 +25,7 @@ static void compute(i64 function, i64 type, Number *x, const Number *y, const Nu
     const int u = type == TYPE_uint64;
     if (function == Function_where)
         for (i64 i = 0; i < n; i++) x[i] = x[i].integer ? y[i] : z[i];
-    else if (is_float((int)type)) switch (function) { REAL_FOLDS(EACH_REAL) REAL_FUNCTIONS(EACH_REAL) }
+    else if (is_real(type)) switch (function) { REAL_FOLDS(EACH_REAL) REAL_FUNCTIONS(EACH_REAL) }
     else switch (function) { INTEGER_FOLDS(EACH_INTEGER) INTEGER_FUNCTIONS(EACH_INTEGER) }
 }
 
@@ -47,7 +47,7 @@ static void combine(i64 function, i64 type, Number *totals, const Number *x, i64
 
 static Number accumulate(i64 function, i64 type, Number total, Number *x, i64 n) {
     const int u = type == TYPE_uint64;
-    if (is_float((int)type)) switch (function) { REAL_FOLDS(RUNNING_REAL) }
+    if (is_real(type)) switch (function) { REAL_FOLDS(RUNNING_REAL) }
     else switch (function) { INTEGER_FOLDS(RUNNING_INTEGER) }
     return total;
 }
@@ -62,9 +62,9 @@ static i64 truncated(double x, i64 type) {
 
 /* An integer is rounded once, to the float that it becomes. */
 static void convert(i64 from, i64 to, Number *x, i64 n) {
-    if (is_float((int)from) == is_float((int)to)) return;
+    if (is_real(from) == is_real(to)) return;
     for (i64 i = 0; i < n; i++) {
-        if (is_float((int)from)) x[i].integer = truncated(x[i].real, to);
+        if (is_real(from)) x[i].integer = truncated(x[i].real, to);
         else if (from == TYPE_uint64) x[i].real = to == TYPE_float64 ? (double)x[i].bits : (float)x[i].bits;
         else x[i].real = to == TYPE_float64 ? (double)x[i].integer : (float)x[i].integer;
     }
@@ -78,7 +78,7 @@ typedef struct {
 
 static void apply_function(const apply_args *m, i64 task, const Worker *worker) {
     const i64 end = min((task + 1) * m->block, m->count), last = m->rank - 1, type = m->types[m->arity - 1];
-    const int divides = !is_float((int)type) && m->function >= Function_floor_divide && m->function <= Function_fmod;
+    const int divides = !is_real(type) && m->function >= Function_floor_divide && m->function <= Function_fmod;
     Number x[3][RUN];
     i64 at[MAX_RANK], done = task * m->block;
     for (i64 axis = last, left = done; axis >= 0; left /= m->shape[axis--]) at[axis] = left % m->shape[axis];

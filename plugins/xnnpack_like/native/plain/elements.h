@@ -6,11 +6,23 @@
     X(int32, int32_t, integer) X(int64, i64, integer) X(uint8, uint8_t, bits) X(uint16, uint16_t, bits)         \
     X(uint32, uint32_t, bits) X(uint64, uint64_t, bits)
 
-static void read_numbers(const void *p, i64 first, i64 stride, i64 type, i64 n, Number *to) {
-#define READ_CASE(name, Type, member)                                                \
-    case TYPE_##name:                                                                \
-        for (i64 i = 0; i < n; i++) to[i].member = ((const Type *)p)[first + i * stride]; \
-        break;
+/* For i below n; in groups of a fixed size if the elements are `dense`, which compilers turn into vector code. */
+#define FOR_ELEMENTS(dense, grouped, single)                         \
+    {                                                                \
+        i64 group = 0;                                               \
+        for (; (dense) && group + 8 <= n; group += 8)                \
+            _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) {    \
+                const i64 i = group + k;                             \
+                grouped;                                             \
+            }                                                        \
+        for (i64 i = group; i < n; i++) single;                      \
+    }
+
+static void read_numbers(const void *restrict p, i64 first, i64 stride, i64 type, i64 n, Number *restrict to) {
+#define READ_CASE(name, Type, member)                                          \
+    case TYPE_##name:                                                          \
+        FOR_ELEMENTS(stride == 1, to[i].member = ((const Type *)p)[first + i], \
+                     to[i].member = ((const Type *)p)[first + i * stride]) break;
     switch (type) {
         C_TYPES(READ_CASE)
         case TYPE_bool:
@@ -31,11 +43,11 @@ static uint16_t half_bits(float x, i64 type) {
     return (uint16_t)((fabsf(x) < 0x1p16f ? finite : x == x ? 0x7c00 : 0x7e00) | (given.bits >> 16 & 0x8000));
 }
 
-static void write_numbers(void *p, i64 first, i64 type, i64 n, const Number *from) {
-#define WRITE_CASE(name, Type, member)                                          \
-    case TYPE_##name:                                                           \
-        for (i64 i = 0; i < n; i++) ((Type *)p)[first + i] = (Type)from[i].member; \
-        break;
+static void write_numbers(void *restrict p, i64 first, i64 type, i64 n, const Number *restrict from) {
+#define WRITE_CASE(name, Type, member)                                 \
+    case TYPE_##name:                                                  \
+        FOR_ELEMENTS(1, ((Type *)p)[first + i] = (Type)from[i].member, \
+                     ((Type *)p)[first + i] = (Type)from[i].member) break;
     switch (type) {
         C_TYPES(WRITE_CASE)
         case TYPE_bool:
@@ -49,27 +61,11 @@ static void write_numbers(void *p, i64 first, i64 type, i64 n, const Number *fro
 static void read_keys(const void *p, i64 first, i64 stride, i64 type, i64 n, Number *to) {
     const uint64_t middle = (uint64_t)1 << 63;
     read_numbers(p, first, stride, type, n, to);
-    if (is_float((int)type))
+    if (is_real(type))
         for (i64 i = 0; i < n; i++) { /* the middle plus or minus the magnitude, which leaves low zero bits zero */
             const uint64_t sign = (uint64_t)(to[i].integer >> 63), magnitude = to[i].bits & ~middle;
             to[i].bits = to[i].real == to[i].real ? middle + ((magnitude ^ sign) - sign) : NAN_KEY;
         }
     else if (type != TYPE_uint64)
         for (i64 i = 0; i < n; i++) to[i].bits ^= middle;
-}
-
-SMALL int is_within(const float *x, float bound, const int upward) {
-    typedef i64 Mask __attribute__((vector_size(16)));
-    Mask all = {-1, -1};
-    _Pragma("GCC unroll 8") for (int i = 0; i < SKIPPED_GROUP; i += 4) {
-        const FourFloats some = *(const FourFloats *)(x + i);
-        all &= (Mask)(upward ? some <= bound : some >= bound);
-    }
-    return (all[0] & all[1]) == -1;
-}
-
-static i64 skip_within(const float *x, i64 first, i64 end, float bound, i64 upward) {
-    while (first + SKIPPED_GROUP <= end && (upward ? is_within(x + first, bound, 1) : is_within(x + first, bound, 0)))
-        first += SKIPPED_GROUP;
-    return first;
 }

@@ -140,7 +140,7 @@ static i64 padded_length(i64 n) {
 
 static void fft(Builder *b, const Operator *op) {
     const View x = dense(b, operand(b, 0), NATURAL), out = fresh(b, x.type, x, NATURAL);
-    require(b, is_float(x.type) && x.rank >= 2, "the operand is not rows of complex numbers");
+    require(b, is_real(x.type) && x.rank >= 2, "the operand is not rows of complex numbers");
     require_sizes(b, x.size[x.rank - 1] == 2, "the last axis is not a real and an imaginary part");
     give(b, 0, out);
     if (!count_of(x)) return;

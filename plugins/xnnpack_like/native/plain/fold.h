@@ -1,5 +1,5 @@
 /* Reductions, scans and pools along the middle axis of [outer, size, inner], and the positions of their extremes. */
-#include "plain.h"
+#include "extremes.h"
 
 typedef struct {
     void *out, *x;
@@ -26,6 +26,12 @@ static Taps taps_of(const fold_args *f, i64 output) {
 /* In these four, `from` is where the axis starts in x, and `to` is the first output. */
 static void fold_row(const fold_args *f, i64 from, i64 to, Taps taps) {
     Number run[RUN], total = f->identity;
+    if (f->type == TYPE_bool && f->span == Span_whole && (f->function == Function_and || f->function == Function_or)) {
+        const uint8_t *x = (const uint8_t *)f->x + from; /* all are zeros if the first is, and each equals the next */
+        const size_t n = (size_t)f->size;
+        ((uint8_t *)f->out)[to] = f->function == Function_and ? !memchr(x, 0, n) : n && (*x || memcmp(x, x + 1, n - 1));
+        return;
+    }
     for (i64 done = 0, n; done < taps.count; done += n) {
         n = min(RUN, taps.count - done);
         read_numbers(f->x, from + taps.first + done * taps.step, taps.step, f->type, n, run);
@@ -48,7 +54,7 @@ static void fold_columns(const fold_args *f, i64 from, i64 to, Taps taps, i64 n)
 
 /* Keys of which the larger is the better. */
 static void read_merits(const fold_args *f, i64 first, i64 stride, i64 n, Number *to) {
-    const int real = is_float((int)f->type);
+    const int real = is_real(f->type);
     read_keys(f->x, first, stride, f->type, n, to);
     for (i64 i = 0; f->function == Function_minimum && i < n; i++)
         to[i].bits = real && to[i].bits == NAN_KEY ? NAN_KEY : ~to[i].bits;
@@ -56,21 +62,21 @@ static void read_merits(const fold_args *f, i64 first, i64 stride, i64 n, Number
 
 /* plain.fbs gives the rules for equals. */
 SMALL int beats(const fold_args *f, uint64_t merit, uint64_t best) {
-    const int later_nan = f->span != Span_whole && merit == NAN_KEY && is_float((int)f->type);
+    const int later_nan = f->span != Span_whole && merit == NAN_KEY && is_real(f->type);
     return (merit > best) | ((merit == best) & (f->span == Span_running)) | later_nan;
 }
 
 static void locate_in_row(const fold_args *f, i64 from, i64 to, Taps taps) {
-    const int skips = f->type == TYPE_float32 && f->span == Span_whole;
-    Number run[SKIPPED_GROUP];
+    Number run[RUN];
     i64 *out = (i64 *)f->out + to, at = taps.count ? taps.first : -1;
     uint64_t best = 0;
+    if (f->type == TYPE_float32 && f->span != Span_running && taps.count) {
+        const float *x = (const float *)f->x + from + taps.first;
+        *out = taps.first + taps.step * extreme_in_window(x, taps.count, taps.step, f->function == Function_maximum);
+        return;
+    }
     for (i64 done = 0, n; done < taps.count; done += n) {
-        if (skips && done) {
-            const float *x = (const float *)f->x + from;
-            done = skip_within(x, done, taps.count, x[at], f->function == Function_maximum);
-        }
-        n = min(SKIPPED_GROUP, taps.count - done);
+        n = min(RUN, taps.count - done);
         read_merits(f, from + taps.first + done * taps.step, taps.step, n, run);
         for (i64 i = 0; i < n; i++) {
             const i64 wins = -(i64)beats(f, run[i].bits, best); /* a mask, since a branch would be unpredictable */
@@ -84,6 +90,15 @@ static void locate_in_row(const fold_args *f, i64 from, i64 to, Taps taps) {
 static void locate_in_columns(const fold_args *f, i64 from, i64 to, Taps taps, i64 n) {
     Number run[RUN], at[RUN];
     uint64_t best[RUN];
+    if (f->type == TYPE_float32 && f->span != Span_running && taps.count && taps.count <= INT32_MAX && n >= 4) {
+        FourInts found[RUN / 4];
+        const i64 done = n / 4 * 4;
+        extremes_in_columns((const float *)f->x + from + taps.first * f->inner, taps.count, taps.step * f->inner,
+                            f->function == Function_maximum, f->span != Span_whole, done / 4, found);
+        for (i64 i = 0; i < done; i++) ((i64 *)f->out)[to + i] = taps.first + taps.step * found[i / 4][i % 4];
+        from += done, to += done, n -= done;
+        if (!n) return;
+    }
     for (i64 i = 0; i < n; i++) best[i] = 0, at[i].integer = taps.count ? taps.first : -1;
     for (i64 tap = 0, position = taps.first; tap < taps.count; tap++, position += taps.step) {
         read_merits(f, from + position * f->inner, 1, n, run);
@@ -111,10 +126,20 @@ static void fold_axis(const fold_args *shared, i64 task, const Worker *worker) {
 }
 PLAIN_KERNEL(fold_axis, fold_args);
 
+/* argmax and argmin along the last axis of float32. */
+static void locate_in_rows(const fold_args *f, i64 task, const Worker *worker) {
+    const i64 size = f->size, largest = f->function == Function_maximum;
+    FOR_BLOCK (row, f, f->outer) {
+        const float *x = (const float *)f->x + row * size;
+        ((i64 *)f->out)[row] = largest ? extreme_in_row(x, size, 1) : extreme_in_row(x, size, 0);
+    }
+}
+PLAIN_KERNEL(locate_in_rows, fold_args);
+
 static Number identity_of(i64 function, int type) {
     const int is_signed = type == TYPE_int8 || type == TYPE_int16 || type == TYPE_int32 || type == TYPE_int64;
     const uint64_t ones = type == TYPE_bool ? 1 : UINT64_MAX >> (64 - 8 * element_bytes(type) + is_signed);
-    const int real = is_float(type);
+    const int real = is_real(type);
     switch (function) {
         case Function_add:
         case Function_or: return (Number){0};
@@ -146,7 +171,9 @@ static void fold(Builder *b, const Operator *op) {
     }
     require_sizes(b, f->span != Span_adaptive || (double)f->size * (double)f->count < 0x1p62, "the axis is too long");
     const View out = fresh(b, f->locates ? TYPE_int64 : x.type, resized(x, axis, f->count), split.order);
-    const double cost = 4 * (double)max(f->size, f->count) * (double)min(f->inner, RUN);
+    double cost = 4 * (double)max(f->size, f->count) * (double)min(f->inner, RUN);
+    if (f->locates && f->span == Span_whole && x.type == TYPE_float32 && f->inner == 1 && f->size)
+        call->kernel = &locate_in_rows_kernel, cost /= 16;
     bind(b, call, &f->out, out), bind(b, call, &f->x, split.x);
     if (count_of(out)) add_split(b, call, &f->block, f->outer * blocks(f->inner, RUN), cost, 1);
     give(b, 0, out);

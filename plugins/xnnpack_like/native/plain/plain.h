@@ -5,6 +5,8 @@
 
 enum { RUN = 256 };
 
+SMALL int is_real(i64 type) { return type == TYPE_float64 || is_float((int)type); }
+
 /* A real if its type is a float. Else an integer, which for uint64 has the same bits. */
 typedef union {
     double real;
@@ -13,6 +15,7 @@ typedef union {
 } Number;
 
 typedef float FourFloats __attribute__((vector_size(16), aligned(4)));
+typedef int32_t FourInts __attribute__((vector_size(16)));
 typedef double TwoDoubles __attribute__((vector_size(16), aligned(8)));
 
 /* elements.h */
@@ -21,15 +24,17 @@ static void write_numbers(void *p, i64 first, i64 type, i64 n, const Number *fro
 /* Keys, whose `bits` are in the elements' order, with NaN last and the two zeros equal. */
 static void read_keys(const void *p, i64 first, i64 stride, i64 type, i64 n, Number *to);
 static const uint64_t NAN_KEY = 0xfff8000000000000;
-/* The start of the first group of x[first], ... x[end - 1] that may hold NaN or go past `bound`, upward or else down. */
-enum { SKIPPED_GROUP = 32 };
-static i64 skip_within(const float *x, i64 first, i64 end, float bound, i64 upward);
 
 SMALL void copy_element(void *out, i64 to, const void *x, i64 from, i64 bytes) {
     if (bytes == 4) ((uint32_t *)out)[to] = ((const uint32_t *)x)[from];
     else if (bytes == 8) ((uint64_t *)out)[to] = ((const uint64_t *)x)[from];
     else if (bytes == 2) ((uint16_t *)out)[to] = ((const uint16_t *)x)[from];
     else ((uint8_t *)out)[to] = ((const uint8_t *)x)[from];
+}
+
+SMALL int any_of(FourInts mask) {
+    typedef i64 Halves __attribute__((vector_size(16)));
+    return (((Halves)mask)[0] | ((Halves)mask)[1]) != 0;
 }
 
 /* Records a fault, for the call's complaint to describe. */

@@ -37,22 +37,28 @@ SMALL void merge(const scatter_args *s, i64 to, i64 from, i64 n, i64 bytes) {
     } else merge_any(s, to, from, step, n);
 }
 
+/* `n` columns share an index. */
+SMALL void scatter_part(const scatter_args *s, i64 outer, Part part, i64 n, i64 bytes, const Worker *worker) {
+    for (i64 j = 0; j < s->count; j++) {
+        const i64 *indices = (const i64 *)s->indices + outer * s->index_strides[0] + j * s->index_strides[1];
+        const i64 from = outer * s->value_strides[0] + j * s->value_strides[1];
+        for (i64 column = part.first; column < part.end; column += n) {
+            const i64 index = checked(indices[column * s->index_strides[2]], s->size, 0, worker);
+            if (index < 0) return;
+            merge(s, (outer * s->size + index) * s->inner + column, from + column * s->value_strides[2], n, bytes);
+        }
+    }
+}
+
 static void scatter_values(const scatter_args *shared, i64 task, const Worker *worker) {
     const scatter_args own = *shared, *s = &own; /* which no store can then change */
     const i64 bytes = element_bytes(s->type);
     FOR_BLOCK (item, s, s->outer * s->parts) {
         const i64 outer = item / s->parts;
         const Part part = part_of(item % s->parts, s->parts, s->inner, COLUMN_UNIT);
-        const i64 n = s->index_strides[2] ? 1 : part.end - part.first; /* the columns that share an index */
-        for (i64 j = 0; j < s->count; j++) {
-            const i64 *indices = (const i64 *)s->indices + outer * s->index_strides[0] + j * s->index_strides[1];
-            const i64 from = outer * s->value_strides[0] + j * s->value_strides[1];
-            for (i64 column = part.first; column < part.end; column += n) {
-                const i64 index = checked(indices[column * s->index_strides[2]], s->size, 0, worker);
-                if (index < 0) return;
-                merge(s, (outer * s->size + index) * s->inner + column, from + column * s->value_strides[2], n, bytes);
-            }
-        }
+        if (s->inner == 1) scatter_part(s, outer, (Part){0, 1}, 1, bytes, worker);
+        else if (s->index_strides[2]) scatter_part(s, outer, part, 1, bytes, worker);
+        else scatter_part(s, outer, part, part.end - part.first, bytes, worker);
     }
 }
 PLAIN_KERNEL(scatter_values, scatter_args);
@@ -95,8 +101,8 @@ static void scatter(Builder *b, const Operator *op) {
 }
 
 typedef struct {
-    void *out, *counts;
-    i64 type, size, total;
+    void *out, *counts, *fill;
+    i64 type, size, total, rank, shape[MAX_RANK];
 } repeat_args;
 
 static void repeat_positions(const repeat_args *r, i64 task, const Worker *worker) {
@@ -112,20 +118,27 @@ static void repeat_positions(const repeat_args *r, i64 task, const Worker *worke
             next += count;
         }
     }
-    while (next < total) out[next++] = -1;
+    for (i64 i = next * r->rank; i < total * r->rank; i++) out[i] = *(const i64 *)r->fill;
+    while (r->rank > 1 && next--) { /* from the end, since the flat positions lie at the start */
+        i64 rest = out[next];
+        for (i64 axis = r->rank - 1; axis; rest /= r->shape[axis--]) out[next * r->rank + axis] = rest % r->shape[axis];
+        out[next * r->rank] = rest;
+    }
 }
 PLAIN_KERNEL(repeat_positions, repeat_args);
 
 static void repeat(Builder *b, const Operator *op) {
     const View counts = dense(b, operand(b, 0), NATURAL), out = fresh(b, TYPE_int64, result_type(b, 0), NATURAL);
-    require(b, !is_float(counts.type), "the counts are not integers");
+    require(b, !is_real(counts.type) && out.rank == 2, "the counts are not integers, or the result is no matrix");
+    require_sizes(b, out.size[1] == counts.rank && count_of(operand(b, 1)) == 1, "the fill or a row has the wrong size");
     Call *call = begin(b, &repeat_positions_kernel);
     repeat_args *r = (repeat_args *)&call->args;
-    *r = (repeat_args){.type = counts.type, .size = count_of(counts), .total = count_of(out)};
-    bind(b, call, &r->out, out), bind(b, call, &r->counts, counts);
-    add_call(b, call, r->total > 0);
+    *r = (repeat_args){.type = counts.type, .size = count_of(counts), .total = out.size[0], .rank = counts.rank};
+    memcpy(r->shape, counts.size, sizeof r->shape);
+    bind(b, call, &r->out, out), bind(b, call, &r->counts, counts), bind(b, call, &r->fill, index_operand(b, 1));
+    add_call(b, call, count_of(out) > 0);
     give(b, 0, out);
 }
 
 static const OperatorKind Scatter_kind = {3, 3, 1, 1, NULL, scatter};
-static const OperatorKind Repeat_kind = {1, 1, 1, 1, NULL, repeat};
+static const OperatorKind Repeat_kind = {2, 2, 1, 1, NULL, repeat};

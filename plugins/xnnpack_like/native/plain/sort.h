@@ -1,5 +1,5 @@
 /* Stable sorting, top-k, and search in sorted rows. */
-#include "plain.h"
+#include "extremes.h"
 
 typedef struct {
     uint64_t key;
@@ -64,7 +64,8 @@ typedef struct {
 } sort_args;
 
 /* For the first `count` of a row, candidates pile up to this many. Then the pile is cut back to the best, and the
- * worst of those is the bar for later elements. */
+ * worst of those is the bar for later elements. A FEW are instead kept in order, by insertion. */
+enum { FEW = 8 };
 SMALL i64 pile_size(const sort_args *s) { return min(s->size, 2 * s->count + SKIPPED_GROUP); }
 static i64 sort_scratch(const void *args) { return 2 * pile_size(args) * (i64)sizeof(Ranked); }
 
@@ -83,11 +84,19 @@ static void sort_rows(const sort_args *s, i64 task, const Worker *worker) {
             }
             if (bar.position >= 0 && s->type == TYPE_float32) {
                 const float *x = (const float *)s->x + row * size;
-                done = skip_within(x, done, size, x[bar.position], s->descending);
+                done = skip_worse(x, done, size, x[bar.position], s->descending);
             }
             n = min(SKIPPED_GROUP, size - done);
             read_keys(s->x, row * size + done, 1, s->type, n, run);
-            for (i64 i = 0; i < n; i++) {
+            for (i64 i = 0; count <= FEW && i < n; i++) {
+                const Ranked next = {run[i].bits ^ flip, done + i};
+                if (held == count && next.key >= bar.key) continue;
+                i64 at = held < count ? held++ : count - 1;
+                for (; at && next.key < pile[at - 1].key; at--) pile[at] = pile[at - 1];
+                pile[at] = next;
+                if (held == count) bar = pile[count - 1];
+            }
+            for (i64 i = 0; count > FEW && i < n; i++) {
                 pile[held] = (Ranked){run[i].bits ^ flip, done + i};
                 held += (bar.position < 0) | ((run[i].bits ^ flip) < bar.key);
             }
@@ -125,19 +134,24 @@ typedef struct {
     i64 type, right, size, row_length, count, block;
 } search_args;
 
+static void list_keys(const search_args *s, i64 task, const Worker *worker) {
+    const i64 first = task * s->block;
+    read_keys(s->x, first, 1, s->type, min(s->block, s->count - first), (Number *)s->out + first);
+}
+PLAIN_KERNEL(list_keys, search_args);
+
+/* The edges are keys. */
 static void search_rows(const search_args *s, i64 task, const Worker *worker) {
+    Number *out = s->out;
+    list_keys(s, task, worker);
     FOR_BLOCK (i, s, s->count) {
-        const i64 row = i / s->row_length * s->size;
-        Number key, edge;
-        i64 low = 0, high = s->size;
-        read_keys(s->x, i, 1, s->type, 1, &key);
-        while (low < high) {
-            const i64 middle = (low + high) / 2;
-            read_keys(s->edges, row + middle, 1, s->type, 1, &edge);
-            if (edge.bits < key.bits || (s->right && edge.bits == key.bits)) low = middle + 1;
-            else high = middle;
+        const uint64_t *edges = (const uint64_t *)s->edges + i / s->row_length * s->size, key = out[i].bits;
+        i64 low = 0;
+        for (i64 left = s->size; left;) {
+            const i64 half = left / 2, past = -(i64)(s->right ? edges[low + half] <= key : edges[low + half] < key);
+            low += (half + 1) & past, left = half - (~left & past & 1);
         }
-        ((i64 *)s->out)[i] = low;
+        out[i].integer = low;
     }
 }
 PLAIN_KERNEL(search_rows, search_args);
@@ -146,12 +160,15 @@ static void search(Builder *b, const Operator *op) {
     const View edges = dense(b, operand(b, 0), NATURAL), x = dense(b, operand(b, 1), NATURAL);
     require(b, edges.rank == 2 && x.rank == 2 && edges.type == x.type, "the operands are not matrices of one type");
     require_sizes(b, edges.size[0] == x.size[0], "the numbers of rows differ");
-    const View out = fresh(b, TYPE_int64, x, NATURAL);
-    Call *call = begin(b, &search_rows_kernel);
-    search_args *s = (search_args *)&call->args;
+    const View out = fresh(b, TYPE_int64, x, NATURAL), keys = fresh(b, TYPE_uint64, edges, NATURAL);
+    Call *first = begin(b, &list_keys_kernel), *call = begin(b, &search_rows_kernel);
+    search_args *k = (search_args *)&first->args, *s = (search_args *)&call->args;
+    *k = (search_args){.type = x.type, .count = count_of(edges)};
+    bind(b, first, &k->out, keys), bind(b, first, &k->x, edges);
+    add_split(b, first, &k->block, k->count, 2, 1);
     *s = (search_args){.type = x.type, .right = Search_right(op->options), .size = edges.size[1],
                        .row_length = x.size[1], .count = count_of(x)};
-    bind(b, call, &s->out, out), bind(b, call, &s->edges, edges), bind(b, call, &s->x, x);
+    bind(b, call, &s->out, out), bind(b, call, &s->edges, keys), bind(b, call, &s->x, x);
     add_split(b, call, &s->block, s->count, 64, 1);
     give(b, 0, out);
 }

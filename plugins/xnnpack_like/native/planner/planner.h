@@ -200,7 +200,7 @@ static void cut(Axis rows, Axis columns, i64 batches, i64 most_rows, i64 threads
 /* views.h */
 #define SHAPE(...) ((View){.rank = sizeof((i64[]){__VA_ARGS__}) / sizeof(i64), .size = {__VA_ARGS__}})
 static inline int is_code(int type) { return type == TYPE_int8 || type == TYPE_uint8; }
-static inline int is_float(int type) { return type == TYPE_float32 || type == TYPE_float64 || is_half(type); }
+static inline int is_float(int type) { return type == TYPE_float32 || is_half(type); }
 static inline int is_tuned(int type) { return type <= TYPE_bfloat16; } /* the vector kernels know only these */
 static inline i64 element_bytes(i64 type) {
     return is_tuned((int)type) ? type_bytes(type) : type >= TYPE_uint64 ? 8 : type == TYPE_uint32 ? 4 : 2;
