@@ -21,7 +21,14 @@ COMMON = {
 EXTENSION = Extension(
     "delegate_sdk._native", [*SOURCES, str(RUNTIME / "python/module.c")], extra_link_args=["-Wl,-Bsymbolic"], **COMMON
 )
-LIBRARY = Extension("delegate_sdk.libdelegate", SOURCES, extra_link_args=["-Wl,-soname,libdelegate.so"], **COMMON)
+# Nothing throws through the runtime, so the library needs no tables for unwinding.
+SMALL = ["-DDLG_ONE_READER", "-ffunction-sections", "-fno-asynchronous-unwind-tables"]
+LIBRARY = Extension(
+    "delegate_sdk.libdelegate",
+    SOURCES,
+    extra_link_args=["-Wl,-soname,libdelegate.so,--gc-sections"],
+    **COMMON | {"extra_compile_args": COMMON["extra_compile_args"] + SMALL},
+)
 
 
 class BuildLibraries(build_ext):

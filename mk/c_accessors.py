@@ -33,7 +33,8 @@ def layouts(schema: Definitions) -> list[str]:
         for f in fields:
             inner = f.nested or (f.item if f.item in schema.tables else "")
             form, detail = "NESTED" if f.nested else f.form.name, f"{inner}_TABLE" if inner else f.scalar.size
-            rows.append(f'        {{"{f.name}", {form}, {detail}, {f.required:d}}}, \\')
+            required = f'"{f.name}"' if f.required else "NULL"
+            rows.append(f"        {{{required}, {form}, {detail}}}, \\")
         rows.append("        {0}}}, \\")
     return ["enum {", *(f"    {table}_TABLE," for table in schema.tables), "};", "#define LAYOUTS \\", *rows, ""]
 

@@ -24,11 +24,18 @@ extern "C" {
 #if defined(__GNUC__)
 #define DLG_EXPORT __attribute__((visibility("default")))
 #define DLG_PRINTF(format_at) __attribute__((format(printf, format_at, format_at + 1)))
-#define DLG_LOCAL static __attribute__((noinline, unused)) /* inlined, the reader would double a small backend */
 #else
 #define DLG_EXPORT
-#define DLG_LOCAL static inline
 #define DLG_PRINTF(format_at)
+#endif
+
+/* For the FlatBuffers reader below. Inlined, it would double a small backend. */
+#if defined(DLG_ONE_READER) /* a library of many files keeps one copy, if it is linked with --gc-sections */
+#define DLG_LOCAL __attribute__((weak))
+#elif defined(__GNUC__)
+#define DLG_LOCAL static __attribute__((noinline, unused))
+#else
+#define DLG_LOCAL static inline
 #endif
 
 /* What functions return. */

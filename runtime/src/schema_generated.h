@@ -174,140 +174,140 @@ enum {
 };
 #define LAYOUTS \
     {"Literal", (const Row[]){ \
-        {"kind", SCALAR, 1, 0}, \
-        {"ints", NUMBERS, 8, 0}, \
-        {"floats", NUMBERS, 8, 0}, \
-        {"text", STRING, 1, 0}, \
-        {"items", TABLES, Literal_TABLE, 0}, \
-        {"graph", TABLE, Graph_TABLE, 0}, \
+        {NULL, SCALAR, 1}, \
+        {NULL, NUMBERS, 8}, \
+        {NULL, NUMBERS, 8}, \
+        {NULL, STRING, 1}, \
+        {NULL, TABLES, Literal_TABLE}, \
+        {NULL, TABLE, Graph_TABLE}, \
         {0}}}, \
     {"Quantization", (const Row[]){ \
-        {"shape", NUMBERS, 8, 0}, \
-        {"scale", SCALAR, 4, 0}, \
-        {"zero_point", SCALAR, 4, 0}, \
-        {"uniform", SCALAR, 1, 0}, \
-        {"only_scale", SCALAR, 4, 0}, \
-        {"reciprocal", SCALAR, 4, 0}, \
-        {"only_zero_point", SCALAR, 4, 0}, \
-        {"qmin", SCALAR, 8, 0}, \
-        {"qmax", SCALAR, 8, 0}, \
-        {"half_scale", SCALAR, 1, 0}, \
+        {NULL, NUMBERS, 8}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, SCALAR, 1}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, SCALAR, 8}, \
+        {NULL, SCALAR, 8}, \
+        {NULL, SCALAR, 1}, \
         {0}}}, \
     {"Type", (const Row[]){ \
-        {"dtype", STRING, 1, 1}, \
-        {"shape", TABLE, Literal_TABLE, 1}, \
-        {"quantization", TABLE, Quantization_TABLE, 0}, \
+        {"dtype", STRING, 1}, \
+        {"shape", TABLE, Literal_TABLE}, \
+        {NULL, TABLE, Quantization_TABLE}, \
         {0}}}, \
     {"Op", (const Row[]){ \
-        {"name", STRING, 1, 1}, \
-        {"version", SCALAR, 4, 0}, \
-        {"attribute_names", STRINGS, 4, 0}, \
-        {"attribute_values", TABLES, Literal_TABLE, 0}, \
+        {"name", STRING, 1}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, STRINGS, 4}, \
+        {NULL, TABLES, Literal_TABLE}, \
         {0}}}, \
     {"Value", (const Row[]){ \
-        {"name", STRING, 1, 1}, \
-        {"type", SCALAR, 4, 0}, \
-        {"constant", SCALAR, 4, 0}, \
+        {"name", STRING, 1}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, SCALAR, 4}, \
         {0}}}, \
     {"Node", (const Row[]){ \
-        {"op", SCALAR, 4, 0}, \
-        {"inputs", NUMBERS, 4, 0}, \
-        {"outputs", NUMBERS, 4, 0}, \
-        {"source_names", STRINGS, 4, 0}, \
-        {"source_lines", NUMBERS, 4, 0}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, NUMBERS, 4}, \
+        {NULL, NUMBERS, 4}, \
+        {NULL, STRINGS, 4}, \
+        {NULL, NUMBERS, 4}, \
         {0}}}, \
     {"Graph", (const Row[]){ \
-        {"types", TABLES, Type_TABLE, 0}, \
-        {"ops", TABLES, Op_TABLE, 0}, \
-        {"lines", STRINGS, 4, 0}, \
-        {"values", TABLES, Value_TABLE, 0}, \
-        {"nodes", TABLES, Node_TABLE, 0}, \
-        {"inputs", NUMBERS, 4, 0}, \
-        {"outputs", NUMBERS, 4, 0}, \
+        {NULL, TABLES, Type_TABLE}, \
+        {NULL, TABLES, Op_TABLE}, \
+        {NULL, STRINGS, 4}, \
+        {NULL, TABLES, Value_TABLE}, \
+        {NULL, TABLES, Node_TABLE}, \
+        {NULL, NUMBERS, 4}, \
+        {NULL, NUMBERS, 4}, \
         {0}}}, \
     {"Blob", (const Row[]){ \
-        {"name", STRING, 1, 1}, \
-        {"constant", SCALAR, 4, 0}, \
+        {"name", STRING, 1}, \
+        {NULL, SCALAR, 4}, \
         {0}}}, \
     {"Payload", (const Row[]){ \
-        {"graph", TABLE, Graph_TABLE, 1}, \
-        {"opaque", SCALAR, 1, 0}, \
-        {"data", BYTES, 1, 0}, \
-        {"blobs", TABLES, Blob_TABLE, 0}, \
-        {"target", STRING, 1, 0}, \
+        {"graph", TABLE, Graph_TABLE}, \
+        {NULL, SCALAR, 1}, \
+        {NULL, BYTES, 1}, \
+        {NULL, TABLES, Blob_TABLE}, \
+        {NULL, STRING, 1}, \
         {0}}}, \
     {"Constant", (const Row[]){ \
-        {"offset", SCALAR, 8, 0}, \
-        {"size", SCALAR, 8, 0}, \
-        {"encoding", SCALAR, 1, 0}, \
+        {NULL, SCALAR, 8}, \
+        {NULL, SCALAR, 8}, \
+        {NULL, SCALAR, 1}, \
         {0}}}, \
     {"Control", (const Row[]){ \
-        {"kind", SCALAR, 1, 0}, \
-        {"bodies", TABLES, Variant_TABLE, 0}, \
-        {"carried", SCALAR, 4, 0}, \
-        {"scanned", SCALAR, 4, 0}, \
-        {"defines", STRINGS, 4, 0}, \
+        {NULL, SCALAR, 1}, \
+        {NULL, TABLES, Variant_TABLE}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, SCALAR, 4}, \
+        {NULL, STRINGS, 4}, \
         {0}}}, \
     {"Step", (const Row[]){ \
-        {"backend", STRING, 1, 0}, \
-        {"backend_version", STRING, 1, 0}, \
-        {"package", STRING, 1, 0}, \
-        {"ops", STRINGS, 4, 0}, \
-        {"inputs", NUMBERS, 4, 0}, \
-        {"outputs", NUMBERS, 4, 0}, \
-        {"payload", NESTED, Payload_TABLE, 0}, \
-        {"native", SCALAR, 1, 0}, \
-        {"updates", NUMBERS, 4, 0}, \
-        {"arithmetic", TABLE, Literal_TABLE, 0}, \
-        {"dimensions", STRINGS, 4, 0}, \
-        {"control", TABLE, Control_TABLE, 0}, \
+        {NULL, STRING, 1}, \
+        {NULL, STRING, 1}, \
+        {NULL, STRING, 1}, \
+        {NULL, STRINGS, 4}, \
+        {NULL, NUMBERS, 4}, \
+        {NULL, NUMBERS, 4}, \
+        {NULL, NESTED, Payload_TABLE}, \
+        {NULL, SCALAR, 1}, \
+        {NULL, NUMBERS, 4}, \
+        {NULL, TABLE, Literal_TABLE}, \
+        {NULL, STRINGS, 4}, \
+        {NULL, TABLE, Control_TABLE}, \
         {0}}}, \
     {"Declined", (const Row[]){ \
-        {"node", STRING, 1, 1}, \
-        {"op", STRING, 1, 1}, \
-        {"backend", STRING, 1, 1}, \
-        {"reason", STRING, 1, 1}, \
-        {"line", STRING, 1, 0}, \
+        {"node", STRING, 1}, \
+        {"op", STRING, 1}, \
+        {"backend", STRING, 1}, \
+        {"reason", STRING, 1}, \
+        {NULL, STRING, 1}, \
         {0}}}, \
     {"Variant", (const Row[]){ \
-        {"size_names", STRINGS, 4, 0}, \
-        {"size_values", NUMBERS, 8, 0}, \
-        {"values", TABLE, Graph_TABLE, 1}, \
-        {"steps", TABLES, Step_TABLE, 0}, \
-        {"declined", TABLES, Declined_TABLE, 0}, \
+        {NULL, STRINGS, 4}, \
+        {NULL, NUMBERS, 8}, \
+        {"values", TABLE, Graph_TABLE}, \
+        {NULL, TABLES, Step_TABLE}, \
+        {NULL, TABLES, Declined_TABLE}, \
         {0}}}, \
     {"Tree", (const Row[]){ \
-        {"kind", STRING, 1, 1}, \
-        {"children", TABLES, Tree_TABLE, 0}, \
-        {"keys", TABLE, Literal_TABLE, 1}, \
-        {"value", TABLE, Literal_TABLE, 1}, \
+        {"kind", STRING, 1}, \
+        {NULL, TABLES, Tree_TABLE}, \
+        {"keys", TABLE, Literal_TABLE}, \
+        {"value", TABLE, Literal_TABLE}, \
         {0}}}, \
     {"Guard", (const Row[]){ \
-        {"condition", TABLE, Literal_TABLE, 1}, \
-        {"text", STRING, 1, 1}, \
+        {"condition", TABLE, Literal_TABLE}, \
+        {"text", STRING, 1}, \
         {0}}}, \
     {"Dimension", (const Row[]){ \
-        {"size", TABLE, Literal_TABLE, 1}, \
-        {"formula", TABLE, Literal_TABLE, 0}, \
+        {"size", TABLE, Literal_TABLE}, \
+        {NULL, TABLE, Literal_TABLE}, \
         {0}}}, \
     {"Method", (const Row[]){ \
-        {"name", STRING, 1, 1}, \
-        {"inputs", TABLE, Graph_TABLE, 1}, \
-        {"arguments", TABLE, Tree_TABLE, 1}, \
-        {"positional", SCALAR, 4, 0}, \
-        {"result", TABLE, Tree_TABLE, 1}, \
-        {"reads", STRINGS, 4, 0}, \
-        {"writes", STRINGS, 4, 0}, \
-        {"mutates", NUMBERS, 4, 0}, \
-        {"guards", TABLES, Guard_TABLE, 0}, \
-        {"variants", TABLES, Variant_TABLE, 0}, \
-        {"cautions", TABLES, Guard_TABLE, 0}, \
-        {"dimensions", TABLES, Dimension_TABLE, 0}, \
+        {"name", STRING, 1}, \
+        {"inputs", TABLE, Graph_TABLE}, \
+        {"arguments", TABLE, Tree_TABLE}, \
+        {NULL, SCALAR, 4}, \
+        {"result", TABLE, Tree_TABLE}, \
+        {NULL, STRINGS, 4}, \
+        {NULL, STRINGS, 4}, \
+        {NULL, NUMBERS, 4}, \
+        {NULL, TABLES, Guard_TABLE}, \
+        {NULL, TABLES, Variant_TABLE}, \
+        {NULL, TABLES, Guard_TABLE}, \
+        {NULL, TABLES, Dimension_TABLE}, \
         {0}}}, \
     {"Program", (const Row[]){ \
-        {"constants", TABLES, Constant_TABLE, 0}, \
-        {"state", TABLE, Graph_TABLE, 1}, \
-        {"methods", TABLES, Method_TABLE, 0}, \
-        {"attachments", TABLES, Blob_TABLE, 0}, \
+        {NULL, TABLES, Constant_TABLE}, \
+        {"state", TABLE, Graph_TABLE}, \
+        {NULL, TABLES, Method_TABLE}, \
+        {NULL, TABLES, Blob_TABLE}, \
         {0}}}, \
 

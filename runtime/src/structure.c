@@ -2,13 +2,12 @@
  * Each is charged its bytes against the buffer's size, so offsets that share them cannot ask for more work. */
 #include "model.h"
 
-enum { SCALAR, TABLE, STRING, BYTES, NUMBERS, STRINGS, TABLES, NESTED };
+enum { END, SCALAR, TABLE, STRING, BYTES, NUMBERS, STRINGS, TABLES, NESTED };
 
 typedef struct {
-    const char *name; /* NULL after a table's last */
-    uint8_t form;
+    const char *required; /* its name, if it is; the others' would only take room */
+    uint8_t form;         /* END after a table's last */
     uint8_t detail; /* a table's number, or the bytes of a scalar or an item */
-    uint8_t required;
 } Row;
 
 static const struct {
@@ -60,7 +59,7 @@ static int check_vector(Walk *walk, dlg_table start, const Row *field, uint64_t 
     const int holds_offsets = field->form == STRINGS || field->form == TABLES;
     const dlg_vector items = dlg_vector_at(start, holds_offsets ? 4 : field->form == NESTED ? 1 : field->detail);
     TRY(charge(walk, 4 + (uint64_t)items.count * items.item_bytes));
-    if (field->form == NESTED)
+    if (field->form == NESTED && items.count)
         return check_root(walk, &(dlg_buffer){start.buffer->data + items.at, items.count, 0}, field->detail, "DLGP");
     if (field->form == TABLES && field->detail == Node_TABLE)
         TRY(dlg_check_limit(walk->nodes += items.count, walk->limits->max_nodes, "max_nodes", "the file's nodes"));
@@ -76,11 +75,11 @@ static int check_table(Walk *walk, dlg_table table, int number, uint64_t depth) 
     TRY(charge(walk, 4));
     const uint64_t vtable_bytes = dlg_read(table.buffer, dlg_vtable(table), 2);
     int slot = 0;
-    for (const Row *field = TABLE_LAYOUTS[number].fields; field->name && !table.buffer->damaged; field++, slot++) {
+    for (const Row *field = TABLE_LAYOUTS[number].fields; field->form && !table.buffer->damaged; field++, slot++) {
         const size_t at = dlg_field(table, slot);
         if (!at && field->required && !table.buffer->damaged)
             return dlg_fail(DLG_ERROR_FORMAT, "is malformed (a %s lacks its %s); lower the model again",
-                            TABLE_LAYOUTS[number].name, field->name);
+                            TABLE_LAYOUTS[number].name, field->required);
         if (!at) continue;
         if (field->form == SCALAR) dlg_read(table.buffer, at, field->detail);
         else if (field->form == TABLE) TRY(check_table(walk, dlg_field_table(table, slot), field->detail, depth + 1));
