@@ -16,7 +16,7 @@ import format_oddities
 from small_graphs import lowered
 
 from delegate_sdk import DelegateError
-from delegate_sdk.format.program import interface
+from delegate_sdk.format.program import ControlStep, interface
 from delegate_sdk.testing.cases import families
 
 MOST_BYTES = 1 << 15
@@ -26,6 +26,8 @@ def without_graphs(program):
     """C reads only their structure, so they would soak up most changes."""
 
     def step(old):
+        if isinstance(old, ControlStep):
+            return dataclasses.replace(old, bodies=(*map(variant, old.bodies),))
         payload = dataclasses.replace(old.payload, keep_graph=False)
         return dataclasses.replace(old, graph=interface(old.inputs, old.outputs), payload=payload)
 

@@ -1,5 +1,6 @@
 """Small programs that xnnpack_like takes whole, and so run from C."""
 
+import control_samples
 import format_samples
 import numpy as np
 from small_graphs import F32, I8, coded, floats, weight
@@ -62,7 +63,8 @@ def cached(graph, rng):
 
 METHODS = {name: build for name, build in format_samples.METHODS.items() if name not in ("fused", "routine", "rowwise")}
 METHODS |= {build.__name__: build for build in (images, coded_images, derived_size, embedding, swapping, cached)}
-STATE = format_samples.STATE | {"left": np.array([1, 2], F32), "right": np.array([3, 4], F32)}
+METHODS |= control_samples.METHODS
+STATE = format_samples.STATE | control_samples.STATE | {"left": np.array([1, 2], F32), "right": np.array([3, 4], F32)}
 
 
 def program(names=METHODS, backends=("xnnpack_like",), **how):

@@ -7,6 +7,7 @@ from pathlib import Path
 import c_builds
 import c_fuzzing
 import c_samples
+import control_samples
 import pytest
 
 from delegate_sdk.runtime import c_files
@@ -33,7 +34,9 @@ def test_a_call_with_a_known_shape_allocates_nothing(path):
 
 
 @pytest.mark.parametrize(
-    "names", [["coded_images", "cached"], ["dynamic_linear", "swapping", "embedding"]], ids="+".join
+    "names",
+    [["coded_images", "cached"], ["dynamic_linear", "swapping", "embedding"], [*control_samples.METHODS]],
+    ids="+".join,
 )
 def test_failing_each_allocation_in_turn_gives_an_error_and_no_leak(tmp_path, names):
     c_samples.program(names).save(tmp_path / "model.dlg")

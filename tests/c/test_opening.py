@@ -105,6 +105,7 @@ def test_a_file_opens_from_memory_if_that_is_aligned(path):
 METHOD = "methods.0"
 VARIANT = f"{METHOD}.variants.0"
 STEP = f"{VARIANT}.steps.0"
+CONTROL = f"{VARIANT}.steps.1.control"
 SYMBOL = f"{METHOD}.inputs.types.0.shape.items.0.items.0.items.0"
 LIES = [
     ("stateful", "methods", [], "no methods"),
@@ -137,6 +138,20 @@ LIES = [
     ("swapping", "constants.0.encoding", 3, "does not fit its type"),
     ("dynamic", f"{SYMBOL}.ints", [1, 99], "two different bounds"),
     ("dynamic", f"{SYMBOL}.text", "m", "no input's shape gives"),
+    ("branching", f"{CONTROL}.kind", "scan", "lacks"),
+    ("branching", f"{CONTROL}.bodies", [], "lacks bodies"),
+    ("branching", f"{CONTROL}.defines", ["n"], "given twice"),
+    ("branching", f"{CONTROL}.defines", ["m"], "dimension that its method lacks"),
+    ("branching", f"{CONTROL}.bodies.0.values.outputs", [0], "does not fit its bodies"),
+    ("branching", f"{VARIANT}.steps.1.inputs", [0, 0], "does not fit its bodies"),
+    ("branching", f"{VARIANT}.steps.1.control", None, "a payload or a control"),
+    ("branching", f"{METHOD}.dimensions.0.formula.items.0.text", "exec", "no known function"),
+    ("branching", f"{METHOD}.dimensions.0.size.text", "n", "given twice"),
+    ("looping", f"{STEP}.control.carried", 2, "does not fit its bodies"),
+    ("looping", f"{STEP}.control.carried", 9, "lacks operands"),
+    ("scanning", f"{STEP}.control.scanned", 0, "lacks operands"),
+    ("selecting", f"{CONTROL}.defines", [], "does not fit its bodies"),
+    ("scanning", f"{METHOD}.arguments.children.0.kind", "complex", "not pairs of floats"),
 ]
 
 

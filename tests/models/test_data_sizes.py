@@ -216,7 +216,7 @@ def test_the_memory_limit_holds_for_a_size_from_data(runner):
     exported = exported_from(module(lambda m, x, n: x.repeat_interleave(n).cumsum(0)[-1:]), (randn(2), tensor([1, 2])))
     with opened(runner, lowered_for(runner, exported), arena_bytes=1 << 20) as run:
         with pytest.raises(delegate_sdk.DelegateError, match="arena_bytes"):
-            run(randn(2), tensor([1, 1 << 40]))
+            run(randn(2), tensor([1, 1 << 30]))
         assert run(torch.ones(2), tensor([3, 4])) == [7]
 
 
