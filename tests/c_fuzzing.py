@@ -13,7 +13,8 @@ from pathlib import Path
 import c_builds
 import c_samples
 import format_oddities
-from small_graphs import lowered
+import routine_samples
+from small_graphs import F32, lowered
 
 from delegate_sdk import DelegateError
 from delegate_sdk.format.program import ControlStep, interface
@@ -54,6 +55,9 @@ def write_seeds(folder, draws):
                     without_graphs(lowered(graph, ["xnnpack_like"], strict=True)).save(folder / f"{kind}-{seed}")
                 except DelegateError:
                     break
+    for number, call in enumerate(routine_samples.calls(F32)):
+        graph, _ = routine_samples.routine_graph(*call)
+        without_graphs(lowered(graph, ["xnnpack_like"], strict=True)).save(folder / f"routine-{number}")
     for path in [path for path in folder.iterdir() if path.stat().st_size > MOST_BYTES]:
         path.unlink()
 

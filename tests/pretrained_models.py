@@ -4,6 +4,7 @@ They are downloaded on first use. Two language models also generate text with th
 """
 
 import argparse
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -20,6 +21,15 @@ from delegate_sdk.testing.c_runtime import CSession
 
 LIMIT = 1e-4  # of each output's range
 LANGUAGE_MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+TIMM_NAMES = {
+    r"model\.conv1\.": "model.embedder.embedder.convolution.",
+    r"model\.bn1\.": "model.embedder.embedder.normalization.",
+    r"model\.layer(\d)\.": lambda found: f"model.encoder.stages.{int(found[1]) - 1}.layers.",
+    r"\.conv(\d)\.": lambda found: f".layer.{int(found[1]) - 1}.convolution.",
+    r"\.bn(\d)\.": lambda found: f".layer.{int(found[1]) - 1}.normalization.",
+    r"\.downsample\.0\.": ".shortcut.convolution.",
+    r"\.downsample\.1\.": ".shortcut.normalization.",
+}
 PROMPT = "The best way to put a model on new hardware is"
 
 
@@ -36,9 +46,23 @@ def sentences(batch, length):
 
 
 def detr():
-    import transformers
+    """Its checkpoint names the backbone's weights as timm does. Here they go into transformers' own ResNet-50."""
+    import transformers as hf
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
 
-    return transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    name, backbone = "facebook/detr-resnet-50", hf.ResNetConfig(out_features=["stage4"])
+    weights = {}
+    for key, tensor in load_file(hf_hub_download(name, "model.safetensors")).items():
+        for pattern, replacement in TIMM_NAMES.items():
+            key = re.sub(pattern, replacement, key)
+        weights[key] = tensor
+    config = hf.DetrConfig(backbone_config=backbone, num_labels=91)
+    model, found = hf.DetrForObjectDetection.from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True
+    )
+    assert not found["missing_keys"], found["missing_keys"]
+    return model
 
 
 def recipes():

@@ -12,14 +12,14 @@ from delegate_sdk.ops.routine import OPERAND
 from delegate_sdk.ops.routines import FUNCTIONS
 
 
-def routine_graph(function, *arguments, like=None):
-    """The arrays among the arguments are the inputs. The results have the types that those of `like` give them."""
+def routine_graph(function, *arguments):
+    """The arrays among the arguments are the inputs. Real results have the first one's dtype."""
     inputs = [x for x in arguments if isinstance(x, np.ndarray)]
     with np.errstate(all="ignore"):
-        wide = (x.astype(F32) if isinstance(x, np.ndarray) and x.dtype == BF16 else x for x in like or arguments)
+        wide = (x.astype(F32) if isinstance(x, np.ndarray) and x.dtype == BF16 else x for x in arguments)
         results = FUNCTIONS[function](*wide)
     results = [np.asarray(y) for y in (results if isinstance(results, tuple) else (results,))]
-    dtypes = tuple(inputs[0].dtype if is_float(y.dtype) else y.dtype for y in results)
+    dtypes = tuple(inputs[0].dtype if is_float(y.dtype) and is_float(inputs[0].dtype) else y.dtype for y in results)
     template = tuple(OPERAND if isinstance(x, np.ndarray) else x for x in arguments)
     graph = Graph()
     operands = [graph.input(f"x{index}", TensorType(x.dtype, x.shape)) for index, x in enumerate(inputs)]
@@ -51,7 +51,8 @@ def calls(dtype, rows=3):
     for right in (False, True):
         yield "searchsorted", np.sort(tied(rows, 9).astype(F64)).astype(dtype), tied(rows, 5), right, None
         yield "running_extreme", tied(rows, 9, 5), -1 - right, right
-        yield "median", tied(rows, 8, 5), 1, right
+        if rows or is_float(dtype):  # the median of nothing is NaN
+            yield "median", tied(rows, 8, 5), 1 if rows else None, right
     yield "searchsorted", np.array([4, 0, 2], dtype), tied(rows, 2, 3), False, np.array([1, 2, 0])
     yield "mode", tied(rows, 9), -1
     yield "cumprod", noise(rows, 5, 2), 1

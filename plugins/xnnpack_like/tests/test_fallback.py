@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from delegate_xnnpack_like import delegate_backend
 from routine_samples import SAMPLED_DTYPES, calls, routine_graph
 from small_graphs import F32, F64, I8, assert_same_bits, chain, coded, floats, lowered, sample, samples, weight
 
@@ -15,13 +16,15 @@ from delegate_sdk.ir.signature import Tree
 from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
 from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.runtime.session import open_program
-from delegate_sdk.runtime.sizes import bind_sizes
-from delegate_sdk.testing import assert_conforms
 from delegate_sdk.testing.agreement import Expectation
 from delegate_sdk.testing.cases import families
+from delegate_sdk.testing.sketch import Scheme
 
 I16, I64 = DTYPES["int16"], DTYPES["int64"]
 INTEGERS = [dtype for dtype in DTYPES.values() if dtype.kind in "iu"]
+# test_special_layers.py has these.
+SPECIAL = ("lstm", "gru", "rnn", "embedding_bag", "expert_linear", "segment_matmul")
+FAMILIES = [family for family in families(finite=True, static=False) if family.name not in SPECIAL]
 EXACT, CLOSE = Tolerance(rtol=0, atol=0, steps=0), Tolerance(rtol=1e-5, atol=1e-5, steps=0)
 
 
@@ -52,14 +55,27 @@ def single(op, *inputs):
     return graph, *inputs
 
 
-def test_every_core_op_is_taken_in_every_scheme():
-    verdict = assert_conforms("xnnpack_like", cases=1)
-    assert {(row.op, row.reason) for row in verdict.support if row.taken < row.offered} == set()
+def assert_taken(some):
+    cases = [case for family in some for case in itertools.islice(family._replace(static=True).cases(1, 0), 1)]
+    for case in cases:
+        assert_agrees(case.graph, *case.calls[0], tolerance=delegate_backend().tolerance)
+    assert cases
+
+
+@pytest.mark.parametrize("scheme", dict.fromkeys(family.scheme.name for family in FAMILIES))
+def test_every_core_op_is_taken(scheme):
+    assert_taken(family for family in FAMILIES if family.scheme.name == scheme)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "uint16", "uint32", "uint64"])
+def test_every_op_on_int32_is_taken_on_the_rarer_integers(dtype):
+    scheme = Scheme(dtype, DTYPES[dtype])
+    assert_taken(family._replace(scheme=scheme) for family in FAMILIES if family.scheme.name == "int32")
 
 
 def test_a_named_dimension_may_be_zero():
     ran = 0
-    for family in families(finite=True, static=False):
+    for family in FAMILIES:
         if family.scheme.name not in ("float32", "float64", "int64"):
             continue
         cases = filter(None, map(family.build, range(6)))
@@ -69,7 +85,8 @@ def test_a_named_dimension_may_be_zero():
             graph = case.graph.copy({name: symbol(name)})
             pairs = zip(graph.inputs, case.calls[0], strict=True)
             inputs = [np.array(x[(*(slice(0 if str(n) == name else None) for n in v.shape), ...)]) for v, x in pairs]
-            sizes = bind_sizes(graph.inputs, [x.shape for x in inputs], ())
+            shapes = (zip(v.shape, x.shape, strict=True) for v, x in zip(graph.inputs, inputs, strict=True))
+            sizes = {str(size): n for pairs in shapes for size, n in pairs if str(size) in named}
             try:
                 graph.copy(sizes).verify()
                 with np.errstate(all="ignore"):
@@ -85,7 +102,9 @@ def test_a_named_dimension_may_be_zero():
 def test_routines(dtype):
     for call in (*calls(dtype), *calls(dtype, rows=0)):
         graph, inputs = routine_graph(*call)
-        tolerance = Tolerance(rtol=1e-11, atol=1e-12, steps=0) if dtype == F64 else EXACT if call[0] == "nextafter" else CLOSE
+        tolerance = (
+            Tolerance(rtol=1e-11, atol=1e-12, steps=0) if dtype == F64 else EXACT if call[0] == "nextafter" else CLOSE
+        )
         assert_agrees(graph, *inputs, tolerance=tolerance)
 
 
