@@ -43,7 +43,7 @@ def codes(*shape):
 
 
 def to_numpy(tensor):
-    tensor = tensor.detach()
+    tensor = tensor.detach().resolve_conj().resolve_neg()
     return tensor.float().numpy().astype(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
@@ -68,7 +68,8 @@ def assert_close(got, want, rtol=1e-4, atol=1e-5):
             continue
         theirs = to_numpy(theirs)
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        np.testing.assert_allclose(ours.astype(np.float64), theirs.astype(np.float64), rtol, atol)
+        wide = np.complex128 if ours.dtype.kind == "c" else np.float64
+        np.testing.assert_allclose(ours.astype(wide), theirs.astype(wide), rtol, atol)
 
 
 def check(net, *args, backends=(), dynamic_shapes=None, more=(), rtol=1e-4, atol=1e-5, **lowering):

@@ -15,6 +15,7 @@ class Case(NamedTuple):
     exported: Any
     inputs: list
     expected: Any
+    is_random: bool
 
 
 class Call(torch.nn.Module):
@@ -43,6 +44,24 @@ def samples(name, dtype, cap=None):
     return numbered[:cap]
 
 
+def redrawn(exported, inputs, count):
+    """PyTorch's results from a run of seeded calls. op_db would seed each call alike, which export leaves out."""
+    call = exported.module()
+    with torch.random.fork_rng(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        torch.manual_seed(0)
+        return [pytree.tree_leaves(call(*(x.clone() for x in inputs))) for _ in range(count)]
+
+
+def _is_random(exported, inputs):
+    """Whether a call advances PyTorch's generator: a dropout that is off, say, does not."""
+    if not any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in exported.graph.nodes):
+        return False
+    with torch.random.fork_rng(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        before = torch.get_rng_state()
+        exported.module()(*(x.clone() for x in inputs))
+        return not torch.equal(before, torch.get_rng_state())
+
+
 def prepare(name, sample):
     """A Case, or why the sample does not count."""
     call = Call(OPERATORS[name], sample)
@@ -51,9 +70,8 @@ def prepare(name, sample):
         try:
             expected = call(*(x.clone() for x in inputs))
             exported = torch.export.export(call, tuple(x.clone() for x in inputs))
+            if exported.range_constraints:  # export's bound on a size from data can be wrong, and then this raises
+                exported.module()(*(x.clone() for x in inputs))
         except Exception:
             return "not exported"
-    results = [node.meta.get("val") for node in exported.graph.output_node().all_input_nodes]
-    if any(torch.is_tensor(x) and not all(isinstance(size, int) for size in x.shape) for x in results):
-        return "dynamic shape"
-    return Case(exported, inputs, expected)
+    return Case(exported, inputs, expected, _is_random(exported, inputs))

@@ -12,13 +12,15 @@ import logging
 import multiprocessing
 import sys
 import tempfile
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
+from distributions import assert_same_distribution
 from helpers import reload, to_numpy
-from op_samples import OPERATORS, Call, Case, prepare, samples
+from op_samples import OPERATORS, Call, Case, prepare, redrawn, samples
 from torch.utils import _pytree as pytree
 
 import delegate_sdk
@@ -36,9 +38,13 @@ TOLERANCES = {
 UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # The results that hold singular vectors or eigenvectors.
 BASES = {"svd": (0, 2), "linalg.svd": (0, 2), "linalg.eigh": (1,)}
+# Random factorizations, whose vectors may have either sign: their singular values and their product are compared.
+LOW_RANK = {"svd_lowrank", "pca_lowrank"}
 # Of equal elements, they may give any one's index.
 TIED = {"topk", "kthvalue", "median", "nanmedian", "mode"}
 COUNTED = ("right", "refused", "wrong")
+# A random sample is called often enough to draw this many elements, within these bounds.
+DRAWN_ELEMENTS, CALLS = 1 << 18, (64, 256)
 
 
 def invariants(basis, rank):
@@ -56,6 +62,25 @@ def points_at(indices, values, x):
     return False
 
 
+def is_inexact(x):
+    return x.is_floating_point() or x.is_complex()
+
+
+def compare_draws(name, run, case):
+    """Each result has PyTorch's type, and over many calls its range and distribution."""
+    leaves = pytree.tree_leaves(case.expected)
+    count = int(np.clip(DRAWN_ELEMENTS // max(sum(x.numel() for x in leaves), 1), *CALLS))
+    ours = [pytree.tree_leaves(run(case.inputs)) for _ in range(count)]
+    theirs = redrawn(case.exported, case.inputs, count)
+    ours = [np.stack(results) for results in zip(*ours, strict=True)]
+    theirs = [np.stack([*map(to_numpy, results)]) for results in zip(*theirs, strict=True)]
+    assert [(x.dtype, x.shape) for x in ours] == [(x.dtype, x.shape) for x in theirs], "the types differ"
+    if name in LOW_RANK:
+        ours, theirs = ([s, u * s[..., None, :] @ v.mT] for u, s, v in (ours, theirs))
+    for mine, others, expected in zip(ours, theirs, leaves, strict=False):
+        assert_same_distribution(mine, others, TOLERANCES.get(expected.dtype.to_real(), (0,))[0])
+
+
 def compare(name, got, want, inputs):
     ours, theirs = pytree.tree_leaves(got), pytree.tree_leaves(want)
     assert len(ours) == len(theirs), "the numbers of results differ"
@@ -64,9 +89,9 @@ def compare(name, got, want, inputs):
             assert mine == expected, f"{mine} is not {expected}"
             continue
         # A result is no more precise than the least precise float on its way.
-        floats = [x.dtype for x in (expected, *inputs) if x.is_floating_point()] if expected.is_floating_point() else []
+        floats = [x.dtype.to_real() for x in (expected, *inputs) if is_inexact(x)] if is_inexact(expected) else []
         tolerance = max((TOLERANCES[dtype] for dtype in floats), default=None)
-        expected = to_numpy(expected.resolve_neg())
+        expected = to_numpy(expected)
         assert (mine.dtype, mine.shape) == (expected.dtype, expected.shape), f"{mine.dtype}{mine.shape} is the type"
         if name in UNINITIALIZED:
             continue
@@ -76,7 +101,7 @@ def compare(name, got, want, inputs):
         if tolerance is None:
             np.testing.assert_array_equal(mine, expected)
             continue
-        pair = [x.astype(np.float64) for x in (mine, expected)]
+        pair = [x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (mine, expected)]
         if position in BASES.get(name, ()) and mine.size:
             rank, in_rows = min(inputs[0].shape[-2:]), (name, position) == ("linalg.svd", 2)
             pair = [invariants(x.mT if in_rows else x, rank) for x in pair]
@@ -89,26 +114,31 @@ def in_float64(name, sample, case):
     return pytree.tree_map(lambda x, like: x.to(like.dtype) if torch.is_tensor(x) else x, results, case.expected)
 
 
-def on_host(program, inputs):
-    return reload(program).run(*(x.clone() for x in inputs))
+@contextlib.contextmanager
+def on_host(program):
+    with reload(program) as session:
+        yield lambda inputs: session.run(*(x.clone() for x in inputs))
 
 
 def result_leaves(tree, arrays):
     """The C runtime gives only arrays; the method's signature has the constants among them."""
-    if tree.kind in ("tensor", "number", "constant"):
+    if tree.kind in ("tensor", "complex", "number", "constant"):
         return [tree.value if tree.kind == "constant" else next(arrays)]
     return [leaf for child in tree.children for leaf in result_leaves(child, arrays)]
 
 
-def from_c(program, inputs):
+@contextlib.contextmanager
+def from_c(program):
+    result = program.methods["forward"].signature.result
     with tempfile.TemporaryDirectory() as folder:
         program.save(Path(folder) / "model.dlg")
         with CSession(Path(folder) / "model.dlg", [find_plugin("xnnpack_like").backend.library], threads=1) as session:
-            arrays = session.run(*(np.array(to_numpy(x.resolve_neg()), order="C") for x in inputs))
-    return result_leaves(program.methods["forward"].signature.result, iter(arrays))
+            yield lambda inputs: result_leaves(
+                result, iter(session.run(*(np.array(to_numpy(x), order="C") for x in inputs)))
+            )
 
 
-# mode: (its backends, how it runs a program, the least share that must be right)
+# mode: (its backends, how it opens a program, the least share that must be right)
 MODES = {"host": ([], on_host, 0.98), "c": (["xnnpack_like"], from_c, 0)}
 
 
@@ -116,13 +146,18 @@ def judge(name, sample, case, mode="host"):
     """(verdict, detail). Anything but PyTorch's answer, or an UnsupportedError from `lower`, is wrong."""
     if not isinstance(case, Case):
         return case, ""
-    backends, run, _ = MODES[mode]
+    backends, opened, _ = MODES[mode]
     try:
         try:
-            program = delegate_sdk.lower(case.exported, backends, strict=bool(backends))
+            with warnings.catch_warnings(action="ignore"):  # of dropout
+                program = delegate_sdk.lower(case.exported, backends, strict=bool(backends))
         except delegate_sdk.UnsupportedError as error:
             return "refused", str(error)
-        got = run(program, case.inputs)
+        with opened(program) as run:
+            if case.is_random:
+                compare_draws(name, run, case)
+                return "right", "distribution"
+            got = run(case.inputs)
         try:
             compare(name, got, case.expected, case.inputs)
         except AssertionError:

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
+from delegate_sdk.frontend.distributions import DISTRIBUTIONS
 from delegate_sdk.frontend.tensors import Refusal
 
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -79,34 +80,35 @@ def meaning_of(op: Any) -> Any:
     """A function that computes `op` with other ops, if PyTorch has one."""
     if is_composite(op):
         return op.decompose
-    return _OURS.get(op.name()) or getattr(op, "impl_aten", None) or _decompositions().get(op)
+    return (
+        DISTRIBUTIONS.get(op.name())
+        or _OURS.get(op.name())
+        or getattr(op, "impl_aten", None)
+        or _decompositions().get(op)
+    )
 
 
 def refusal_reason(op: Any) -> str | None:
     """Why an op that has no converter cannot be decomposed either, whatever its arguments."""
-    if is_composite(op):
+    if is_composite(op) or op.name() in DISTRIBUTIONS:
         return None
     if torch.Tag.nondeterministic_seeded in op.tags or op.name() in ("prims::uniform", "prims::normal"):
-        return "it draws random numbers; pass the noise as an input, or leave the draw out when exporting"
+        return "this way of drawing random numbers is not supported; use torch.rand and its kin, or pass the noise in"
     if meaning_of(op) is not None:
         return None
     if op.namespace not in ("aten", "prims"):
         return "it is a custom op with no definition; list a backend that defines it, or use standard ops"
     if "backward" in op._opname:
         return "it belongs to a backward pass; export the model for inference"
-    if op._opname.startswith("_fft_"):
-        return "it works on complex numbers; keep real and imaginary parts in separate tensors"
     return f"{op} has no implementation and no decomposition; write it with other ops"
 
 
-def decompose(op: Any, args: Any, kwargs: Any) -> Decomposition:
-    """`op` on these fake arguments. Calls with one signature are traced once."""
-    if meaning_of(op) is None:
-        raise Refusal(f"{op} is not supported with these arguments")
+def decompose(meaning: Any, args: Any, kwargs: Any) -> Decomposition:
+    """`meaning` on these fake arguments. Calls with one signature are traced once."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
     symbols: dict[Any, Any] = {}
     signature = tuple(_describe(leaf, symbols) for leaf in leaves)
-    return _trace(op, structure, signature, tuple(symbols.items()), torch.get_default_dtype())
+    return _trace(meaning, structure, signature, tuple(symbols.items()), torch.get_default_dtype())
 
 
 def _describe(leaf: Any, symbols: dict[Any, Any]) -> Any:
@@ -155,7 +157,9 @@ def _environment(symbols: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=2048)
-def _trace(op: Any, structure: Any, signature: tuple[Any, ...], symbols: Any, _default_dtype: Any) -> Decomposition:
+def _trace(
+    meaning: Any, structure: Any, signature: tuple[Any, ...], symbols: Any, _default_dtype: Any
+) -> Decomposition:
     # In the program's own environment, tracing could pin a dynamic size for good, and say nothing.
     environment = _environment(symbols)
     taken = [index for index, leaf in enumerate(signature) if not isinstance(leaf, _Literal)]
@@ -165,7 +169,7 @@ def _trace(op: Any, structure: Any, signature: tuple[Any, ...], symbols: Any, _d
         leaves = [leaf.value if isinstance(leaf, _Literal) else next(given) for leaf in signature]
         call_args, call_kwargs = pytree.tree_unflatten(leaves, structure)
         # FX's own lists are frozen, and some decompositions change theirs.
-        result = meaning_of(op)(*(list(x) if isinstance(x, list) else x for x in call_args), **call_kwargs)
+        result = meaning(*(list(x) if isinstance(x, list) else x for x in call_args), **call_kwargs)
         if result is NotImplemented:
             raise NotImplementedError("not with these arguments")
         return tuple(result) if isinstance(result, tuple) else result  # a named tuple would become a node

@@ -43,6 +43,8 @@ def _is_tensor(node: Any) -> bool:
 
 
 def _needs_retracing(node: Any) -> bool:
+    if getattr(node.target, "__name__", "") == "_vmap_increment_nesting":  # retracing gives the batched ops
+        return True
     if not isinstance(node.target, torch._ops.OpOverload):
         bodies = modules_of(node)
         return is_region(node) or any(_needs_retracing(inner) for body in bodies for inner in body.graph.nodes)

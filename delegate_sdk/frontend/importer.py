@@ -1,8 +1,9 @@
 """Walks an FX graph and converts each node. ATen's overloads and defaults end here."""
 
+import functools
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +13,13 @@ from torch.utils import _pytree as pytree
 from delegate_sdk import ops
 from delegate_sdk.errors import DelegateError, PluginError
 from delegate_sdk.frontend import aten  # noqa: F401  (it fills CONVERTERS)
-from delegate_sdk.frontend.builder import CONVERTERS, SIZED_BY_DATA, Builder
+from delegate_sdk.frontend.builder import CONVERTERS, SIZED_BY_DATA, Builder, Converter
+from delegate_sdk.frontend.complex_numbers import COMPLEX
 from delegate_sdk.frontend.control import HIGHER_ORDER
-from delegate_sdk.frontend.decompose import decompose, mutates, refusal_reason
+from delegate_sdk.frontend.decompose import decompose, meaning_of, mutates, refusal_reason
+from delegate_sdk.frontend.encodings import Call, Encoding, leaves_of
+from delegate_sdk.frontend.flex_attention import flex_attention
+from delegate_sdk.frontend.float8 import FLOAT8_BYTES
 from delegate_sdk.frontend.functional import functional_twin
 from delegate_sdk.frontend.metadata import repair_metadata
 from delegate_sdk.frontend.scalars import LAYOUT, NUMBER_DTYPES, Numbers
@@ -45,7 +50,9 @@ _POSITIONED = {
     "slice_copy",
     "slice_scatter",
 }
+_HIGHER_ORDER: dict[str, Callable[..., Any]] = {**HIGHER_ORDER, "flex_attention": flex_attention}
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in \S+(?:\n +([^\n]+))?')
+_DEEPEST = 3  # times that an op may occur within its own decomposition; aten and prims ops can define each other
 FAILED = object()  # the result of a refused node; its users are not reported again
 
 
@@ -108,16 +115,18 @@ class Importer:
             attribute = operator.attrgetter(node.target)(module)
             return self.graph.constant(to_array(attribute)) if isinstance(attribute, torch.Tensor) else attribute
         is_higher = isinstance(node.target, torch._ops.HigherOrderOperator)
-        if is_higher and node.target.name() not in HIGHER_ORDER:
+        if is_higher and node.target.name() not in _HIGHER_ORDER:
             raise Refusal(_higher_order_reason(node))
         example, is_op = node.meta.get("val"), isinstance(node.target, torch._ops.OpOverload)
         if any(values[operand] is FAILED for operand in node.all_input_nodes):
             if is_op and not mutates(node) and not isinstance(example, tuple(NUMBER_DTYPES)):
-                self._check_defined(node.target)
+                seen = [example, *(operand.meta.get("val") for operand in node.all_input_nodes)]
+                if not _encoding_of(pytree.tree_leaves(seen)):
+                    self._check_defined(node.target)
             return self._after_failure(node)
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if is_higher:
-            results = HIGHER_ORDER[node.target.name()](self, node, *args, **kwargs)
+            results = _HIGHER_ORDER[node.target.name()](self, node, *args, **kwargs)
             return self._after_failure(node) if self.refusals else self._fitted(results, example)
         if node.target is operator.getitem:
             if args[0][args[1]] is None and example is not None and node.users:
@@ -139,8 +148,13 @@ class Importer:
             text = args[1] if len(args) > 1 else "a tensor is not all true"
             return None if args[0] is LAYOUT else self.scope.assume(args[0], text)
         examples = map_arg((node.args, node.kwargs), lambda operand: _example(module, operand))
-        self._check_defined(op)
-        return self._fitted(self._call(op, args, kwargs, examples, example, within), example)
+        return self._converted(Call(op, args, kwargs, examples, example), within)
+
+    def _converted(self, call: Call, within: tuple[Any, ...]) -> Any:
+        encoding = _encoding_of(leaves_of(call))
+        return self._fitted(
+            self._encoded(call, encoding, within) if encoding else self._call(call, within), call.result
+        )
 
     def _fitted(self, results: Any, example: Any) -> Any:
         examples = pytree.tree_leaves(example)
@@ -168,29 +182,54 @@ class Importer:
         if not ours and (reason := refusal_reason(op)):
             raise Refusal(reason)
 
-    def _call(self, op: Any, args: Any, kwargs: Any, examples: Any, result: Any, within: tuple[Any, ...]) -> Any:
+    def _call(self, call: Call, within: tuple[Any, ...]) -> Any:
+        op, args, kwargs, examples, result = call
         name = op.name()
+        self._check_defined(op)
         if (definition := self.torch_ops.get(name)) is not None:
             return self._custom(name, definition, *_bind(op, args, kwargs))
         is_open = self.sizes.is_open([leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)])
         types = [] if is_open else [type_ for type_ in map(self._type, pytree.tree_leaves(result)) if type_]
-        has_converter = name in (SIZED_BY_DATA if is_open else CONVERTERS)
+        converter = CONVERTERS.get(name) if not is_open or name in SIZED_BY_DATA else None
         positional, keywords = _bind(
-            op, *(self._with_sizes(op, args, kwargs, examples) if has_converter else (args, kwargs))
+            op, *(self._with_sizes(op, args, kwargs, examples) if converter else (args, kwargs))
         )
         if self.sizes.vary and types:
             for guard in limit_guards(name, types[0].shape, positional):
                 self.scope.assume(*guard)
-        if has_converter:
-            builder = Builder(self.graph, types, _bind(op, *examples)[0])
-            builder.around = self.scope
-            results = CONVERTERS[name](builder, *positional, **{k: v for k, v in keywords.items() if k not in _SETTLED})
-            if results is not NotImplemented:
+        results = self._applied(converter, call, types, positional, keywords) if converter else NotImplemented
+        if results is not NotImplemented:
+            return results
+        if meaning_of(op) is None:
+            raise Refusal(f"{op} is not supported with these arguments")
+        return self.traced(call, meaning_of(op), within)
+
+    def _applied(self, converter: Converter, call: Call, types: list[TensorType], args: Any, kwargs: Any) -> Any:
+        builder = Builder(self.graph, types, _bind(call.op, *call.examples)[0])
+        builder.around = self.scope
+        return converter(builder, *args, **{k: v for k, v in kwargs.items() if k not in _SETTLED})
+
+    def _encoded(self, call: Call, encoding: Encoding, within: tuple[Any, ...]) -> Any:
+        op = call.op
+        if converter := encoding.converters.get(op.name()):
+            arguments = _bind(op, *self._with_sizes(op, call.args, call.kwargs, call.examples))
+            return self._applied(converter, call, [self.sizes.type(call.result)], *arguments)
+        if op.name() not in self.torch_ops:
+            plain = functools.partial(self._converted, within=within)
+            if (results := encoding.through_plain(Builder(self.graph, [], []), call, plain)) is not NotImplemented:
                 return results
-        if within.count(op) > 2:  # aten and prims ops can be defined by each other
+            meaning = encoding.meaning(call) or (None if refusal_reason(op) else meaning_of(op))
+            if meaning and within.count(op) < _DEEPEST:
+                return self.traced(call, meaning, within)
+        raise Refusal(f"{op} is not supported with {encoding.name}; {encoding.advice}")
+
+    def traced(self, call: Call, meaning: Callable[..., Any], within: tuple[Any, ...] = ()) -> Any:
+        """Converts what a function of torch tensors does with the call's arguments."""
+        op = call.op
+        if within.count(op) >= _DEEPEST:
             raise Refusal(f"{op} has no implementation; write it with other ops")
-        decomposition = decompose(op, *examples)
-        leaves = pytree.tree_leaves((args, kwargs))
+        decomposition = decompose(meaning, *call.examples)
+        leaves = pytree.tree_leaves((call.args, call.kwargs))
         with self.sizes.scope(self.graph):
             try:
                 results = self.walk(decomposition.module, [leaves[i] for i in decomposition.taken], (*within, op))
@@ -252,11 +291,15 @@ class Importer:
         return value
 
 
+def _encoding_of(examples: Iterable[Any]) -> Encoding | None:
+    return next((encoding for encoding in (FLOAT8_BYTES, COMPLEX) if any(map(encoding.holds, examples))), None)
+
+
 def _higher_order_reason(node: Any) -> str:
     operand = node.args[0] if node.args else None
     if isinstance(operand, torch._ops.OpOverload):  # a wrapper around a custom op that mutates or has effects
         return f"{operand} changes its operands or has side effects; give it a functional form"
-    return f"of the ops that run a function, only {', '.join(HIGHER_ORDER)} are supported; write it with those"
+    return f"of the ops that run a function, only {', '.join(_HIGHER_ORDER)} are supported; write it with those"
 
 
 def _example(module: Any, node: Any) -> Any:

@@ -1,5 +1,6 @@
 """Exported programs to graphs with signatures: inputs, weights, state and the nesting of results."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,12 +12,13 @@ from delegate_sdk.errors import DelegateError, UnsupportedError
 from delegate_sdk.frontend.builder import Builder
 from delegate_sdk.frontend.functional import make_functional
 from delegate_sdk.frontend.guards import recorded_guards
-from delegate_sdk.frontend.importer import FAILED, Importer
+from delegate_sdk.frontend.importer import FAILED, Importer, source_line
 from delegate_sdk.frontend.nesting import arguments_tree, as_guards_name_it, tree_of
 from delegate_sdk.frontend.scope import Scope
 from delegate_sdk.frontend.sizes import Sizes
 from delegate_sdk.frontend.small_sizes import small_size_guards
-from delegate_sdk.frontend.tensors import Refusal
+from delegate_sdk.frontend.tensors import FLOAT8, Refusal, is_encoded
+from delegate_sdk.frontend.training import training_nodes
 from delegate_sdk.frontend.weights import STATE_WRITES, Weights
 from delegate_sdk.ir import Array, Graph, TensorType, Value
 from delegate_sdk.ir.signature import GENERATOR, Signature, Tree
@@ -38,6 +40,14 @@ def import_methods(
             )
     if not given:
         raise DelegateError("there is no method to lower; pass an exported program")
+    if node := next(training_nodes(given.values()), None):
+        line = source_line(node) or node.name
+        warnings.warn(
+            f"the model was exported in training mode, so its results are random: see {line}. "
+            "Unless that is meant, call model.eval() before export, give F.dropout training=self.training, and give "
+            "attention dropout_p=0",
+            stacklevel=3,
+        )
     programs = {name: make_functional(program) for name, program in given.items()}
     weights = Weights(programs)
     return {name: _import(name, program, weights, torch_ops) for name, program in programs.items()}, weights.state
@@ -76,14 +86,15 @@ def _import(
     results = list(
         zip(importer.walk(program.graph_module, [values[n] for n, _ in placeholders]), specs.output_specs, strict=True)
     )
+    _check_encoded_results(importer, program)
     if importer.refusals:
         raise UnsupportedError(f"these parts of {method} cannot be lowered:\n" + "\n".join(importer.refusals))
 
     outputs: list[Value] = []
     result_leaves = []
-    for value, spec in results:
+    for (value, spec), node in zip(results, program.graph.output_node().args[0], strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
-            result_leaves.append(_user_output(graph, value, spec.arg, outputs))
+            result_leaves.append(_user_output(graph, value, node, spec.arg, outputs))
         elif spec.kind not in (*STATE_WRITES, OutputKind.USER_INPUT_MUTATION):
             raise UnsupportedError(f"{method} has a {spec.kind.name.lower()} output; export the model for inference")
     writes = {str(weights.state_name(method, spec.target)): v for v, spec in results if spec.kind in STATE_WRITES}
@@ -118,6 +129,27 @@ def _import(
     )
 
 
+def _dtype_of(node: Any) -> Any:
+    return getattr(getattr(node, "meta", {}).get("val"), "dtype", None)
+
+
+def _check_encoded_results(importer: Importer, program: Any) -> None:
+    """A float8 tensor cannot leave the program, and a plain cast cannot assign to or from an encoded one."""
+    specs = program.graph_signature
+    inputs = zip(program.graph.find_nodes(op="placeholder"), specs.input_specs, strict=True)
+    held = {spec.target or node.name: _dtype_of(node) for node, spec in inputs}
+    for node, spec in zip(program.graph.output_node().args[0], specs.output_specs, strict=True):
+        dtypes = {_dtype_of(node), held.get(spec.target, _dtype_of(node))}
+        if spec.kind == OutputKind.USER_OUTPUT and dtypes <= FLOAT8:
+            importer.refuse(node, "a result is float8; return it as .float(), or its bytes as .view(torch.uint8)")
+        elif len(dtypes) > 1 and any(map(is_encoded, dtypes)):
+            importer.refuse(node, f"it is assigned to {spec.target}, which has another dtype; cast it first")
+
+
+def _leaf(node: Any) -> Tree:
+    return Tree("complex" if _dtype_of(node).is_complex else "tensor")
+
+
 def _user_input(graph: Graph, sizes: Sizes, node: Any, argument: Any) -> tuple[Any, Tree]:
     if isinstance(argument, ConstantArgument):
         return argument.value, Tree("constant", value=argument.value)
@@ -130,15 +162,17 @@ def _user_input(graph: Graph, sizes: Sizes, node: Any, argument: Any) -> tuple[A
         return size, Tree("number")
     if not isinstance(argument, TensorArgument):
         raise Refusal("an input is a dynamic float or bool; pass it as a 0-d tensor")
+    if _dtype_of(node) in FLOAT8:
+        raise Refusal("an input is float8; pass its bytes as uint8, and view them as float8 in the model")
     for axis, size in enumerate(node.meta["val"].shape):
         sizes.declare(size, f"{node.name}_axis{axis}")
-    return graph.input(node.name, sizes.type(node.meta["val"])), Tree("tensor")
+    return graph.input(node.name, sizes.type(node.meta["val"])), _leaf(node)
 
 
-def _user_output(graph: Graph, value: Any, argument: Any, outputs: list[Value]) -> Tree:
+def _user_output(graph: Graph, value: Any, node: Any, argument: Any, outputs: list[Value]) -> Tree:
     if isinstance(argument, TensorArgument):
         outputs.append(value)
-        return Tree("tensor")
+        return _leaf(node)
     if value is None or isinstance(argument, ConstantArgument):
         return Tree("constant", value=value)
     dtype = value.dtype if isinstance(value, Value) else BOOL if "Bool" in type(argument).__name__ else INT64

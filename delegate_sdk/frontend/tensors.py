@@ -8,6 +8,10 @@ import torch
 from delegate_sdk.ir import Array, Dim, DType, TensorType
 from delegate_sdk.ir.dtypes import BFLOAT16, DTYPES
 
+FLOAT8 = {getattr(torch, name) for name in dir(torch) if name.startswith("float8_")}
+# The graph holds these as others; see encodings.py.
+_HELD_AS = {torch.complex64: torch.float32, torch.complex128: torch.float64, **dict.fromkeys(FLOAT8, torch.uint8)}
+
 
 class Refusal(Exception):
     """Why one node cannot be imported. The importer collects these into one UnsupportedError."""
@@ -16,16 +20,17 @@ class Refusal(Exception):
 def to_dtype(dtype: Any) -> DType:
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
-        raise Refusal(f"the dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+        raise Refusal(f"the dtype {name} is not supported; use one of {', '.join(DTYPES)}, complex64 or complex128")
     return DTYPES[name]
 
 
 def to_array(tensor: Any) -> Array:
     """Shares the tensor's memory if it is on the CPU."""
-    dtype = to_dtype(tensor.dtype)
+    dtype = to_dtype(_HELD_AS.get(tensor.dtype, tensor.dtype))
     if tensor.is_meta or tensor.layout != torch.strided:
         raise Refusal("the tensor is sparse, or has no data; export the model with dense, loaded weights")
-    plain = tensor.detach().cpu().resolve_neg()
+    plain = tensor.detach().cpu().resolve_neg().resolve_conj()
+    plain = torch.view_as_real(plain) if plain.is_complex() else plain.view(_HELD_AS.get(plain.dtype, plain.dtype))
     array: Array = plain.view(torch.int16).numpy().view(BFLOAT16) if dtype == BFLOAT16 else plain.numpy()
     return array
 
@@ -34,4 +39,9 @@ def type_of(tensor: Any, dim: Callable[[Any], Dim]) -> TensorType:
     """`dim` translates one of its sizes."""
     if tensor.layout != torch.strided:
         raise Refusal("sparse tensors are not supported")
-    return TensorType(to_dtype(tensor.dtype), tuple(map(dim, tensor.shape)))
+    shape = (*map(dim, tensor.shape), *[2] * tensor.is_complex())
+    return TensorType(to_dtype(_HELD_AS.get(tensor.dtype, tensor.dtype)), shape)
+
+
+def is_encoded(dtype: Any) -> bool:
+    return dtype in _HELD_AS

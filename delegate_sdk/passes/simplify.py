@@ -10,6 +10,8 @@ from delegate_sdk.passes.control import drop_passed_check, settle_control
 from delegate_sdk.passes.conversions import CONVERSION_RULES
 from delegate_sdk.passes.engine import Replacement, Rule, rewrite, rule
 from delegate_sdk.passes.gelu import recognize_gelu
+from delegate_sdk.passes.integer_products import find_integer_products
+from delegate_sdk.passes.pairs import take_part
 from delegate_sdk.passes.qdq import QDQ_RULES, settle_edges
 from delegate_sdk.passes.sinking import SINKING_RULES
 from delegate_sdk.passes.weights import WEIGHT_RULES
@@ -43,7 +45,8 @@ def simplify(graph: Graph, after: Callable[[str], None] = lambda name: None) -> 
     after("merge_duplicates")
     for body in bodies_in(graph):
         simplify(body)
-    rules = (*CLEANUP_RULES, drop_passed_check, fold_constants, *WEIGHT_RULES, *QDQ_RULES, recognize_gelu)
+    find_integer_products(graph)
+    rules = (*CLEANUP_RULES, take_part, drop_passed_check, fold_constants, *WEIGHT_RULES, *QDQ_RULES, recognize_gelu)
     optimize(graph, rules)
     if fold_chains(graph):
         optimize(graph, rules)

@@ -12,7 +12,7 @@ SLICES |= dict.fromkeys([torch.uint8, torch.bool], 10)
 @pytest.mark.parametrize("dtype", SLICES, ids=str)
 def test_no_sample_is_wrong(dtype):
     from op_samples import OPERATORS, prepare, samples  # seconds to import, so not while collecting
-    from op_sweep import judge
+    from op_sweep import COUNTED, MODES, judge
 
     names = [name for name, info in OPERATORS.items() if dtype in info.supported_dtypes("cpu")]
     verdicts = {
@@ -21,4 +21,5 @@ def test_no_sample_is_wrong(dtype):
         for number, sample in samples(name, dtype, cap=1)
     }
     assert {name: detail for name, (verdict, detail) in verdicts.items() if verdict == "wrong"} == {}
-    assert sum(verdict == "right" for verdict, _ in verdicts.values()) >= 0.7 * len(verdicts)
+    counted = [verdict for verdict, _ in verdicts.values() if verdict in COUNTED]
+    assert counted.count("right") >= MODES["host"][2] * len(counted) > 0, verdicts

@@ -43,19 +43,15 @@ def test_every_refusal_is_listed_beside_its_source_line():
     [
         (lambda m, x: x[2:4].as_strided((3,), (1,), 0), "outside its operand"),
         (lambda m, x: x[::2].as_strided((2,), (1,)), "outside its operand"),
-        (lambda m, x: torch.nn.functional.dropout(x, 0.5), "training=self.training"),
-        (lambda m, x: torch.nn.functional.scaled_dot_product_attention(*[x[None]] * 3, dropout_p=0.1), "dropout_p=0"),
+        (lambda m, x: torch.linalg.inv(torch.complex(x, x)[:4].view(2, 2)), "not supported with complex numbers"),
+        (lambda m, x: x.to(torch.float8_e5m2), "a result is float8"),
+        (lambda m, x: x.to(torch.float8_e5m2).abs().float(), "not supported with float8"),
+        (lambda m, x: torch.randint(-(2**63), 2**62, (2,)), "a range of 1 to 2**63"),
         (lambda m, x: torch.special.bessel_j0(x), "no implementation"),
     ],
 )
 def test_refused_with_a_reason(forward, reason):
     assert reason in refusal(forward, torch.randn(6))
-
-
-@pytest.mark.parametrize("draw", [torch.randn_like, torch.bernoulli, lambda x: torch.multinomial(x, 1)])
-def test_random_ops_do_not_blame_training_mode(draw):
-    message = refusal(lambda m, x: draw(x), torch.rand(6))
-    assert "pass the noise as an input" in message and "eval" not in message
 
 
 def test_a_converters_own_exception_becomes_a_refusal(monkeypatch):

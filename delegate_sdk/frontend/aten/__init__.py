@@ -1,8 +1,11 @@
 """Converters from ATen overloads to core ops. An overload with none is decomposed by PyTorch."""
 
 from delegate_sdk.frontend.aten import (  # noqa: F401
+    bits,
     creation,
+    draws,
     experts,
+    fourier,
     indexing,
     layers,
     norms,

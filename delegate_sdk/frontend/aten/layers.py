@@ -212,9 +212,9 @@ for _mode, _names in {
 def _attention(
     b: Builder, query: Value, key: Value, value: Value, mask: Value | None, dropout: float, causal: bool,
     scale: Operand | None, enable_gqa: bool,
-) -> Value:  # fmt: skip
+) -> Any:  # fmt: skip
     if dropout:
-        raise Refusal("attention has dropout; pass dropout_p=0 unless self.training, and export in eval mode")
+        return NotImplemented
     width = query.shape[-1]
     if scale is None:
         scale = max(width, 1) ** -0.5 if isinstance(width, int) else b.apply("rsqrt", width, dtype=b.wide)
@@ -230,6 +230,8 @@ def _attention(
 def _flash_attention(
     b: Builder, query: Value, key: Value, value: Value, dropout: float, causal: bool, attn_mask: Any, scale: Any
 ) -> list[Value]:
+    if dropout:
+        raise Refusal("PyTorch's CPU flash attention has no dropout; call scaled_dot_product_attention")
     return [_attention(b, query, key, value, attn_mask, dropout, causal, scale, key.shape[-3] != query.shape[-3])]
 
 

@@ -7,7 +7,7 @@ import torch
 
 from delegate_sdk import ops
 from delegate_sdk.frontend.builder import Builder, Converter, Operand, converts
-from delegate_sdk.frontend.tensors import Refusal, to_dtype
+from delegate_sdk.frontend.tensors import to_dtype
 from delegate_sdk.ir import DType, Value
 from delegate_sdk.ir.types import BOOL, is_float
 
@@ -128,16 +128,6 @@ converts("relu6")(lambda b, x: _clamp(b, x, 0, 6))
 converts("gelu")(lambda b, x, approximate: b.apply("gelu_tanh" if approximate == "tanh" else "gelu", x))
 converts("leaky_relu")(lambda b, x, slope: b.add(ops.LeakyRelu(float(slope)), x))
 converts("elu")(lambda b, x, *factors: b.add(ops.Elu(*map(float, factors)), x))
-
-
-@converts("rrelu")
-def _rrelu(b: Builder, x: Value, lower: float, upper: float, training: bool, *_: Any) -> Value:
-    if training:
-        raise Refusal("it draws random numbers in training; call model.eval() before exporting")
-    return b.add(ops.LeakyRelu((lower + upper) / 2), x)
-
-
-converts("rrelu_with_noise_functional")(lambda b, x, noise, *rest: [_rrelu(b, x, *rest), noise])
 
 
 @converts("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", "prims::where")

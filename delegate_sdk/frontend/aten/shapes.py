@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from delegate_sdk import ops
-from delegate_sdk.frontend.builder import Builder, axis_of, converts
-from delegate_sdk.frontend.tensors import Refusal
+from delegate_sdk.frontend.builder import Builder, Operand, axis_of, converts
 from delegate_sdk.ir import Dim, Value, dims
 from delegate_sdk.ops.movement import resized
 
@@ -18,7 +17,13 @@ _RESHAPES = """view view_copy _unsafe_view reshape reshape_as view_as flatten.us
     squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim squeeze_copy.dims unsqueeze unsqueeze_copy
     prims::reshape prims::squeeze prims::split_dim prims::collapse_view prims::collapse _reshape_copy"""
 
-converts(*_COPIES.split())(lambda b, x, *_, **__: x if b.result.rank else b.reshape(x, ()))
+
+@converts(*_COPIES.split())
+def _copy(b: Builder, x: Operand, *_: Any, **__: Any) -> Value:
+    x = x if isinstance(x, Value) else b.cast(x, b.result.dtype)  # vmap casts numbers this way
+    return x if b.result.rank else b.reshape(x, ())
+
+
 converts(*_RESHAPES.split())(lambda b, x, *_: b.reshape(x, b.result.shape))
 converts("expand", "expand_copy", "expand_as", "broadcast_to")(lambda b, x, _: b.expand(x, b.result.shape))
 converts("copy")(lambda b, _, source, *__: b.expand(b.cast(source, b.result.dtype), b.result.shape))
@@ -36,18 +41,6 @@ def _repeat(b: Builder, x: Value, counts: Sequence[Dim]) -> Value:
     spread = b.reshape(x, [size for count, n in pairs for size in ((n,) if count == 1 else (1, n))])
     spread = b.expand(spread, [size for count, n in pairs for size in ((n,) if count == 1 else (count, n))])
     return b.reshape(spread, b.result.shape)
-
-
-@converts("native_dropout")
-def _native_dropout(b: Builder, x: Value, probability: float, training: bool | None) -> list[Value]:
-    return [_dropout(b, x, probability, training is not False), b.full(x.shape, True, b.results[1].dtype)]
-
-
-@converts("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def _dropout(b: Builder, x: Value, probability: float, training: bool) -> Value:
-    if training and probability:
-        raise Refusal("dropout is on; F.dropout needs training=self.training, and the model must be in eval mode")
-    return x
 
 
 converts("permute", "permute_copy", "prims::transpose")(

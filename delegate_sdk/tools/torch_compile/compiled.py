@@ -11,6 +11,7 @@ import torch
 
 import delegate_sdk
 from delegate_sdk.errors import DelegateError, InputError, UnsupportedError
+from delegate_sdk.ir.signature import GENERATOR
 from delegate_sdk.lowering.pipeline import find_targets
 from delegate_sdk.runtime.session import open_program
 from delegate_sdk.tools.torch_compile.views import Split
@@ -153,6 +154,7 @@ class _Lowering:
         self._guards = self._environment and self._environment.produce_guards_expression(fakes, ignore_static=False)
         self._known = {tuple([_layout(args[index]) for index in self._tensors])}
         program = delegate_sdk.lower(exported, settings.backends, settings.options, settings.strict)
+        self._draws = GENERATOR in program.state
         used = {step["backend"] for step in program.describe()["steps"]}
         listed = {target.name for target in find_targets(settings.backends, settings.options)}
         options = {k: v for k, v in (settings.load_options or {}).items() if k in used or k not in listed}
@@ -172,7 +174,12 @@ class _Lowering:
         tensors = [args[index] for index in self._tensors]
         if self._reads_storage and any(x.storage_offset() or not x.is_contiguous() for x in tensors):
             raise UnsupportedError("the model uses as_strided, and an input is a view of a larger tensor; pass a clone")
-        return [to_tensor(y) if isinstance(y, np.ndarray) else y for y in self._session.run(*tensors)]
+        if self._draws:  # seeded by PyTorch's generator, so that torch.manual_seed decides the numbers
+            with self._session.clone(seed=int(torch.randint(1 << 62, ()))) as session:
+                results = session.run(*tensors)
+        else:
+            results = self._session.run(*tensors)
+        return [to_tensor(y) if isinstance(y, np.ndarray) else y for y in results]
 
 
 def _blank(tensor: Any, device: str) -> Any:

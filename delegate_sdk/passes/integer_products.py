@@ -1,0 +1,91 @@
+"""Finds the quantized linear layers that torchao spells as a product of integers, with scales applied afterwards."""
+
+import numpy as np
+
+from delegate_sdk import ops
+from delegate_sdk.ir import Graph, Node, Quantization, Value
+from delegate_sdk.ir.types import FLOAT32, INT8, INT32
+from delegate_sdk.passes.cleanup import CLEANUP_RULES, constant_folder
+from delegate_sdk.passes.engine import Replacement, rewrite, rule
+from delegate_sdk.passes.qdq import fold_column_scales
+
+_fold = constant_folder(0)
+
+
+def _codes(value: Value) -> Value | None:
+    cast = value.made_by("convert")
+    return cast.inputs[0] if cast and cast.inputs[0].dtype == INT8 and not cast.inputs[0].quant else None
+
+
+@rule("permute", "reshape")
+def fold_views(graph: Graph, node: Node) -> Replacement:
+    """The casts of weights must not fold yet, as that would hide their codes."""
+    return _fold.apply(graph, node)
+
+
+@rule("convert", effect="reorders")
+def find_dynamic_linear(graph: Graph, node: Node) -> Replacement:
+    """convert(matmul(convert(codes), convert(w))) -> dynamic_linear(codes, w^T), with scales of 1."""
+    product = node.inputs[0].made_by("matmul")
+    if not product or product.output.dtype != INT32 or node.output.dtype != FLOAT32:
+        return None
+    x, weight = map(_codes, product.inputs)
+    if not x or not weight or not weight.is_constant or weight.type.rank != 2 or not weight.data.size:
+        return None
+    ones = np.ones(weight.data.shape[1], FLOAT32)
+    rows = graph.constant(weight.data.T, quant=Quantization(ones[:, None]))
+    parameters = graph.constant(ones * 0), graph.constant(1, FLOAT32), graph.constant(0, INT32)
+    with graph.derived_from(product, node):
+        return graph.add(ops.DynamicLinear(), x, rows, *parameters)
+
+
+def _unbiased_layer(graph: Graph, value: Value) -> Node | None:
+    layer = value.made_by("dynamic_linear")
+    unbiased = layer and layer.inputs[2].is_constant and not layer.inputs[2].data.any()
+    return layer if unbiased and graph.sole_user(value) else None
+
+
+def _by_feature(value: Value, layer: Node) -> bool:
+    features = layer.output.shape[-1]
+    return value.is_constant and not value.quant and value.shape[-1:] == (features,) == (value.type.size,)
+
+
+@rule("mul", effect="reorders")
+def fold_scales(graph: Graph, node: Node) -> Replacement:
+    """dynamic_linear(codes, w, 0) * s -> dynamic_linear, for one s to a row of the codes, or to a row of the weight."""
+    for product, factor in (node.inputs, node.inputs[::-1]):
+        if not (layer := _unbiased_layer(graph, product)) or node.output.type != product.type:
+            continue
+        x, weight, bias, scale, zero_point = layer.inputs
+        if not weight.is_constant or not weight.quant or not weight.quant.symmetric:
+            continue
+        with graph.derived_from(layer, node):
+            if factor.shape == (*x.shape[:-1], 1) and scale.is_constant and (scale.data == 1).all():
+                return graph.add(layer.op, x, weight, bias, factor, zero_point)
+            if _by_feature(factor, layer) and (weight.quant.scale == 1).all():
+                scales = factor.data.reshape(-1, 1)
+                if np.isfinite(scales).all() and (scales > 0).all():
+                    weight = graph.constant(weight.data, quant=Quantization(scales))
+                    return graph.add(layer.op, x, weight, bias, scale, zero_point)
+    return None
+
+
+@rule("add", effect="reorders")
+def fold_dynamic_bias(graph: Graph, node: Node) -> Replacement:
+    """reshape(dynamic_linear(codes, w, 0)) + c -> reshape(dynamic_linear(codes, w, c))"""
+    result, addend = node.inputs
+    view = result.made_by("reshape") if graph.sole_user(result) else None
+    layer = _unbiased_layer(graph, view.inputs[0] if view else result)
+    if not layer or not _by_feature(addend, layer) or node.output.type != result.type:
+        return None
+    if result.shape[-1:] != addend.shape[-1:]:
+        return None
+    with graph.derived_from(layer, node):
+        biased = graph.add(layer.op, *layer.inputs[:2], graph.constant(addend.data.reshape(-1)), *layer.inputs[3:])
+        return graph.add(ops.Reshape(result.shape), biased)
+
+
+def find_integer_products(graph: Graph) -> None:
+    if any(node.op.name == "matmul" and _codes(node.inputs[1]) for node in graph.nodes):
+        rules = fold_views, find_dynamic_linear, fold_scales, fold_dynamic_bias, fold_column_scales
+        rewrite(graph, (*CLEANUP_RULES, *rules))
