@@ -18,9 +18,9 @@ MADE_BY_US = {"DeviceArray", "Expr", "Node", "Program", "Reply", "Rule", "Sessio
 # Members that the core's packages share, and that any release may change.
 INTERNAL = {
     "Expr": "terms",
-    "Graph": "deriving insert remove",
+    "Graph": "deriving insert is_needed remove",
     "Node": "position",
-    "Op": "fields infer result_types sees_quantization substitute update",
+    "Op": "defines fields infer result_types sees_quantization substitute symbols update",
     "Program": "attachments is_mapped methods release_pages state version",
     "Quantization": "reciprocal same_values",
     "TensorType": "check",
