@@ -21,6 +21,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer from 0 to 2**64 - 1")
+    return int(text)
+
+
 def _option(text: str) -> tuple[str, str, Any]:
     key, equals, value = text.partition("=")
     backend, _, name = key.rpartition(".")
@@ -81,6 +87,7 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .dlg file")
     parser.add_argument("inputs", nargs="*", default=[], metavar="[NAME=]INPUT", help=".npy files in order, or .npz")
     parser.add_argument("--method", help="the method to call (default: forward, or the only one)")
+    parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="of the model's random numbers (default: 0)")
     add_loading(parser)
 
 

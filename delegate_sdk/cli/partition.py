@@ -1,9 +1,12 @@
 """A program's explanation as text, for `lower` and `inspect`."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from delegate_sdk.cli import text
+from delegate_sdk.ir.signature import GENERATOR
+from delegate_sdk.tools.outline import HEADINGS, NOUNS
 
 _KINDS_SHOWN, _PLACES_SHOWN = 6, 5
 
@@ -18,17 +21,56 @@ def overview(report: dict[str, Any], variant: dict[str, Any]) -> str:
     ]
     if assumed := {name: size for name, size in variant["counted_at"].items() if name not in variant["sizes"]}:
         lines[0] += f" (counted at {text.assignments(assumed)})"
-    rows = [
-        (
-            index,
-            step["backend"] or "host",
-            *(("opaque", "") if step["share"] is None else (text.count(step["arithmetic"]), text.share(step["share"]))),
-            *(text.size(sum(edge["bytes"] for edge in step[side])) for side in ("inputs", "outputs")),
-            _ops(step["ops"]),
-        )
-        for index, step in steps.items()
+    header = (">step", "runs on", ">operations", ">share", ">in", ">out", "ops")
+    lines += [text.table(header, list(_rows(report, variant["outline"], ""))), *variant["counting"]]
+    return "\n".join([*lines, *map(_size, variant["other_sizes"])])
+
+
+def _rows(report: dict[str, Any], outline: list[dict[str, Any]], indent: str) -> Iterator[tuple[object, ...]]:
+    """The last column shows the nesting."""
+    blank = ("",) * 6
+    for item in outline:
+        if "step" in item:
+            step = report["steps"][item["step"]]
+            work = (
+                ("opaque", "") if step["share"] is None else (text.count(step["arithmetic"]), text.share(step["share"]))
+            )
+            crossing = (text.size(sum(edge["bytes"] for edge in step[side])) for side in ("inputs", "outputs"))
+            yield item["step"], step["backend"] or "host", *work, *crossing, indent + _ops(step["ops"])
+            continue
+        control = report["control"][item["control"]]
+        if not item["bodies"]:
+            yield *blank, f"{indent}size {control['defines'][0]} = {control['inputs'][0]['name']}"
+        for role, body in item["bodies"].items():
+            title = " ".join(dict.fromkeys((NOUNS[control["kind"]], control["name"])))  # export calls a scan "scan"
+            heading = f"{title}, {HEADINGS[control['kind'], role]}:"
+            yield *blank, f"{indent}{heading}{'' if body else ' nothing to compute'}"
+            yield from _rows(report, body, f"{indent}| ")
+
+
+def _size(size: dict[str, Any]) -> str:
+    ends = [
+        f"{words} {size[end]}" for end, words in (("low", "at least"), ("high", "at most")) if size[end] is not None
     ]
-    return "\n".join([*lines, text.table((">step", "runs on", ">operations", ">share", ">in", ">out", "ops"), rows)])
+    bounds = f" ({', '.join(ends)})" if ends else ""
+    line = f"\n  at {size['line']}" if size["line"] else ""
+    return (
+        f"The size {size['name']}{bounds} follows from {size['origin']}. It is counted at {size['counted_at']}.{line}"
+    )
+
+
+def state(report: dict[str, Any]) -> str:
+    rows = [(name, text.tensor(tensor)) for name, tensor in report["state"].items() if name != GENERATOR]
+    lines = [text.table(("state", "type"), rows)] if rows else []
+    if GENERATOR in report["state"]:
+        lines.append(f"It draws random numbers. The state {GENERATOR} holds the seed and the count of draws so far.")
+    return "\n".join(lines)
+
+
+def complex_edges(report: dict[str, Any]) -> str:
+    leaves = (leaf for method in report["methods"].values() for leaf in (*method["inputs"], *method["outputs"]))
+    names = ", ".join(dict.fromkeys(leaf["name"] for leaf in leaves if leaf.get("complex")))
+    return names and f"Complex to the caller, and shown with a last axis of the real and imaginary part: {names}"
 
 
 def from_c(report: dict[str, Any]) -> str:

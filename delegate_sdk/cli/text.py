@@ -106,5 +106,13 @@ def tensor(entry: dict[str, Any]) -> str:
     return f"{entry['dtype']}[{', '.join(map(str, entry['shape']))}]"
 
 
+def not_reached(steps: Sequence[dict[str, Any]]) -> list[str]:
+    """A line for each body that holds some of these steps."""
+    places: dict[str, list[str]] = {}
+    for entry in steps:
+        places.setdefault(f", in {entry['within'][-1]}" if entry["within"] else "", []).append(str(entry["step"]))
+    return [f"Not reached: step{'s' * (len(ids) > 1)} {', '.join(ids)}{place}." for place, ids in places.items()]
+
+
 def assignments(sizes: dict[str, int]) -> str:
     return ", ".join(f"{name}={value}" for name, value in sizes.items())

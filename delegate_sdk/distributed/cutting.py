@@ -62,9 +62,16 @@ def cut(
     for name in names:
         if name not in places:
             close = difflib.get_close_matches(name, places, 3) or [place for place in places if "." not in place][:12]
-            raise DelegateError(f"the model has no submodule or node {name!r} to cut at; it has {', '.join(close)}")
+            outside = " outside its branches and loops" if any(functional.graph_module.children()) else ""
+            raise DelegateError(
+                f"the model has no submodule or node {name!r} to cut at{outside}; it has {', '.join(close)}"
+            )
     methods, _ = import_methods(functional, torch_ops)
-    halves = split(*methods["forward"], {name: places[name] for name in names}, bits, trailer, hand_over)
+    examples = {node.name: node.meta.get("val") for node in functional.graph.nodes}
+    complex_ = {
+        name for name, example in examples.items() if isinstance(example, torch.Tensor) and example.is_complex()
+    }
+    halves = split(*methods["forward"], {name: places[name] for name in names}, bits, trailer, hand_over, complex_)
     return Halves(*(lower_graphs({"forward": half}, {}, side, False) for half, side in zip(halves, sides, strict=True)))
 
 

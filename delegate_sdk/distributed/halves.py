@@ -5,17 +5,20 @@ dict as its keyword argument SENT.
 """
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.errors import DelegateError, GraphError, UnsupportedError
-from delegate_sdk.ir import Dim, Graph, Node, Value, dims
+from delegate_sdk.ir import Dim, Graph, Node, Value, dims, formulas
 from delegate_sdk.ir.dtypes import DTYPES
 from delegate_sdk.ir.graph import subgraph
-from delegate_sdk.ir.signature import Signature, Tree
+from delegate_sdk.ir.order import definers, needs, symbols_in
+from delegate_sdk.ir.signature import GENERATOR, Signature, Tree
 from delegate_sdk.ir.types import is_float
+from delegate_sdk.ops.control import bodies_in
 from delegate_sdk.ops.rowwise import DequantizeRowwise, Layout, QuantizeRowwise
 
 CUT, SENT = "cut", "sent"
@@ -29,11 +32,16 @@ def split(
     bits: int,
     trailer: str | None = None,
     hand_over: str | None = None,
+    complex_sources: Collection[str] = (),
 ) -> tuple[Half, Half]:
     """Cuts after the nodes that came from each place's sources. Uses `graph` up."""
     layout = Layout.of(bits, trailer)
     if hand_over not in (None, "bfloat16", "float16", "float32"):
         raise DelegateError(f"hand_over must be 'bfloat16', 'float16', 'float32' or None, not {hand_over!r}")
+    if GENERATOR in signature.reads:
+        raise UnsupportedError(
+            "a model that draws random numbers cannot be cut; call eval() before export, or pass the noise as an input"
+        )
     if signature.reads or signature.mutates:
         raise UnsupportedError(
             "a model that changes its buffers or inputs cannot be cut; return the new values instead"
@@ -44,7 +52,9 @@ def split(
     named, sending, crossing = _crossing(graph, places)
     wire, results = [], []
     for value in crossing:
-        if value.producer in named and is_float(value.dtype):
+        if value.producer and value.producer in named and is_float(value.dtype):
+            if any(source.name in complex_sources for source in value.producer.sources):
+                raise UnsupportedError(f"{value.name} is complex, and only real rows can be packed; cut elsewhere")
             packed, restored = _round_trip(graph, value, sending, layout, hand_over)
             wire.append(packed)
             results.append(restored)
@@ -56,11 +66,12 @@ def split(
         signature = signature._replace(result=leaves[0] if len(results) == 1 else Tree("tuple", leaves))
         graph.outputs = results
 
-    sender = _Side(graph, signature, wire, ())
+    sender = _Side(graph, signature, wire, (), set())
     sender.take_arguments_for(sender.needs)
-    receiver = _Side(graph, signature, graph.outputs, wire)
+    # What the sender has worked out, from the data or by a formula, is to the receiver a size of its inputs.
+    receiver = _Side(graph, signature, graph.outputs, wire, symbols_in(wire) | definers(sending).keys())
     # A guard on sizes from both sides can only be checked by the receiver.
-    receiver.needs |= _symbols(guard.condition for guard in signature.guards)
+    receiver.add_needs(_symbols(guard.condition for guard in signature.guards))
     receiver.take_arguments_for({symbol for symbol in receiver.needs if symbol not in sender.knows})
     wire = [*_size_carriers(graph, receiver.needs - receiver.knows, wire), *wire]
 
@@ -73,7 +84,7 @@ def _crossing(graph: Graph, places: Mapping[str, Collection[str]]) -> tuple[set[
     """The named nodes, the sender's, and the values that leave it. What no input affects never has to cross."""
     varying = set(graph.inputs)
     for node in graph.nodes:
-        if not varying.isdisjoint(node.inputs):
+        if node.op.defines or not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
     named: set[Node] = set()
     for place, sources in places.items():
@@ -81,7 +92,7 @@ def _crossing(graph: Graph, places: Mapping[str, Collection[str]]) -> tuple[set[
         if not found:
             raise UnsupportedError(f"{place!r} computes nothing from the model's inputs; cut somewhere else")
         named.update(found)
-    sending = set(_ancestors(graph, [value for node in named for value in node.outputs], ()))
+    sending = set(_ancestors(graph, [value for node in named for value in node.outputs], (), ()))
     made = (value for node in graph.nodes if node in sending for value in node.outputs if value in varying)
     return named, sending, [value for value in made if graph.is_output(value) or not sending.issuperset(value.users)]
 
@@ -108,15 +119,22 @@ def _round_trip(
     return packed, restored
 
 
-def _ancestors(graph: Graph, values: Iterable[Value], given: Collection[Value]) -> list[Node]:
-    """In running order, the nodes that it takes to compute `values` from `given` and the inputs."""
+def _ancestors(
+    graph: Graph, values: Sequence[Value], given: Collection[Value], told: Collection[dims.Symbol]
+) -> list[Node]:
+    """In running order, the nodes that it takes to compute `values` from `given`, the sizes `told`, and the inputs."""
+    defined_by = {symbol: node for symbol, node in definers(graph.nodes).items() if symbol not in told}
+
+    def sources(read: Iterable[Value], sizes: set[dims.Symbol]) -> list[Node]:
+        made = [value.producer for value in read if value.producer and value not in given]
+        return made + [defined_by[symbol] for symbol in sizes & defined_by.keys()]
+
     found: set[Node] = set()
-    stack = list(values)
+    stack = sources(values, symbols_in(values))
     while stack:
-        value = stack.pop()
-        if value.producer and value.producer not in found and value not in given:
-            found.add(value.producer)
-            stack += value.producer.inputs
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += sources(node.inputs, needs(node))
     return [node for node in graph.nodes if node in found]
 
 
@@ -124,22 +142,19 @@ def _symbols(sizes: Iterable[Dim]) -> set[dims.Symbol]:
     return {symbol for size in sizes for symbol in dims.symbols(size)}
 
 
-def _mentioned(nodes: Iterable[Node], values: Iterable[Value]) -> set[dims.Symbol]:
-    found = _symbols(size for value in values for size in value.shape)
-    for node in nodes:
-        found |= _mentioned((), (*node.inputs, *node.outputs))
-        for attribute in node.op.attributes.values():
-            items = attribute if isinstance(attribute, tuple) else (attribute,)
-            found |= _symbols(item for item in items if isinstance(item, dims.Expr))
-            if isinstance(attribute, Graph):
-                found |= _mentioned(attribute.nodes, ())
-    return found
+def _operands(derived: formulas.Derived) -> set[dims.Symbol]:
+    return _symbols(leaf for leaf in formulas.leaves(derived.formula) if isinstance(leaf, dims.Expr))
 
 
 def _size_carriers(graph: Graph, unknown: set[dims.Symbol], wire: Sequence[Value]) -> list[Value]:
     """Empty tensors whose shapes tell the receiver the sizes that it cannot read off anything else."""
     carriers = []
     for symbol in sorted(unknown):
+        if symbol.low < 0:
+            raise UnsupportedError(
+                f"the size {symbol.name} would have to cross the cut, and may be negative; "
+                "say that it is not with torch._check, or cut somewhere else"
+            )
         size = dims.symbol(*symbol)
         if {dim for value in wire for dim in value.shape if symbol in dims.symbols(dim)} != {size}:
             carriers.append(graph.add(ops.Expand((size, 0)), graph.constant(np.empty((1, 0), np.uint8))))
@@ -149,22 +164,37 @@ def _size_carriers(graph: Graph, unknown: set[dims.Symbol], wire: Sequence[Value
 class _Side:
     """Which of the model's arguments one half takes: those that it reads, or learns a size from."""
 
-    def __init__(self, graph: Graph, signature: Signature, outputs: Sequence[Value], given: Sequence[Value]) -> None:
-        self._graph, self._signature = graph, signature
+    def __init__(
+        self,
+        graph: Graph,
+        signature: Signature,
+        outputs: Sequence[Value],
+        given: Sequence[Value],
+        told: set[dims.Symbol],
+    ) -> None:
+        self._graph, self._signature, self._told = graph, signature, told
         inputs = iter(graph.inputs)
         self._leaves = [[next(inputs) for _ in range(tree.leaves)] for tree in signature.arguments.children]
-        nodes = _ancestors(graph, outputs, given)
+        nodes = _ancestors(graph, outputs, given, told)
         read = {*outputs, *(value for node in nodes for value in node.inputs)}
         self._taken = {index for index, leaves in enumerate(self._leaves) if not read.isdisjoint(leaves)}
-        self.needs = _mentioned(nodes, (*outputs, *given))
+        self.needs: set[dims.Symbol] = set()
+        self.add_needs(symbols_in((*outputs, *given)).union(*map(needs, nodes)).difference(definers(nodes)))
+
+    def add_needs(self, symbols: set[dims.Symbol]) -> None:
+        """For a derived dimension that it is not told, it needs those of the formula."""
+        self.needs |= symbols
+        for derived in reversed(self._signature.derived):
+            if derived.size in self.needs and derived.size not in self._told:
+                self.needs = self.needs - {derived.size} | _operands(derived)
 
     @property
     def knows(self) -> set[dims.Symbol]:
-        return _mentioned((), (value for index in self._taken for value in self._leaves[index]))
+        return symbols_in(value for index in self._taken for value in self._leaves[index])
 
     def take_arguments_for(self, symbols: set[dims.Symbol]) -> None:
         for index, leaves in enumerate(self._leaves):
-            if _mentioned((), leaves) & (symbols - self.knows):
+            if symbols_in(leaves) & (symbols - self.knows):
                 self._taken.add(index)
 
     def half(self, outputs: Sequence[Value], given: Sequence[Value], result: Tree, message: Tree | None) -> Half:
@@ -175,20 +205,31 @@ class _Side:
         if message:
             arguments[SENT] = message
         inputs = [*(value for index in taken for value in self._leaves[index]), *given]
-        known = _mentioned((), inputs)
-        return subgraph(_ancestors(self._graph, outputs, given), inputs, outputs), Signature(
+        known, own = symbols_in(inputs), []
+        for derived in whole.derived:
+            if derived.size not in known and _operands(derived) <= known:
+                known.add(derived.size)
+                own.append(derived)
+        return subgraph(_ancestors(self._graph, outputs, given, self._told), inputs, outputs), Signature(
             Tree("dict", tuple(arguments.values()), tuple(arguments)),
             sum(index < whole.positional for index in taken),
             result,
             guards=tuple(guard for guard in whole.guards if _symbols([guard.condition]) <= known),
             cautions=tuple(guard for guard in whole.cautions if _symbols([guard.condition]) <= known),
+            derived=tuple(own),
         )
+
+
+def _weights(graph: Graph) -> Iterator[Any]:
+    yield from (value.data for value in graph.constants)
+    yield from (part for value in graph.values if value.quant for part in (value.quant.scale, value.quant.zero_point))
+    for body in bodies_in(graph):
+        yield from _weights(body)
 
 
 def _fingerprint(graph: Graph, wire: Sequence[Value]) -> str:
     """Equal for the same model, weights and cut."""
     digest = hashlib.sha256(f"{graph}{wire}".encode())
-    scales = (part for value in graph.values if value.quant for part in (value.quant.scale, value.quant.zero_point))
-    for array in (*(value.data for value in graph.constants), *scales):
+    for array in _weights(graph):
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:32]

@@ -1,11 +1,12 @@
 """A program as plain data, for `Program.describe` and `delegate inspect`."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from delegate_sdk.format.program import ControlStep, Program, Step, Variant
 from delegate_sdk.ir import Value, formulas
+from delegate_sdk.ir.signature import Tree
 from delegate_sdk.ops.control import ROLES
 
 
@@ -32,8 +33,8 @@ def describe(program: Program) -> dict[str, Any]:
         ],
         "methods": {
             name: {
-                "inputs": [_value(value) for value in method.inputs[: method.signature.arguments.leaves]],
-                "outputs": [_value(value) for value in method.variants[-1].outputs[: method.signature.result.leaves]],
+                "inputs": _leaves(method.signature.arguments, method.inputs),
+                "outputs": _leaves(method.signature.result, method.variants[-1].outputs),
                 "derived": {size.name: formulas.text(formula) for size, formula in method.signature.derived},
             }
             for name, method in program.methods.items()
@@ -52,6 +53,12 @@ def nested(variant: Variant, within: tuple[str, ...] = ()) -> Iterator[tuple[Var
         if isinstance(step, ControlStep):
             for role, body in zip(ROLES[step.kind], step.bodies, strict=True):
                 yield from nested(body, (*within, f"{step.outputs[0].name}: {role}"))
+
+
+def _leaves(tree: Tree, values: Sequence[Value]) -> list[dict[str, Any]]:
+    """A complex one is marked, and has the graph's type: real, with a last axis of two."""
+    pairs = zip(tree.leaf_kinds, values, strict=False)
+    return [_value(value) | ({"complex": True} if kind == "complex" else {}) for kind, value in pairs]
 
 
 def _control(step: ControlStep) -> dict[str, Any]:

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.format.program import Variant
+from delegate_sdk.format.description import nested
+from delegate_sdk.format.program import Step, Variant
 
 
 class Dump:
@@ -29,5 +30,6 @@ class Dump:
             raise DelegateError(f"cannot write {path}: {error.strerror}; give dump a writable folder") from error
 
     def write_steps(self, label: str, variant: Variant) -> None:
-        for index, step in enumerate(variant.calls):
-            self.write(f"{label} step{index} {step.backend or 'host'}", step.graph)
+        steps = ((step, within) for step, within in nested(variant) if isinstance(step, Step))
+        for index, (step, within) in enumerate(steps):
+            self.write(" in ".join([f"{label} step{index} {step.backend or 'host'}", *within[-1:]]), step.graph)

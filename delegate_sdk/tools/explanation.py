@@ -1,49 +1,85 @@
 """`Program.describe`, with the arithmetic, the bytes at each edge, and why each host node is there."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from delegate_sdk.format.program import Program, Step, Variant
+from delegate_sdk.errors import GraphError
+from delegate_sdk.format.program import Method, Program, Step, Variant
 from delegate_sdk.ir import Dim, Node, dims
 from delegate_sdk.tools.causes import group_by_cause
+from delegate_sdk.tools.counting import how_bodies_count, other_sizes
+from delegate_sdk.tools.outline import bodies, source_line, step_numbers
 from delegate_sdk.tools.sizes import check_sizes, choose_sizes
 
 
 def explain(program: Program, sizes: Mapping[str, int] | None = None) -> dict[str, Any]:
-    """Quantities that depend on dynamic dimensions are for each variant's `counted_at`."""
-    check_sizes(list(program.methods.values()), sizes or {})
-    report = program.describe()
-    described = iter(enumerate(report["steps"]))
-    report["variants"] = []
-    for name, method in program.methods.items():
-        for variant in method.variants:
-            counted_at, _ = choose_sizes(method, variant, sizes or {})
-            entries = dict(next(described) for _ in variant.calls)
-            reasons = reasons_by_node(variant)
-            for step, entry in zip(variant.calls, entries.values(), strict=True):
-                _annotate(entry, step, counted_at, reasons)
-            total = sum(entry["arithmetic"] or 0 for entry in entries.values())
-            for entry in entries.values():
-                entry["share"] = None if entry["arithmetic"] is None else entry["arithmetic"] / max(total, 1)
-            host = [entry for entry in entries.values() if entry["backend"] is None]
-            all_delegated = bool(entries) and not host
-            delegated = total - sum(entry["arithmetic"] for entry in host)
-            on_host = (node for step in variant.calls if step.backend is None for node in step.graph.nodes)
-            causes = group_by_cause({node: at(node.op.arithmetic(node), counted_at) for node in on_host}, reasons)
-            report["variants"].append(
-                {
-                    "method": name,
-                    "sizes": dict(variant.sizes),
-                    "counted_at": counted_at,
-                    "steps": list(entries),
-                    "arithmetic": total,
-                    "delegated_share": delegated / total if total else float(all_delegated),
-                    "uncounted_steps": [index for index, entry in entries.items() if entry["arithmetic"] is None],
-                    "causes": causes,
-                }
-            )
+    """Quantities that depend on dynamic dimensions are for each variant's `counted_at` and `other_sizes`."""
+    check_sizes(list(program.methods.values()), sizes or {}, from_data=True)
+    report, numbers = program.describe(), step_numbers(program)
+    report["variants"] = [
+        {"method": name, **_summary(method, variant, sizes or {}, report["steps"], numbers)}
+        for name, method in program.methods.items()
+        for variant in method.variants
+    ]
     attachments = {name: len(contents) for name, contents in program.attachments.items()}
     return report | {"format": program.version, "attachments": attachments, "obstacles_to_c": obstacles_to_c(program)}
+
+
+def _summary(
+    method: Method,
+    variant: Variant,
+    given: Mapping[str, int],
+    described: list[dict[str, Any]],
+    numbers: Mapping[int, int],
+) -> dict[str, Any]:
+    """Annotates the variant's entries in `described` too."""
+    counted_at, _ = choose_sizes(method, variant, given)
+    summary: dict[str, Any] = {"sizes": dict(variant.sizes), "counted_at": counted_at}
+    summary["other_sizes"] = other_sizes(method, variant, counted_at, given)
+    sizes = counted_sizes(summary)
+    entries = {numbers[id(step)]: described[numbers[id(step)]] for step in variant.calls}
+    on_host: dict[Node, int] = {}
+    reasons: dict[str, list[dict[str, str]]] = {}
+    for part, repeats in _parts(variant, sizes):
+        reasons |= (own := reasons_by_node(part))
+        for step in (step for step in part.steps if isinstance(step, Step)):
+            work = _annotate(entries[numbers[id(step)]], step, sizes, repeats, own)
+            on_host |= work if step.backend is None else {}
+    total = sum(entry["arithmetic"] or 0 for entry in entries.values())
+    for entry in entries.values():
+        entry["share"] = None if entry["arithmetic"] is None else entry["arithmetic"] / max(total, 1)
+    all_delegated = bool(entries) and all(entry["backend"] for entry in entries.values())
+    return summary | {
+        "steps": list(entries),
+        "outline": _outline(variant, numbers),
+        "arithmetic": total,
+        "counting": how_bodies_count(variant),
+        "delegated_share": (total - sum(on_host.values())) / total if total else float(all_delegated),
+        "uncounted_steps": [index for index, entry in entries.items() if entry["arithmetic"] is None],
+        "causes": group_by_cause(on_host, reasons),
+    }
+
+
+def counted_sizes(summary: Mapping[str, Any]) -> dict[str, int]:
+    return {**summary["counted_at"], **{size["name"]: size["counted_at"] for size in summary["other_sizes"]}}
+
+
+def _parts(variant: Variant, sizes: Mapping[str, int], repeats: int = 1) -> Iterator[tuple[Variant, int]]:
+    """The variant and each body in it, with the number of times that it counts."""
+    yield variant, repeats
+    for step in (step for step in variant.steps if not isinstance(step, Step)):
+        rows = at(step.inputs[step.carried].shape[0], sizes) if step.kind == "scan" else 1
+        for body in step.bodies:
+            yield from _parts(body, sizes, repeats * rows)
+
+
+def _outline(variant: Variant, numbers: Mapping[int, int]) -> list[dict[str, Any]]:
+    return [
+        {"step": numbers[id(step)]}
+        if isinstance(step, Step)
+        else {"control": numbers[id(step)], "bodies": {role: _outline(body, numbers) for role, body in bodies(step)}}
+        for step in variant.steps
+    ]
 
 
 def obstacles_to_c(program: Program) -> list[str]:
@@ -67,9 +103,13 @@ def reasons_by_node(variant: Variant) -> dict[str, list[dict[str, str]]]:
 
 
 def at(quantity: Dim, sizes: Mapping[str, int]) -> int:
-    number = dims.substitute(quantity, sizes)
+    """Zero where it has no meaning: a body may be counted at sizes that it never runs with."""
+    try:
+        number = dims.substitute(quantity, sizes)
+    except GraphError:  # a division by zero
+        return 0
     assert isinstance(number, int)
-    return number
+    return max(number, 0)
 
 
 def recorded_arithmetic(step: Step, sizes: Mapping[str, int]) -> int | None:
@@ -81,15 +121,16 @@ def label(node: Node) -> str:
     return "+".join(node.op.labels)
 
 
-def source_line(node: Node) -> str:
-    return next((source.line for source in node.sources if source.line), "")
-
-
-def _annotate(entry: dict[str, Any], step: Step, sizes: Mapping[str, int], reasons: Mapping[str, Any]) -> None:
+def _annotate(
+    entry: dict[str, Any], step: Step, sizes: Mapping[str, int], repeats: int, reasons: Mapping[str, Any]
+) -> dict[Node, int]:
+    """Returns each node's arithmetic."""
     for edge, value in zip((*entry["inputs"], *entry["outputs"]), (*step.inputs, *step.outputs), strict=True):
         edge["bytes"] = at(value.type.nbytes, sizes)
-    work = {node: at(node.op.arithmetic(node), sizes) for node in step.graph.nodes}
-    entry["arithmetic"] = sum(work.values()) if step.payload.keep_graph else recorded_arithmetic(step, sizes)
+    work = {node: repeats * at(node.op.arithmetic(node), sizes) for node in step.graph.nodes}
+    recorded = recorded_arithmetic(step, sizes)
+    entry["arithmetic"] = sum(work.values()) if step.payload.keep_graph else recorded and repeats * recorded
+    entry["repeats"] = repeats
     entry["host_nodes"] = [
         {
             "node": node.name,
@@ -101,3 +142,4 @@ def _annotate(entry: dict[str, Any], step: Step, sizes: Mapping[str, int], reaso
         for node in work
         if step.backend is None
     ]
+    return work

@@ -18,6 +18,7 @@ from delegate_sdk.frontend.quantization.registration import register_ops
 from delegate_sdk.frontend.tensors import Refusal, to_dtype
 from delegate_sdk.ir import TensorType, symbol
 from delegate_sdk.ir.types import INT64
+from delegate_sdk.runtime.arguments import complex_type
 from delegate_sdk.tools.files import serialized_graphs
 from delegate_sdk.tools.tensor_files import Note, Slot, read_samples
 from delegate_sdk.tools.torch_tensors import to_tensor
@@ -96,6 +97,8 @@ def _type(node: Any) -> TensorType:
         return TensorType(INT64, ())
     shape = tuple(size if isinstance(size, int) else symbol("any") for size in example.shape)
     try:
+        if example.is_complex():
+            return complex_type(TensorType(to_dtype(example.dtype.to_real()), (*shape, 2)))
         return TensorType(to_dtype(example.dtype), shape)
     except Refusal as error:
         raise InputError(f"the input {node.name}: {error}") from None

@@ -1,6 +1,7 @@
 """Latency, and where it goes."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,14 @@ from delegate_sdk.ir import Array, Graph
 from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.runtime.session import Session
 from delegate_sdk.tools.calls import nest
+from delegate_sdk.tools.outline import enclosing, step_numbers
 from delegate_sdk.tools.watching import watched_session
 
 WHOLE_STEP, BETWEEN_OPS = "(whole step)", "(between ops)"
+_STEP = ""  # in place of an op, for all of a step's time
+_Key = tuple[int, str, str, str]  # step, backend, node, op
 _MIN_RUNS, _MAX_RUNS, _SECONDS = 10, 100_000, 2.0
+TRACED_STEPS = 2000  # runs of steps in bodies that one call keeps whole; a long loop's others are only summed
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -41,12 +46,13 @@ def measure(
     inputs: Sequence[Array],
     loader: StepLoader,
     limits: LoadLimits,
+    seed: int,
     runs: int | None,
     warmup: int,
 ) -> dict[str, Any]:
     """With `runs` None, as many as fit in two seconds, and at least ten."""
     began = time.perf_counter_ns()
-    with Session(program, loader, limits) as session:
+    with Session(program, loader, limits, seed) as session:
         load_ms = (time.perf_counter_ns() - began) / 1e6
         calls = ((end - start) / 1e6 for start, end in _calls(session, name, program.methods[name], inputs))
         first_ms, *_ = [next(calls) for _ in range(warmup)]
@@ -67,22 +73,43 @@ class StepTime(NamedTuple):
     spans: Sequence[Span] | None
 
 
+class Sums:
+    """Nanoseconds and runs, by step and by node."""
+
+    def __init__(self) -> None:
+        self.times, self.runs = Counter[_Key](), Counter[_Key]()
+
+    def add(self, step: StepTime) -> None:
+        by_node: dict[tuple[str, str], list[Span]] = {}
+        for span in step.spans or ():
+            by_node.setdefault((span.node, span.op), []).append(span)
+        times = {key: _covered(spans) for key, spans in by_node.items()}
+        whole = times["", _STEP] = step.end_ns - step.start_ns
+        times["", WHOLE_STEP if step.spans is None else BETWEEN_OPS] = max(whole - _covered(step.spans or ()), 0)
+        for (node, op), nanoseconds in times.items():
+            self.times[step.step, step.backend, node, op] += nanoseconds
+            self.runs[step.step, step.backend, node, op] += 1
+
+
 class CallTime(NamedTuple):
     start_ns: int
     end_ns: int
     steps: list[StepTime]
-
-
-def step_numbers(program: Program) -> dict[int, int]:
-    """By each step's id."""
-    steps = (step for method in program.methods.values() for variant in method.variants for step in variant.calls)
-    return {id(step): number for number, step in enumerate(steps)}
+    others: Sums | None = None  # the runs that `steps` had no room for
 
 
 def profile(
-    program: Program, name: str, inputs: Sequence[Array], loader: StepLoader, limits: LoadLimits, runs: int, warmup: int
+    program: Program,
+    name: str,
+    inputs: Sequence[Array],
+    loader: StepLoader,
+    limits: LoadLimits,
+    seed: int,
+    runs: int,
+    warmup: int,
 ) -> list[CallTime]:
-    numbers, log = step_numbers(program), list[StepTime]()
+    numbers, log, others = step_numbers(program), list[StepTime](), Sums()
+    within = {key: bodies for variant in program.methods[name].variants for key, bodies in enclosing(variant).items()}
 
     def watch(step: Step, executable: Executable, graph: Graph) -> Run:
         run = executable.plan(graph)
@@ -91,15 +118,16 @@ def profile(
             start = time.perf_counter_ns()
             if (spans := executable.profile(run, operands, results)) is None:
                 run(operands, results)
-            log.append(StepTime(numbers[id(step)], step.backend or "host", start, time.perf_counter_ns(), spans))
+            timing = StepTime(numbers[id(step)], step.backend or "host", start, time.perf_counter_ns(), spans)
+            (others.add if within[id(step)] and len(log) >= TRACED_STEPS else log.append)(timing)
 
         return timed
 
     calls = []
-    with watched_session(program, name, loader, limits, watch) as session:
+    with watched_session(program, name, loader, limits, seed, watch) as session:
         for _, times in zip(range(warmup + runs), _calls(session, name, program.methods[name], inputs), strict=False):
-            calls.append(CallTime(*times, log.copy()))
-            log.clear()
+            calls.append(CallTime(*times, log, others if others.runs else None))
+            log, others = [], Sums()
     return calls[warmup:]
 
 
@@ -113,24 +141,24 @@ def _covered(spans: Iterable[Span]) -> int:
 
 
 def summarize(calls: Sequence[CallTime]) -> dict[str, Any]:
-    """Mean times by node and by op, longest first. Shares are of the time spent in steps."""
-    steps = [step for call in calls for step in call.steps]
-    totals: dict[tuple[int, str, str, str], int] = {}
-    for step in steps:
-        by_node: dict[tuple[str, str], list[Span]] = {}
-        for span in step.spans or ():
-            by_node.setdefault((span.node, span.op), []).append(span)
-        times = {key: _covered(spans) for key, spans in by_node.items()}
-        rest = max(step.end_ns - step.start_ns - _covered(step.spans or ()), 0)
-        times["", WHOLE_STEP if step.spans is None else BETWEEN_OPS] = rest
-        for (node, op), nanoseconds in times.items():
-            key = step.step, step.backend, node, op
-            totals[key] = totals.get(key, 0) + nanoseconds
-    whole = max(sum(step.end_ns - step.start_ns for step in steps), 1)
-    nodes: list[dict[str, Any]] = [
-        {"step": step, "backend": backend, "node": node, "op": op, "ms": ns / len(calls) / 1e6, "share": ns / whole}
-        for (step, backend, node, op), ns in sorted(totals.items(), key=lambda item: -item[1])
-    ]
+    """A call's mean times by step, node and op, summed over a loop's iterations. Shares are of the time in steps."""
+    sums = Sums()
+    for call in calls:
+        for timing in call.steps:
+            sums.add(timing)
+        if call.others:
+            sums.times.update(call.others.times)
+            sums.runs.update(call.others.runs)
+    whole = max(sum(ns for key, ns in sums.times.items() if key[3] == _STEP), 1)
+    steps: list[dict[str, Any]] = []
+    nodes: list[dict[str, Any]] = []
+    for key, ns in sums.times.most_common():
+        step, backend, node, op = key
+        amounts = {"ms": ns / len(calls) / 1e6, "share": ns / whole, "runs_per_call": sums.runs[key] / len(calls)}
+        if op == _STEP:
+            steps.append({"step": step, "backend": backend, **amounts})
+        else:
+            nodes.append({"step": step, "backend": backend, "node": node, "op": op, **amounts})
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for entry in nodes:
         groups.setdefault((entry["backend"], entry["op"]), []).append(entry)
@@ -138,10 +166,11 @@ def summarize(calls: Sequence[CallTime]) -> dict[str, Any]:
         {"backend": backend, "op": op, "count": len(group), **{k: sum(e[k] for e in group) for k in ("ms", "share")}}
         for (backend, op), group in groups.items()
     ]
-    return {"runs": len(calls), "ops": sorted(ops, key=lambda entry: -entry["ms"]), "nodes": nodes}
+    ops.sort(key=lambda entry: -entry["ms"])
+    return {"runs": len(calls), "ops": ops, "nodes": nodes, "steps": sorted(steps, key=lambda entry: entry["step"])}
 
 
-def trace(name: str, calls: Sequence[CallTime]) -> dict[str, Any]:
+def trace(name: str, calls: Sequence[CallTime], described: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The Trace Event format, which Perfetto opens. Track 0 has the calls and steps, and each thread has its own."""
     events: list[dict[str, Any]] = []
 
@@ -151,8 +180,11 @@ def trace(name: str, calls: Sequence[CallTime]) -> dict[str, Any]:
 
     for call in calls:
         add(name, "call", 0, call.start_ns, call.end_ns)
+        before = Counter[int]()
         for step in call.steps:
-            add(f"step {step.step}: {step.backend}", "step", 0, step.start_ns, step.end_ns)
+            inside = {"within": within, "run": before[step.step]} if (within := described[step.step]["within"]) else {}
+            before[step.step] += 1
+            add(f"step {step.step}: {step.backend}", "step", 0, step.start_ns, step.end_ns, **inside)
             for span in step.spans or ():
                 start, end = step.start_ns + int(span.start_ns), step.start_ns + int(span.end_ns)
                 add(span.op, step.backend, int(span.thread) + 1, start, end, node=span.node, step=step.step)

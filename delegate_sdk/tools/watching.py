@@ -27,8 +27,8 @@ class _Watched(Executable):
 
 
 def watched_session(
-    program: Program, method: str, load_step: Callable[[Step], Executable], limits: LoadLimits, watch: Watch
+    program: Program, method: str, load_step: Callable[[Step], Executable], limits: LoadLimits, seed: int, watch: Watch
 ) -> Session:
     """`watch(step, executable, graph)` does each step's planning in the executable's place."""
     alone = Program({method: program.methods[method]}, program.state)
-    return Session(alone, lambda step: _Watched(step, load_step(step), watch), limits)
+    return Session(alone, lambda step: _Watched(step, load_step(step), watch), limits, seed)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from chromium import Chromium
+from flow_graphs import branch, scanned
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Source, TensorType
@@ -85,6 +86,19 @@ def test_two_thousand_nodes_are_coloured_and_searchable(show, browser):
     browser.type(" nothing")
     assert browser.text("#found") == "no match"
     assert (browser.errors, browser.requests) == ([], [Path("page.html").absolute().as_uri()])
+
+
+def test_bodies_are_drawn_inside_their_branch_or_loop(show, browser):
+    show(scanned(3))
+    drawn = browser.evaluate("view.nodes.map(node => [node.depth, node.op, node.sources.map(source => source.op)])")
+    assert drawn[2:4] == [[0, "scan", ["constant", "input"]], [1, "row", ["scan"]]]
+    assert [2, "operand", ["row"]] in drawn and [1, "end branch", ["branch", "exp", "tanh"]] in drawn
+    assert drawn[-1] == [0, "end scan", ["scan", "add"]]
+    assert browser.evaluate("view.nodes.every(node => node.element.offsetTop === node.top)")  # where the wires end
+    assert (browser.text("#details h3"), browser.text("#legend .entry:last-child")) == ("squash", "host1 node")
+    assert "pick: false" in browser.text("#details") and "once for each row" in browser.text("#counting")
+    show(branch(name=HOSTILE))
+    assert each(browser, ".band span", "it.textContent").count(HOSTILE) == 3 and count(browser, "img") == 0
 
 
 def test_names_from_a_model_stay_text(delegate, save, browser):

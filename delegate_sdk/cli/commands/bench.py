@@ -18,7 +18,7 @@ from delegate_sdk.progress import stage
 from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.tools import calls, timing
 from delegate_sdk.tools.files import check_output
-from delegate_sdk.tools.sizes import check_sizes, choose_sizes
+from delegate_sdk.tools.sizes import check_sizes, choose_sizes, completed
 
 EXAMPLE = "delegate bench model.dlg --threads 2 --profile --trace trace.json"
 _PROFILED_RUNS, _NODES_SHOWN = 20, 10
@@ -59,18 +59,23 @@ def run(arguments: argparse.Namespace) -> Report:
         "generated_inputs": not arguments.inputs,
     }
     with stage(f"timing {name}"):
-        report |= timing.measure(program, name, inputs, loader(), limits, arguments.runs, arguments.warmup)
+        report |= timing.measure(
+            program, name, inputs, loader(), limits, arguments.seed, arguments.runs, arguments.warmup
+        )
     parts = [_latency(report)]
     if arguments.profile or arguments.trace:
         with stage(f"profiling {name}"):
             runs = min(report["runs"], _PROFILED_RUNS)
-            profiled = timing.profile(program, name, inputs, loader(), limits, runs, arguments.warmup)
-        report["profile"] = timing.summarize(profiled)
+            profiled = timing.profile(program, name, inputs, loader(), limits, arguments.seed, runs, arguments.warmup)
+        described = program.describe()["steps"]
+        report["profile"] = _placed(timing.summarize(profiled), described)
         parts += _profile(report["profile"])
     if arguments.trace:
         with replacing(arguments.trace) as file:
-            file.write(json.dumps(timing.trace(name, profiled)).encode())
+            file.write(json.dumps(timing.trace(name, profiled, described)).encode())
         parts.append(f"wrote {arguments.trace}; open it at ui.perfetto.dev")
+        if any(call.others for call in profiled):
+            text.note(f"the trace leaves out a call's steps in bodies after the first {timing.TRACED_STEPS} runs")
     return Report(report, "\n\n".join(parts))
 
 
@@ -91,8 +96,20 @@ def _inputs(arguments: argparse.Namespace, method: Method) -> list[Array]:
         raise InputError(f"{failure}: {problem}; set {', '.join(sizes)} with --size NAME=SIZE, or give input files")
     if chosen := {name: size for name, size in sizes.items() if name not in given}:
         text.note(f"timing with {text.assignments(chosen)}; --size NAME=SIZE sets other sizes")
-    check_arena(variant, sizes, flags.limits(arguments))  # before the inputs are made
+    if variant.has_control:
+        text.note("the model's branches, loops or sizes follow its data; give input files to time typical work")
+    check_arena(variant, completed(method, sizes), flags.limits(arguments))  # before the inputs are made
     return calls.example_inputs(method, sizes)
+
+
+def _placed(profile: dict[str, Any], described: list[dict[str, Any]]) -> dict[str, Any]:
+    """With the bodies that hold each step, and the steps of the same variant that never ran."""
+    for entry in profile["steps"]:
+        entry["within"] = described[entry["step"]]["within"]
+    ran = {entry["step"] for entry in profile["steps"]}
+    owners = [(described[number]["method"], described[number]["sizes"]) for number in ran]
+    idle = [(n, step) for n, step in enumerate(described) if n not in ran and (step["method"], step["sizes"]) in owners]
+    return profile | {"not_reached": [{"step": n, "backend": s["backend"], "within": s["within"]} for n, s in idle]}
 
 
 def _latency(report: dict[str, Any]) -> str:
@@ -109,12 +126,22 @@ def _latency(report: dict[str, Any]) -> str:
 
 
 def _profile(profile: dict[str, Any]) -> list[str]:
-    def rows(entries: list[dict[str, Any]], *keys: str) -> list[list[object]]:
-        return [
-            [*(entry[k] for k in keys), text.duration(entry["ms"]), text.share(entry["share"])] for entry in entries
-        ]
+    def table(entries: list[dict[str, Any]], columns: dict[str, str]) -> str:
+        def cells(entry: dict[str, Any]) -> list[object]:
+            shown = entry | {"within": "".join(entry.get("within", [])[-1:])}
+            shown["runs_per_call"] = f"{entry.get('runs_per_call', 0):.10g}"
+            return [*(shown[key] for key in columns), text.duration(entry["ms"]), text.share(entry["share"])]
 
-    by_op = text.table(("runs on", "op", ">nodes", ">time", ">share"), rows(profile["ops"], "backend", "op", "count"))
+        return text.table((*columns.values(), ">time", ">share"), [*map(cells, entries)])
+
+    has_bodies = bool(profile["not_reached"]) or any(entry["within"] for entry in profile["steps"])
+    runs = {"runs_per_call": ">runs"} if has_bodies else {}
     slowest = [entry for entry in profile["nodes"] if entry["op"] != timing.BETWEEN_OPS][:_NODES_SHOWN]
-    by_node = text.table((">step", "node", "op", ">time", ">share"), rows(slowest, "step", "node", "op"))
-    return [f"Mean of {text.plural(profile['runs'], 'profiled call')}:\n{by_op}", f"Slowest nodes:\n{by_node}"]
+    by_op = table(profile["ops"], {"backend": "runs on", "op": "op", "count": ">nodes"})
+    by_node = table(slowest, {"step": ">step", "node": "node", "op": "op", **runs})
+    parts = [f"Mean of {text.plural(profile['runs'], 'profiled call')}:\n{by_op}", f"Slowest nodes:\n{by_node}"]
+    if has_bodies:
+        by_step = table(profile["steps"], {"step": ">step", "backend": "runs on", "within": "in", **runs})
+        lines = ["Steps, each summed over its runs in a call:", by_step, *text.not_reached(profile["not_reached"])]
+        parts.append("\n".join(lines))
+    return parts

@@ -4,26 +4,26 @@ Partition and fusion stay as they are in the file. The exit status is 1 if a lay
 """
 
 import argparse
-import math
+import functools
 from typing import Any
 
 import delegate_sdk
 from delegate_sdk.api import require_torch
-from delegate_sdk.cli import Report, flags, text
+from delegate_sdk.cli import Report, comparison, flags
 from delegate_sdk.errors import DelegateError, InputError
 from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Program, Step
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Executable
 from delegate_sdk.hooks.options import check_option_owners
-from delegate_sdk.ir import Array
 from delegate_sdk.progress import stage
 from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.runtime.reference import Reference
 from delegate_sdk.tools import calls
 from delegate_sdk.tools.compare import reports
+from delegate_sdk.tools.compare.baseline import Baseline
 from delegate_sdk.tools.compare.measures import real
-from delegate_sdk.tools.compare.tapping import Call, observe
+from delegate_sdk.tools.compare.tapping import Subject, observe
 from delegate_sdk.tools.files import serialized_graphs
 
 EXAMPLE = "delegate compare model.dlg image.npy\n  delegate compare int8.dlg image.npy --against float.dlg"
@@ -49,22 +49,24 @@ def run(arguments: argparse.Namespace) -> Report:
     loader = flags.loader(arguments, program)
     options = flags.options(arguments.lowering_option)
     check_option_owners(options, {step["backend"] for step in program.describe()["steps"]} - {None})
-    with stage(f"running {arguments.model}"):
-        call = observe(program, name, inputs, loader, limits, options)
+    subject = Subject(program, name, inputs, loader, limits, arguments.seed)
     if arguments.against:
-        baseline = _baseline(arguments, program, name, inputs, call)
+        baseline = _other_model(arguments, subject)
         with stage("comparing layers"):
-            report = reports.against_baseline(program, call, baseline, arguments.min_snr)
+            report = reports.against_baseline(subject, options, baseline, arguments.min_snr)
+        _check_outputs(arguments, report)
     else:
         with stage("comparing layers with the reference runtime"):
-            report = reports.against_reference(program, call, loader)
+            own = _BaselineLoader(program, arguments.threads, options=flags.options(arguments.option), limits=limits)
+            report = reports.against_reference(subject, options, _baseline(subject._replace(loader=own)))
         if not report["layers"]:
             raise DelegateError(
                 f"{arguments.model} has nothing to compare with the reference runtime: each step already runs there, "
-                "or is opaque; compare it with another lowering of the model, or its .pt2 file, with --against"
+                "is opaque, or was not reached; compare it with another lowering of the model, or its .pt2 file, "
+                "with --against"
             )
     report = {"method": name, "against": arguments.against, **report}
-    return Report(report, _text(report), int(report["first_wrong"] is not None))
+    return Report(report, comparison.as_text(report), int(report["first_wrong"] is not None))
 
 
 class _BaselineLoader(StepLoader):
@@ -85,60 +87,41 @@ def _read_baseline(path: str, limits: LoadLimits) -> Program:
         return delegate_sdk.lower(read_exported(path))
 
 
-def _baseline(arguments: argparse.Namespace, program: Program, name: str, inputs: list[Array], call: Call) -> Call:
-    limits = flags.limits(arguments)
-    other = _read_baseline(arguments.against, limits)
-    method = next(iter(other.methods)) if len(other.methods) == 1 else calls.choose_method(other, name)
-    ours, theirs = calls.input_slots(program.methods[name]), calls.input_slots(other.methods[method])
-    mismatch = f"{arguments.against} is not the same model as {arguments.model}"
+def _baseline(subject: Subject) -> Baseline:
+    return Baseline(functools.partial(observe, subject, {}))
+
+
+def _mismatch(arguments: argparse.Namespace, how: object) -> InputError:
+    return InputError(f"{arguments.against} is not the same model as {arguments.model}: {how}")
+
+
+def _other_model(arguments: argparse.Namespace, subject: Subject) -> Baseline:
+    other = _read_baseline(arguments.against, subject.limits)
+    name = next(iter(other.methods)) if len(other.methods) == 1 else calls.choose_method(other, subject.method)
+    methods = subject.program.methods[subject.method], other.methods[name]
+    ours, theirs = map(calls.input_slots, methods)
     if len(ours) != len(theirs):
-        raise InputError(f"{mismatch}: it takes {len(theirs)} inputs, not {len(ours)}")
+        raise _mismatch(arguments, f"it takes {len(theirs)} inputs, not {len(ours)}")
+    wanted, given = (len(calls.output_names(method)) for method in methods)
+    if wanted != given:
+        raise _mismatch(arguments, f"it gives {given} outputs, not {wanted}")
     inputs = [
         real(array, mine.type) if its.type.quant is None else array
-        for array, mine, its in zip(inputs, ours, theirs, strict=True)
+        for array, mine, its in zip(subject.inputs, ours, theirs, strict=True)
     ]
+    loader = _BaselineLoader(other, arguments.threads)
     try:
         with stage(f"running {arguments.against}"):
-            baseline = observe(other, method, inputs, _BaselineLoader(other, arguments.threads), limits, {})
+            baseline = _baseline(subject._replace(program=other, method=name, inputs=inputs, loader=loader))
     except InputError as error:
-        raise InputError(f"{mismatch}: {error}") from None
-    shapes = [[list(array.shape) for array in each.outputs.values()] for each in (baseline, call)]
-    if shapes[0] != shapes[1]:
-        raise InputError(f"{mismatch}: its outputs have the shapes {shapes[0]}, not {shapes[1]}")
+        raise _mismatch(arguments, error) from None
+    if baseline.call.failure:
+        raise InputError(f"{arguments.against} fails on these inputs: {baseline.call.failure}")
     return baseline
 
 
-def _decibels(snr: float) -> str:
-    return "exact" if snr == math.inf else f"{snr:.1f} dB"
-
-
-def _text(report: dict[str, Any]) -> str:
-    ratios = {"snr_db": ">SNR"} if report["against"] else {"snr_db": ">own SNR", "accumulated_snr_db": ">accumulated"}
-    rows = [
-        (
-            "" if layer["step"] is None else layer["step"],
-            layer["node"],
-            layer["op"],
-            f"{layer['max_error']:.3g}",
-            *(_decibels(layer[key]) for key in ratios),
-            "WRONG" if layer["wrong"] else "",
-        )
-        for layer in (*report["layers"], *report.get("outputs", ()))
-    ]
-    lines = [text.table((">step", "layer", "op", ">max error", *ratios.values(), ""), rows), ""]
-    for entry in report["edges_only"]:
-        unchecked = entry["step"] in report.get("unchecked_steps", ())
-        outcome = "was not checked (try --against)" if unchecked else "was compared at its edges only"
-        lines.append(f"Step {entry['step']} ({entry['backend']}) {outcome}: {entry['reason']}.")
-    if report.get("unmatched"):
-        lines.append(
-            f"Left out, with no counterpart in {report['against']}: {text.plural(report['unmatched'], 'value')}."
-        )
-    limit = f"the limit of {report['min_snr_db']:g} dB" if report["against"] else "the backend's tolerance"
-    if (first := report["first_wrong"]) is None:
-        dips = sum(layer["snr_db"] < report["min_snr_db"] for layer in report["layers"]) if report["against"] else 0
-        healed = f"No layer is wrong. In {text.plural(dips, 'layer')} the signal dips below {limit}, and recovers."
-        return "\n".join([*lines, healed if dips else f"Every layer compared is within {limit}."])
-    where = "" if first["step"] is None else f", step {first['step']}, on {first['backend'] or 'the host'}"
-    lines.append(f"The first wrong layer, by {limit}, is {first['node']} ({first['op']}{where}).")
-    return "\n".join([*lines, *([f"  at {first['line']}"] if first["line"] else [])])
+def _check_outputs(arguments: argparse.Namespace, report: dict[str, Any]) -> None:
+    """Only another branch, or another size from data, explains other shapes."""
+    ours, theirs = ([row[key] for row in report["outputs"]] for key in ("shape", "baseline_shape"))
+    if ours != theirs and not report["differences"]:
+        raise _mismatch(arguments, f"its outputs have the shapes {theirs}, not {ours}")

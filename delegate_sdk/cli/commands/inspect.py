@@ -30,8 +30,7 @@ def run(arguments: argparse.Namespace) -> Report:
     parts = []
     for variant in report["variants"]:
         parts += [part(report, variant) for part in (partition.overview, partition.edges, partition.causes)]
-    if report["state"]:
-        parts.append(text.table(("state", "type"), [(name, text.tensor(t)) for name, t in report["state"].items()]))
+    parts += [partition.complex_edges(report), partition.state(report)]
     if report["attachments"]:
         parts.append(text.table(("attachment", ">size"), [(n, text.size(b)) for n, b in report["attachments"].items()]))
     parts.append(partition.from_c(report))

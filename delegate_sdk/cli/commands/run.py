@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> Report:
     inputs = flags.inputs(arguments, method)
     args, kwargs = calls.nest(method, inputs)
     loader = flags.loader(arguments, program)
-    with stage(f"running {name}"), Session(program, loader, limits) as session:
+    with stage(f"running {name}"), Session(program, loader, limits, arguments.seed) as session:
         outputs = calls.named_outputs(method, session.methods[name](*args, **kwargs), inputs)
     if arguments.output:
         write_outputs(arguments.output, outputs, text.note)
@@ -48,12 +48,16 @@ def run(arguments: argparse.Namespace) -> Report:
 
 
 def _summary(name: str, array: Array) -> dict[str, Any]:
+    """A complex number is a pair, and its range is that of the magnitudes."""
     plain = array.astype(FLOAT64) if is_float(array.dtype) else array
+    first = plain.flat[:_SHOWN].tolist()
+    if array.dtype.kind == "c":
+        plain, first = np.abs(array), [[number.real, number.imag] for number in first]
     return {
         "name": name,
         "dtype": array.dtype.name,
         "shape": list(array.shape),
-        "first": plain.flat[:_SHOWN].tolist(),
+        "first": first,
         "min": np.min(plain).item() if array.size else None,
         "max": np.max(plain).item() if array.size else None,
     }
@@ -61,7 +65,9 @@ def _summary(name: str, array: Array) -> dict[str, Any]:
 
 def _line(entry: dict[str, Any]) -> str:
     def spell(number: Any) -> str:
-        return f"{number:.6g}" if isinstance(number, float) else str(number)
+        number = complex(*number) if isinstance(number, list) else number
+        return f"{number:.6g}" if isinstance(number, float | complex) else str(number)
 
-    rest = f" ... (from {spell(entry['min'])} to {spell(entry['max'])})" if np.prod(entry["shape"]) > _SHOWN else ""
+    span = f"{'magnitudes ' * entry['dtype'].startswith('complex')}from {spell(entry['min'])} to {spell(entry['max'])}"
+    rest = f" ... ({span})" if np.prod(entry["shape"]) > _SHOWN else ""
     return f"{entry['name']}: {text.tensor(entry)} = {' '.join(map(spell, entry['first']))}{rest}"

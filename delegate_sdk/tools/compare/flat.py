@@ -1,4 +1,4 @@
-"""An observed call as one graph of core ops, with steps and fused nodes opened up."""
+"""A frame's steps as one graph of core ops, with steps and fused nodes opened up."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,33 +6,30 @@ import numpy as np
 
 from delegate_sdk.ir import Array, Graph, Node, Value
 from delegate_sdk.ops import Fused
-from delegate_sdk.tools.compare.tapping import Observed
+from delegate_sdk.tools.compare.frames import Observed
 
 
 class Flat:
-    """The graph's inputs are the call's, its state, and what opaque steps returned."""
+    """The graph's inputs are the frame's, and what its opaque steps, branches and loops returned."""
 
     def __init__(self, steps: Sequence[Observed]) -> None:
         self.graph = Graph()
         self.twins: dict[Value, Value] = {}  # for the values of the steps' graphs
-        self.given: dict[Value, Array] = {}
-        self.arguments: dict[str, Value] = {}  # the call's inputs and state, by name
+        self._seen: dict[Value, Array] = {}
+        self.arguments: dict[str, Value] = {}  # those inputs but for opaque steps' results, by name
         self._count = 0
         crossing: dict[Value, Value] = {}
         for step, graph, values, *_ in steps:
             for outer, inner in zip(step.inputs, graph.inputs, strict=True):
                 if outer not in crossing:
-                    crossing[outer] = self.arguments[outer.name] = self._input(outer.name, inner, values)
+                    crossing[outer] = self.arguments[outer.name] = self.graph.input(outer.name, inner.type)
             if step.payload.keep_graph:
                 self.twins |= self._inline(graph, [crossing[value] for value in step.inputs])
             else:
-                self.twins |= {value: self._input(value.name, value, values) for value in graph.outputs}
+                self.twins.update(zip(graph.inputs, map(crossing.__getitem__, step.inputs), strict=True))
+                self.twins |= {value: self.graph.input(value.name, value.type) for value in graph.outputs}
             crossing.update(zip(step.outputs, (self.twins[value] for value in graph.outputs), strict=True))
-
-    def _input(self, name: str, inner: Value, values: Mapping[Value, Array]) -> Value:
-        value = self.graph.input(name, inner.type)
-        self.given[value] = values[inner]
-        return value
+            self._seen |= {self.twins[value]: array for value, array in values.items()}
 
     def _inline(self, graph: Graph, inputs: Sequence[Value]) -> dict[Value, Value]:
         twins = {value: Value(value.name, value.type, value.storage) for value in graph.constants}
@@ -50,10 +47,11 @@ class Flat:
         return twins
 
     def evaluate(self) -> dict[Value, Array]:
-        """Every value, as the reference runtime computes it from the inputs alone."""
-        values = dict(self.given)
+        """Every value: as it was seen, or else as the reference runtime computes it from those that were."""
+        values = dict(self._seen)
         for node in self.graph.nodes:
-            values.update(zip(node.outputs, run_node(node, values), strict=True))
+            if not all(value in values for value in node.outputs):
+                values.update(zip(node.outputs, run_node(node, values), strict=True))
         return values
 
 

@@ -31,6 +31,11 @@ def _gap(got: Array, want: Array) -> Array:
 
 
 def error(got: Array, want: Array) -> Error:
+    """Complex numbers count as their two parts. Tensors of different shapes are infinitely far apart."""
+    if got.shape != want.shape:
+        return Error(math.inf, -math.inf)
+    if "c" in (got.dtype.kind, want.dtype.kind):
+        got, want = (np.stack([array.real, array.imag]) for array in (got, want))
     gap = _gap(got, want)
     worst = float(gap.max(initial=0))
     if worst in (0, math.inf):

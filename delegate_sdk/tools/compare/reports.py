@@ -1,22 +1,26 @@
 """The two comparisons, as plain data."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from delegate_sdk.errors import InputError
-from delegate_sdk.format.program import Program
+from delegate_sdk.format.description import nested
+from delegate_sdk.format.program import ControlStep, Variant
+from delegate_sdk.hooks import Tolerance
 from delegate_sdk.ir import Array, Node, Value
+from delegate_sdk.ir.signature import GENERATOR
 from delegate_sdk.ir.types import is_float
 from delegate_sdk.ops import interpreter
-from delegate_sdk.runtime.loader import StepLoader
+from delegate_sdk.tools.compare.baseline import Baseline
 from delegate_sdk.tools.compare.excuses import excused, members
+from delegate_sdk.tools.compare.findings import Findings, Row
 from delegate_sdk.tools.compare.flat import Flat, run_node
+from delegate_sdk.tools.compare.frames import Frame, Observed
 from delegate_sdk.tools.compare.matching import counterparts, is_layer
 from delegate_sdk.tools.compare.measures import error, real, within
-from delegate_sdk.tools.compare.tapping import Call, Observed
-from delegate_sdk.tools.explanation import label, source_line
-from delegate_sdk.tools.timing import step_numbers
+from delegate_sdk.tools.compare.tapping import Call, Options, Subject, observe, taps
 
 # A code that rounds the other way inside a chain leaves the noise below this, so more noise has no excuse.
 _INNER_ROUNDING_DB = 30.0
@@ -31,68 +35,86 @@ def _rounds(value: Value) -> bool:
     )
 
 
+def _any_rounds(variant: Variant) -> bool:
+    """An opaque step may."""
+    nodes = (node for step in variant.calls for node in members(step.graph.nodes))
+    rounds = any(_rounds(value) for node in nodes for value in (*node.inputs, *node.outputs))
+    return rounds or not all(step.payload.keep_graph for step in variant.calls)
+
+
 def _visible(seen: Observed) -> Iterator[tuple[Value, Node | None]]:
     if seen.untapped:
         return ((value, None) for value in dict.fromkeys(seen.graph.outputs))
     return ((value, node) for node in seen.graph.nodes for value in node.outputs)
 
 
-def _row(number: int, seen: Observed, value: Value, node: Node | None) -> dict[str, Any]:
+def _closing(subject: Subject, call: Call, baseline: Baseline, rows: Sequence[Row]) -> dict[str, Any]:
+    """What both reports end with. A call that failed is reported only if a wrong layer may explain that."""
+    first_wrong = min((row for row in rows if row["wrong"]), key=lambda row: row.get("order", math.inf), default=None)
+    if call.failure and not first_wrong:
+        raise call.failure
+    for row in rows:
+        row.pop("order", None)
     return {
-        "step": number,
-        "backend": seen.step.backend,
-        "node": value.name,
-        "op": label(node) if node else "(whole step)",
-        "line": source_line(node) if node else "",
+        "first_wrong": first_wrong,
+        "differences": list(baseline.differences.values()),
+        "failure": str(call.failure) if call.failure else None,
+        "baseline_failure": str(baseline.call.failure) if baseline.call.failure else None,
+        "seed": subject.seed if GENERATOR in subject.program.methods[subject.method].signature.reads else None,
     }
 
 
-def _edges_only(numbers: Mapping[int, int], call: Call) -> list[dict[str, Any]]:
-    return [
-        {"step": numbers[id(seen.step)], "backend": seen.step.backend, "reason": seen.untapped}
-        for seen in call.steps
-        if seen.untapped
-    ]
+def against_reference(subject: Subject, options: Options, baseline: Baseline) -> dict[str, Any]:
+    """Each layer is judged on the delegate's own operands, so that an error is blamed on the layer that makes it.
 
+    `baseline` is the same call on the reference runtime.
+    """
+    findings = Findings(subject.program)
 
-def against_reference(program: Program, call: Call, loader: StepLoader) -> dict[str, Any]:
-    """Each layer is judged on the delegate's own operands, so that an error is blamed on the layer that makes it."""
-    numbers, flat = step_numbers(program), Flat(call.steps)
-    from_the_start, layers = flat.evaluate(), []
-    for seen in call.steps:
-        if seen.on_reference or not seen.step.payload.keep_graph:
-            continue
-        tolerance, graph = loader.plugin(seen.step).backend.tolerance, seen.graph
-        wanted: dict[Value, Array] = {}
-        excuses = functools.lru_cache(1)(functools.partial(excused, values=seen.values, tolerance=tolerance))
-        if seen.untapped:
-            wanted.update(zip(graph.outputs, interpreter(graph)(*(seen.values[v] for v in graph.inputs)), strict=True))
-        for value, node in _visible(seen):
-            if node and value not in wanted:
-                wanted = dict(zip(node.outputs, _rerun(node, seen), strict=False))
-            if value not in wanted:
+    def judge(frame: Frame) -> None:
+        beside = baseline.beside(frame)
+        twins = {id(seen.step): seen for seen in beside.steps} if beside else {}
+        for seen in frame.steps:
+            findings.ran(seen)
+            if seen.on_reference or not seen.step.payload.keep_graph:
                 continue
-            got, inside = seen.values[value], members([node] if node else graph.nodes)
-            own = error(real(got, value.type), real(wanted[value], value.type))
-            agrees = functools.partial(within, got, wanted[value], value, tolerance, max(len(inside), 1))
-            rounds = any(_rounds(v) for member in inside for v in member.outputs)
-            faint = own.snr_db >= (_INNER_ROUNDING_DB if rounds else FLOAT_SNR_DB)
-            fine = agrees() or (faint and agrees(excuses(node or graph)[value]))
-            twin = flat.twins[value]
-            total = error(
-                real(got, value.type), real(twin.data if twin.is_constant else from_the_start[twin], value.type)
-            )
-            layers.append(
-                _row(numbers[id(seen.step)], seen, value, node)
-                | {**own._asdict(), "accumulated_snr_db": total.snr_db}
-                | {"wrong": not fine}
-            )
-    return {
-        "layers": layers,
-        "first_wrong": next((layer for layer in layers if layer["wrong"]), None),
-        "edges_only": _edges_only(numbers, call),
-        "unchecked_steps": [numbers[id(seen.step)] for seen in call.steps if not seen.step.payload.keep_graph],
-    }
+            from_the_start = _from_the_start(seen, twins.get(id(seen.step)))
+            for value, node, row in _own_errors(seen, subject.loader.plugin(seen.step).backend.tolerance):
+                got, want = real(seen.values[value], value.type), from_the_start.get(value)
+                total = None if want is None or want.shape != got.shape else error(got, real(want, value.type)).snr_db
+                findings.add(frame, seen, value, node, row | {"accumulated_snr_db": total})
+
+    call = observe(subject, options, judge)
+    judge(call.frame)
+    variant = call.frame.variant
+    layers = list(findings.layers(variant).values())
+    report = {"layers": layers, **findings.coverage(variant), "unchecked_steps": findings.opaque(variant)}
+    return report | _closing(subject, call, baseline, layers)
+
+
+def _from_the_start(seen: Observed, twin: Observed | None) -> dict[Value, Array]:
+    if twin is None:
+        return {}
+    return {ours: twin.values[theirs] for ours, theirs in zip(taps(seen.graph), taps(twin.graph), strict=True)}
+
+
+def _own_errors(seen: Observed, tolerance: Tolerance) -> Iterator[tuple[Value, Node | None, Row]]:
+    graph, wanted = seen.graph, dict[Value, Array]()
+    excuses = functools.lru_cache(1)(functools.partial(excused, values=seen.values, tolerance=tolerance))
+    if seen.untapped:
+        wanted.update(zip(graph.outputs, interpreter(graph)(*(seen.values[v] for v in graph.inputs)), strict=True))
+    for value, node in _visible(seen):
+        if node and value not in wanted:
+            wanted = dict(zip(node.outputs, _rerun(node, seen), strict=False))
+        if value not in wanted:
+            continue
+        got, inside = seen.values[value], members([node] if node else graph.nodes)
+        own = error(real(got, value.type), real(wanted[value], value.type))
+        agrees = functools.partial(within, got, wanted[value], value, tolerance, max(len(inside), 1))
+        rounds = any(_rounds(v) for member in inside for v in member.outputs)
+        faint = own.snr_db >= (_INNER_ROUNDING_DB if rounds else FLOAT_SNR_DB)
+        fine = own.max_error == 0 or agrees() or (faint and agrees(excuses(node or graph)[value]))
+        yield value, node, own._asdict() | {"wrong": not fine}
 
 
 def _rerun(node: Node, seen: Observed) -> Sequence[Array]:
@@ -102,56 +124,73 @@ def _rerun(node: Node, seen: Observed) -> Sequence[Array]:
         return ()
 
 
-def against_baseline(program: Program, call: Call, baseline: Call, min_snr_db: float | None) -> dict[str, Any]:
+def against_baseline(
+    subject: Subject, options: Options, baseline: Baseline, min_snr_db: float | None
+) -> dict[str, Any]:
     """Errors accumulate from the inputs. With `min_snr_db` None, a limit is chosen to suit the model."""
-    numbers, flat = step_numbers(program), Flat(call.steps)
-    values = flat.evaluate()
-    values |= {flat.twins[v]: array for seen in call.steps for v, array in seen.values.items() if v in flat.twins}
-    expected = counterparts(flat, values, Flat(baseline.steps))
-    layers, unmatched = dict[Value, dict[str, Any]](), 0
-    for seen in call.steps:
-        for value, node in _visible(seen):
-            if node and not is_layer(node):
-                continue
-            if flat.twins[value] not in expected:
-                unmatched += 1
-                continue
-            found = error(real(seen.values[value], value.type), expected[flat.twins[value]])
-            layers[value] = _row(numbers[id(seen.step)], seen, value, node) | found._asdict()
-    outputs: list[dict[str, Any]] = [
-        {"step": None, "backend": None, "node": name, "op": "(output)", "line": "", **error(got, want)._asdict()}
-        for (name, got), want in zip(call.outputs.items(), baseline.outputs.values(), strict=True)
+    findings, visible = Findings(subject.program), set[Value]()
+    # The limit is needed as the call goes, to tell which layer passes it first, so it is found for any frame's variant.
+    rounded: dict[int, bool] = {}
+    for variant in subject.program.methods[subject.method].variants:
+        rounded |= dict.fromkeys((id(item) for item, _ in nested(variant)), _any_rounds(variant))
+
+    def limit(frame: Frame) -> float:
+        return min_snr_db if min_snr_db is not None else ROUNDED_SNR_DB if rounded[id(frame.variant)] else FLOAT_SNR_DB
+
+    def measured(frame: Frame, got: Array, want: Array) -> Row:
+        found = error(got, want)
+        return found._asdict() | {"wrong": not found.snr_db >= limit(frame)}
+
+    def judge(frame: Frame) -> None:
+        flat, expected = Flat(frame.steps), {}
+        if beside := baseline.beside(frame):
+            expected = counterparts(flat, flat.evaluate(), Flat(beside.steps))
+        for seen in frame.steps:
+            findings.ran(seen)
+            for value, node in _visible(seen):
+                if node and not is_layer(node):
+                    continue
+                visible.add(findings.unsized(value))
+                if (want := expected.get(flat.twins[value])) is not None:
+                    findings.add(frame, seen, value, node, measured(frame, real(seen.values[value], value.type), want))
+
+    call = observe(subject, options, judge)
+    judge(call.frame)
+    variant = call.frame.variant
+    layers = findings.layers(variant)
+    outputs: list[Row] = [
+        {"step": None, "backend": None, "node": name, "op": "(output)", "line": ""}
+        | measured(call.frame, got, want)
+        | {"shape": list(got.shape), "baseline_shape": list(want.shape)}
+        for (name, got), want in zip(call.outputs.items(), baseline.call.outputs.values(), strict=False)
     ]
-    rounded = any(map(_rounds, flat.graph.values)) or any(not seen.step.payload.keep_graph for seen in call.steps)
-    limit = min_snr_db if min_snr_db is not None else ROUNDED_SNR_DB if rounded else FLOAT_SNR_DB
-    for row in (*layers.values(), *outputs):
-        row["wrong"] = not row["snr_db"] >= limit
-    if rounded and min_snr_db is None:
-        blamed = _upstream(call, [v for v, row in zip(call.results, outputs, strict=True) if row["wrong"]], layers)
+    if rounded[id(variant)] and min_snr_db is None:
+        blamed = {value for value, row in zip(call.results, outputs, strict=True) if row["wrong"]}
+        _add_upstream(variant, blamed, layers)
         for value, row in layers.items():
             row["wrong"] = row["wrong"] and (value in blamed or not row["snr_db"] >= _RUINED_DB)
-    return {
-        "layers": list(layers.values()),
-        "outputs": outputs,
-        "first_wrong": next((row for row in (*layers.values(), *outputs) if row["wrong"]), None),
-        "min_snr_db": limit,
-        "unmatched": unmatched,
-        "edges_only": _edges_only(numbers, call),
-    }
+    report = {"layers": list(layers.values()), "outputs": outputs, "min_snr_db": limit(call.frame)}
+    report |= {"unmatched": len(visible - layers.keys()), **findings.coverage(variant)}
+    return report | _closing(subject, call, baseline, [*layers.values(), *outputs])
 
 
-def _upstream(call: Call, results: Sequence[Value], layers: Mapping[Value, dict[str, Any]]) -> set[Value]:
-    """The values that reach `results` without passing a layer where the signal has recovered."""
-    reached = set(results)
+def _add_upstream(variant: Variant, reached: set[Value], layers: Mapping[Value, Row]) -> None:
+    """Adds the values that reach those in `reached` without passing a layer where the signal has recovered."""
 
     def carries(value: Value) -> bool:
         return value in reached and (value not in layers or layers[value]["wrong"])
 
-    for step, graph, *_ in reversed(call.steps):
+    for step in reversed(variant.steps):
+        if isinstance(step, ControlStep):  # any operand may reach any result
+            if not reached.isdisjoint(step.outputs):
+                reached.update(step.inputs, *(body.outputs for body in step.bodies))
+                for body in step.bodies:
+                    _add_upstream(body, reached, layers)
+            continue
+        graph = step.graph
         reached |= {inner for outer, inner in zip(step.outputs, graph.outputs, strict=True) if outer in reached}
         links = [(node.outputs, node.inputs) for node in graph.nodes] or [(graph.outputs, tuple(graph.inputs))]
         for made, read in reversed(links):
             if any(map(carries, made)):
                 reached.update(read)
         reached |= {outer for outer, inner in zip(step.inputs, graph.inputs, strict=True) if inner in reached}
-    return reached

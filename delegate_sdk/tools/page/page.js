@@ -1,6 +1,6 @@
 // One row for each node, in running order, with a summary and the selected node's details.
 // Whatever comes from the model is set with textContent or append, never as markup.
-const HOST = "#c2570c", INPUT = "#7b8494";
+const HOST = "#c2570c", INPUT = "#7b8494", CONTROL = "#5b6678";
 const PALETTE = ["#2563eb", "#0f8577", "#7c3aed", "#be2a7b", "#4d7c0f", "#0e7490"];
 
 const byId = (id) => document.getElementById(id);
@@ -58,30 +58,42 @@ function annotate() {
   for (const node of view.nodes) {
     Object.assign(node, { sources: node.reads.map((index) => view.nodes[index]), users: [] });
     for (const source of node.sources) source.users.push(node);
-    const backend = view.steps[node.step]?.backend, onHost = !node.input && !backend;
-    node.runsOn = node.input ? "" : backend ?? "host";
-    node.colour = node.input ? INPUT : colourOf(backend);
+    const backend = view.steps[node.step]?.backend, computes = !node.input && !node.control, onHost = computes && !backend;
+    node.runsOn = computes ? backend ?? "host" : "";
+    node.colour = node.input ? INPUT : node.control ? CONTROL : colourOf(backend);
     node.cause = onHost ? causes.get(node.name) : undefined;
     const tensors = [...node.results, ...node.weights].flatMap((tensor) => [tensor.name, tensor.type]);
     const reasons = node.reasons.map((declined) => declined.reason);
     node.why = onHost ? [...new Set(reasons)] : [];
+    node.short ??= node.name;
     node.type = node.results.map((result) => result.type).join(", ");
-    node.text = [node.op, ...tensors, ...node.returns, ...node.lines, ...reasons].join("\n").toLowerCase();
+    node.text = [node.op, node.name, ...tensors, ...node.returns, ...node.lines, ...reasons].join("\n").toLowerCase();
   }
 }
 
-function band(step) {
+// Bodies are indented, with a rail for each one that holds the row.
+function nest(made, depth) {
+  if (!depth) return made;
+  made.classList.add("nested");
+  made.style.setProperty("--depth", Math.min(depth, 8));
+  return made;
+}
+
+function band({ step: index, title, note }) {
+  if (title) return tinted(element("div", "band", element("b", "", title), cell("faint", note)), CONTROL);
+  const step = view.steps[index];
   const work = step.share === null ? "opaque payload" : `${operations(step.arithmetic)} (${percent(step.share)})`;
   const edges = `${bytes(sum(step.inputs, "bytes"))} in, ${bytes(sum(step.outputs, "bytes"))} out`;
+  const repeats = step.repeats === 1 ? "" : ` over ${step.repeats} runs`;
   const name = element("b", "", `Step ${step.index} \u00b7 ${step.backend ?? "host"}`);
-  return tinted(element("div", "band", name, cell("faint", `${work} \u00b7 ${edges}`)), colourOf(step.backend));
+  return tinted(element("div", "band", name, cell("faint", `${work}${repeats} \u00b7 ${edges}`)), colourOf(step.backend));
 }
 
 const pill = (node) => tinted(cell(node.input ? "pill input" : "pill", node.op), node.colour);
 
 function sizeColumns() {
   // Characters enough for that share of the rows: one long name must not take the room of every other column.
-  for (const [key, share, most] of [["op", 1, 16], ["name", 0.95, 32], ["type", 1, 36]]) {
+  for (const [key, share, most] of [["op", 1, 16], ["short", 0.95, 32], ["type", 1, 36]]) {
     const lengths = view.nodes.map((node) => node[key].length).sort((a, b) => a - b);
     const needed = lengths[Math.ceil(share * (lengths.length - 1))] ?? 0;
     byId("graph").style.setProperty(`--${key}`, `${Math.min(needed, most) + 0.5}ch`);
@@ -91,16 +103,16 @@ function sizeColumns() {
 function drawRows() {
   const rows = [], most = view.nodes.reduce((most, node) => Math.max(most, node.work), 1);
   view.nodes.forEach((node, index) => {
-    if (node.step !== (view.nodes[index - 1]?.step ?? -1)) rows.push(band(view.steps[node.step]));
+    for (const each of node.bands) rows.push(nest(band(each), each.depth));
     const work = element("div", "work");
     work.title = operations(node.work);
     work.style.width = `${(100 * node.work) / most}%`;
     const remark = node.returns.length ? `\u2192 ${node.returns.join(", ")}` : node.lines[0] ?? "";
-    const cells = [pill(node), cell("name", node.name), cell("type faint", node.type), work, cell("remark faint", remark)];
+    const cells = [pill(node), cell("name", node.short), cell("type faint", node.type), work, cell("remark faint", remark)];
     node.element = tinted(element("div", "row", ...cells, ...node.why.map((reason) => cell("why", reason))), node.colour);
     Object.assign(node.element, { id: `row-${index}`, role: "option", onclick: () => select(node) });
     node.element.style.height = `${node.height}px`;
-    rows.push(node.element);
+    rows.push(nest(node.element, node.depth));
   });
   fill("rows", rows);
   sizeColumns();
@@ -111,6 +123,8 @@ function drawSummary() {
   const sizes = assignments(view.counted_at);
   byId("share").textContent = (lowerBound ? "\u2265 " : "") + percent(view.delegated_share);
   byId("caption").textContent = `of the arithmetic is delegated${sizes && `, counted at ${sizes}`}`;
+  const origins = view.other_sizes.map((size) => `${size.name} follows from ${size.origin}. It is counted at ${size.counted_at}.`);
+  fill("counting", section("How it is counted", [...view.counting, ...origins].map((text) => element("p", "card faint", text))));
   const groups = [...backends, null].map((backend) => [backend, view.steps.filter((step) => step.backend === backend)]);
   const used = groups.filter(([, steps]) => steps.length);
   fill("bar", used.map(([backend, steps]) => {
@@ -130,7 +144,8 @@ function drawSummary() {
     return made;
   })));
   fill("steps", view.steps.map((step, index) => entry(
-    colourOf(step.backend), `${step.index} ${step.backend ?? "host"}`, step.share === null ? "opaque" : percent(step.share),
+    colourOf(step.backend), `${"\u2502 ".repeat(step.within.length)}${step.index} ${step.backend ?? "host"}`,
+    step.share === null ? "opaque" : percent(step.share),
     () => {
       scroller.scrollTop = step.top;
       select(view.nodes.find((node) => node.step === index));
@@ -161,13 +176,14 @@ function drawDetails(node) {
   const link = (other) => entry(other.colour, other.name, other.op, () => select(other));
   const tensor = (value) => element("div", "card", code(value.type),
     element("p", "faint", [value.name, bytes(value.bytes), value.quantization].filter(Boolean).join(" \u00b7 ")));
-  const where = node.input ? "" : `${node.runsOn}, step ${view.steps[node.step].index}`;
+  const step = node.runsOn && view.steps[node.step], where = step ? `${node.runsOn}, step ${step.index}` : "";
   const details = byId("details");
   if (details.contains(document.activeElement)) details.focus(); // the link that has the focus is about to go
   details.scrollTop = 0;
   fill("details", [
     pill(node), element("h3", "", node.name),
     element("p", "faint", where + (node.work ? ` \u00b7 ${operations(node.work)}` : "")),
+    ...section("Inside", (step ? step.within : []).map(code)),
     ...section("Declined by", node.reasons.map(reason)),
     ...section("Source", node.lines.map(code)),
     ...section("Result", node.results.map(tensor)),

@@ -6,10 +6,10 @@ let drawn = { top: 0, bottom: 0 };
 // A result keeps its lane until its last reader, so no edge runs through a node.
 function layOut() {
   const lanes = [];
-  let step = -1, top = 0;
+  let top = 0;
   for (const node of view.nodes) {
-    if (node.step !== step) {
-      view.steps[(step = node.step)].top = top;
+    for (const band of node.bands) {
+      if ("step" in band) view.steps[band.step].top = top;
       top += ROW;
     }
     Object.assign(node, { top, y: top + ROW / 2, height: ROW + REASON * node.why.length });
