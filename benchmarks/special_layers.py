@@ -93,7 +93,7 @@ def recurrent(options, folder):
                 sessions = {name: onnxruntime.InferenceSession(file, settings) for name, file in files.items()}
                 peers = [(name, partial(session.run, None, {"x": x.numpy()})) for name, session in sessions.items()]
                 ours = partial(delegate_sdk.load(path, threads=threads).run, x.numpy())
-                np.testing.assert_allclose(ours(), expected, atol=1e-5 if precision == "float32" else 5e-3)
+                np.testing.assert_allclose(ours(), expected, atol=1e-5 if precision == "float32" else 1e-2)
                 report(f"LSTM, {precision}, batch {batch}", threads, ours, peers, options)
 
 

@@ -1,5 +1,6 @@
 """Grouped matrix products against PyTorch, and the mixtures of experts that use them."""
 
+import copy
 import tracemalloc
 
 import numpy as np
@@ -84,10 +85,16 @@ def test_experts_that_get_no_rows_are_neither_run_nor_widened(backends):
 @pytest.mark.parametrize(("kind", "dtype"), [("mixtral", torch.float32), ("qwen3_moe", torch.bfloat16)], ids=str)
 def test_text_export_takes_a_mixture_of_experts(kind, dtype):
     model = tiny(kind, dtype, num_hidden_layers=1, num_key_value_heads=2, intermediate_size=32, **MIXTURES[kind])
-    program = delegate_sdk.lower(text.export(model, CONTEXT, cache_dtype="float32"), ["xnnpack_like"])
-    assert sum(names.count("expert_linear") for backend, names in steps(program) if backend) == 2
-    session, ids = reload(program), list(range(3, 15))
-    expected = pytorch_logits(model.float(), ids)
+    exported, ids = text.export(model, CONTEXT, cache_dtype="float32"), list(range(3, 15))
+    program = delegate_sdk.lower(exported, ["xnnpack_like"], strict=True)
+    assert steps(program)[0][1].count("expert_linear") == 2
+    session, expected = reload(program), pytorch_logits(copy.deepcopy(model).float(), ids)
     for start, end in ((0, 7), (7, 8), (8, 12)):
         logits = session.run(*call(ids[start:end], start))[0, 0]
         np.testing.assert_allclose(logits, expected[end - 1], rtol=0, atol=1e-4 * np.ptp(expected))
+
+    inputs = tuple(map(torch.from_numpy, call(ids, 0)))
+    program = delegate_sdk.lower(delegate_sdk.quantize(exported, "text_int8", [inputs]), ["xnnpack_like"], strict=True)
+    nodes = [node for step in program.methods["forward"].variants[0].steps for node in step.graph.nodes]
+    assert [node.inputs[1].dtype.name for node in nodes if node.op.name == "expert_linear"] == ["int8"] * 2
+    np.testing.assert_allclose(reload(program).run(*inputs)[0, 0], expected[-1], rtol=0, atol=0.02 * np.ptp(expected))

@@ -21,21 +21,24 @@ def quantize_inputs(draft: Draft, layers: Iterable[Any], group_size: int | None)
         layer.update_arg(0, rounded[x])
 
 
-def rounded_rows(draft: Draft, layer: Any, x: Any, width: int, group_size: int | None = None) -> Any:
+def rounded_rows(draft: Draft, layer: Any, x: Any, width: int, group_size: int | None = None, bits: int = 8) -> Any:
     group = group_width(width, group_size or width)
     if any(isinstance(size, int) and size == 0 for size in x.meta["val"].shape):
         return x  # nothing to round, and torchao fails on it
     if group == 1:
         return x  # a scale for each number would lose nothing, and torchao takes such a block for the whole tensor
     if not group_size:
-        return _rounded(draft, layer, x, width, False)
+        return _rounded(draft, layer, x, width, False, bits)
     groups = draft.call(layer, aten.unflatten.int, x, -1, [width // group, group])
-    return draft.call(layer, aten.flatten.using_ints, _rounded(draft, layer, groups, group, True), -2)
+    return draft.call(layer, aten.flatten.using_ints, _rounded(draft, layer, groups, group, True, bits), -2)
 
 
-def _rounded(draft: Draft, layer: Any, x: Any, width: int, symmetric: bool) -> Any:
+def _rounded(draft: Draft, layer: Any, x: Any, width: int, symmetric: bool, bits: int) -> Any:
     block = [*[1] * (x.meta["val"].ndim - 1), width]
-    mapping, limits = ("SYMMETRIC", (torch.int8, -127, 127)) if symmetric else ("ASYMMETRIC", (torch.int8, -128, 127))
+    top = 2 ** (bits - 1) - 1
+    mapping, limits = (
+        ("SYMMETRIC", (torch.int8, -top, top)) if symmetric else ("ASYMMETRIC", (torch.int8, -top - 1, top))
+    )
     # A symmetric zero point is a float by default, and quantizing with one lowers to eight ops instead of one.
     options = {"zero_point_dtype": torch.int32} if symmetric else {}
     chosen = draft.call(layer, torchao.choose_qparams_affine.default, x, mapping, block, *limits, **options)

@@ -18,6 +18,7 @@ KINDS = ("embedding", "embedding_bag", "recurrent", "experts")
 _CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _BAGS = ("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
 _GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+_INPUT_BITS = 7  # of a recurrent layer, as in PyTorch's own: x86 without VNNI sums such codes a third faster
 
 
 def checked_kinds(include: Sequence[str]) -> tuple[str, ...]:
@@ -70,8 +71,8 @@ class IncludedLayers:
         return x if dtype_of(x) in (None, torch.float32) else self._draft.cast(user, x, torch.float32)
 
     def _input(self, user: Any, x: Any, weight: Any) -> Any:
-        x = self._wide(user, x)
-        return rounded_rows(self._draft, user, x, int(weight.meta["val"].shape[1])) if self._rounds_inputs else x
+        x, width = self._wide(user, x), int(weight.meta["val"].shape[1])
+        return rounded_rows(self._draft, user, x, width, bits=_INPUT_BITS) if self._rounds_inputs else x
 
     def _parameter(self, user: Any, x: Any) -> Any:
         is_matrix = x is not None and x.meta["val"].ndim == 2

@@ -49,8 +49,8 @@ SCHEMES = {
     "8da4w": Scheme("dynamic", 4, ("linear",)),
     "weight_int8": Scheme("float", 8, ("linear", "take")),
     "weight_int4": Scheme("float", 4, ("linear", "take")),
-    "text_int8": Scheme("grouped", 8, ("linear", "take")),
-    "text_int4": Scheme("grouped", 4, ("linear", "take")),
+    "text_int8": Scheme("grouped", 8, ("linear", "take"), include=("experts",)),
+    "text_int4": Scheme("grouped", 4, ("linear", "take"), include=("experts",)),
 }
 
 
@@ -79,7 +79,7 @@ def choose_scheme(
         per_channel=needs.per_channel_weights if per_channel is None else per_channel,
         group_size=group_size,
         needs=needs,
-        include=checked_kinds(include),
+        include=(*scheme.include, *checked_kinds(include)),
     )
 
 

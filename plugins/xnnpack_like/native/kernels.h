@@ -121,7 +121,7 @@ typedef struct {
 typedef struct {
     void *given[2], *h, *c, *y, *last_h, *last_c;
     const gemm_args *matrices, *projections; /* for each direction: a packed weight, with its columns and depth */
-    i64 cell, steps, batch, width, hidden, down, given_step, given_row, y_step, y_row;
+    i64 cell, sides, steps, batch, width, hidden, down, given_step, given_row, y_step, y_row;
 } recur_args;
 
 /* With `bits`, the table is codes. Their `scales` are for blocks of rows and groups of columns, or else end each row. */

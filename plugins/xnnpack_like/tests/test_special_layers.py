@@ -90,6 +90,7 @@ def test_recurrent_layers_with_quantized_weights(isa):
     for groups, batch in ((2, 1), (4, 3), (8, 2)):
         case.recurrent(ops.Gru(), (4, "uint8", groups, True), 32, batch)
     case.recurrent(ops.Lstm(), INT8, 9, 5, width=41)
+    case.recurrent(ops.Gru(), INT8, 22, 9, steps=8)  # enough to widen the weight first
     case.compare(isa, 1e-4)  # a state in 16 bits is within 2e-5 of its largest element
 
 
@@ -144,7 +145,7 @@ def test_bags_over_floats_and_codes(isa):
     case, ways = Case(), itertools.cycle(BAGS)
     forms = [F32, INT8, (8, "uint8", 1, True), (4, "int8", 1, True), (4, "uint8", 1, False)]
     forms += [(4, "int8", 2, True), (8, "int8", 2, False)]
-    for width, form in itertools.product((1, 6, 33, 64, 128, 150), forms):
+    for width, form in itertools.product((1, 6, 14, 32, 33, 64, 128, 150, 256), forms):
         if form is F32 or width % form[2] == 0:
             op, *how = next(ways)
             case.add(op, case.weight(form, 23, width, spread=1), *bag_operands(case, 23, *how))
@@ -159,7 +160,7 @@ def test_bags_over_floats_and_codes(isa):
 
 def test_bags_over_rowwise_tables_neither_gather_nor_widen(isa):
     case, ways = Case(), itertools.cycle(BAGS)
-    for layout, width in itertools.product(LAYOUTS, (4, 36, 64, 128, 140)):
+    for layout, width in itertools.product(LAYOUTS, (4, 16, 28, 36, 64, 128, 140, 256)):
         table, unpack = (
             case.graph.constant(QuantizeRowwise(*layout).evaluate(noise(23, width))),
             DequantizeRowwise(*layout),
@@ -241,7 +242,7 @@ def test_experts_and_segments(isa):
 
 def test_results_do_not_depend_on_the_threads(best_isa):
     case = Case()
-    for form, batch in itertools.product((F32, INT8, SHIFTED), (3, 5, 9)):
+    for form, batch in itertools.product((F32, INT8, SHIFTED), (3, 5, 9, 17)):
         case.recurrent(ops.Lstm(), form, 130, batch, sides=1, steps=8)
     for form in (BF16, SHIFTED):
         add_experts(case, form, 40, 200, 520)

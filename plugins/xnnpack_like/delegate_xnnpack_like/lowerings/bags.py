@@ -11,7 +11,7 @@ from delegate_xnnpack_like import weights
 from delegate_xnnpack_like.builder import Builder, Table, Tensor
 from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_half
 from delegate_xnnpack_like.lowerings.elementwise import emit_map, floats, stored
-from delegate_xnnpack_like.lowerings.rules import INT64, Lowering, is_float, lowers, not_real, unless
+from delegate_xnnpack_like.lowerings.rules import INT64, Lowering, is_float, is_tuned, lowers, not_real, unless
 
 _MODES = {"sum": "add", "mean": "mean", "max": "maximum"}
 _LEFT_OUT = np.iinfo(INT64).min  # no table has this row
@@ -54,7 +54,8 @@ def _taken_rowwise(op: ops.EmbeddingBag, rows: Value, positions: Value) -> _Look
     if not unpack or not take or take.op != ops.Take() or take.inputs[1].type.rank != 1:
         return None
     table, indices = take.inputs
-    return _Lookup(table, indices, _layout(unpack.op), True, kept) if _counts_up(positions, rows) else None
+    fits = is_tuned(indices.dtype) and _counts_up(positions, rows)
+    return _Lookup(table, indices, _layout(unpack.op), True, kept) if fits else None
 
 
 def _lookup(node: Node) -> _Lookup:

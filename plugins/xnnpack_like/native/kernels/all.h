@@ -17,9 +17,11 @@
 #include "map.h"
 #include "copy.h"
 #include "packing.h"
+#include "state_products.h"
 #include "recurrent.h"
 #include "rows.h"
 #include "bags.h"
+#include "rowwise.h"
 #include "winograd.h"
 
 /* The multiplier's own limit: one multiply-add instruction, or multiply and add, after another. */

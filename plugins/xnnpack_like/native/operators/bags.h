@@ -2,13 +2,9 @@
 
 _Static_assert(sizeof(bags_args) <= sizeof(Args), "a call has room for these");
 
-typedef struct {
-    bags_args args;
-    const Operator *rule;
-} Bags;
-
 static void hold_codes(Builder *b, bags_args *a, Weight w) {
-    require(b, is_code((int)w.type) && (!w.nibbles || w.size[1] / w.blocks[1] % 2 == 0), "its table has no such kernel");
+    require(b, is_code((int)w.type) && (!w.nibbles || w.size[1] / w.blocks[1] % 2 == 0),
+            "its table has no such kernel");
     a->table = (void *)w.data, a->type = w.type, a->bits = w.nibbles ? 4 : 8;
     a->rows = w.size[0], a->width = w.size[1], a->row_bytes = w.size[1] * a->bits / 8;
     a->scales = w.scales, a->scale_type = w.scale_type, a->zero_points = w.zero_points, a->zero_point = w.zero_point;
@@ -18,16 +14,15 @@ static void hold_codes(Builder *b, bags_args *a, Weight w) {
 static void create_bags(Builder *b, Operator *op) {
     const dlg_table t = op->options;
     const i64 job = Bags_job(t), bits = Bags_bits(t), held = Bags_codes(t).at != 0;
-    Bags *own = op->own = allocate(b, &b->program->memory, sizeof *own);
-    *own = (Bags){{.bits = bits, .scale_type = Bags_half_trailer(t) ? TYPE_float16 : TYPE_float32, .groups = 1,
-                   .mode = job == TableJob_pool ? Bags_mode(t) : OP_maximum, .padded = Bags_padded(t), .padding = Bags_padding(t)},
-                  named_rule(b, "offsets must start at 0, never fall, and fit the indices")};
-    const i64 mode = own->args.mode, weights = op->input_count + held - 3;
+    const i64 mode = job == TableJob_pool ? Bags_mode(t) : OP_maximum, weights = op->input_count + held - 3;
+    bags_args *a = op->own = allocate(b, &b->program->memory, sizeof *a);
+    *a = (bags_args){.bits = bits, .scale_type = Bags_half_trailer(t) ? TYPE_float16 : TYPE_float32, .groups = 1,
+                     .mode = mode, .padded = Bags_padded(t), .padding = Bags_padded(t) ? Bags_padding(t) : -1};
     require(b, job < TableJob_COUNT && (mode == OP_add || mode == OP_mean || mode == OP_maximum), "its job is unknown");
     require(b, bits ? !held && (bits == 2 || bits == 4 || bits == 8) : job == TableJob_pool, "its bits are wrong");
     require(b, job == TableJob_pool ? !weights || (weights == 1 && mode == OP_add) : op->input_count == 1,
             "it has too many or too few operands");
-    if (held) hold_codes(b, &own->args, read_weight(b, Bags_codes(t), 2));
+    if (held) hold_codes(b, a, read_weight(b, Bags_codes(t), 2));
 }
 
 static i64 trailer_bytes(const bags_args *a) { return 2 * type_bytes(a->scale_type); }
@@ -35,7 +30,8 @@ static i64 trailer_bytes(const bags_args *a) { return 2 * type_bytes(a->scale_ty
 static View table_operand(Builder *b, Call *call, int rowwise) {
     bags_args *a = (bags_args *)&call->args;
     const View table = operand(b, 0);
-    require(b, table.rank == 2 && (rowwise ? table.type == TYPE_uint8 : is_float(table.type)), "the table's type is wrong");
+    require(b, table.rank == 2 && (rowwise ? table.type == TYPE_uint8 : is_float(table.type)),
+            "the table's type is wrong");
     a->type = table.type, a->rows = table.size[0], a->row_bytes = table.size[1] * type_bytes(table.type);
     a->width = rowwise ? (a->row_bytes - trailer_bytes(a)) * 8 / a->bits : table.size[1];
     require_sizes(b, a->width >= 0, "a row cannot hold its scale and bias");
@@ -63,7 +59,7 @@ static i64 link_indices(Builder *b, Call *call, i64 first) {
     a->bags = offsets.size[0] - closed, a->index_type = indices.type;
     a->count = Bags_checks_all(op->options) ? indices.size[0] : 0;
     bind(b, call, &a->indices, indices);
-    bind(b, call, &a->edges, checked_edges(b, offsets, indices.size[0], 0, !closed, ((const Bags *)op->own)->rule));
+    bind(b, call, &a->edges, checked_edges(b, offsets, indices.size[0], 0, !closed));
     if (op->input_count > first + 2) {
         const View weights = float_operand(b, first + 2);
         require_sizes(b, same_shape(weights, indices), "the weights do not fit the indices");

@@ -6,13 +6,12 @@ enum { MOST_EXPERT_ROWS = 96 }; /* at a time, so that they stay in the second-le
 typedef struct {
     Product *products; /* one for each expert; or one for all, without its weight, if weights are operands */
     i64 count, columns, depth;
-    const Operator *rule;
 } Experts;
 
 typedef struct {
     void *out, *x, *edges, *panels;
     const Product *products;
-    i64 count, rows, columns, depth, x_stride, panel, panels_bytes, slots, across;
+    i64 count, rows, columns, depth, x_stride, panel, slots, across;
 } experts_args;
 
 static gemm_args expert_call(const experts_args *e, const Product *product, i64 rows) {
@@ -26,8 +25,8 @@ static gemm_args expert_call(const experts_args *e, const Product *product, i64 
 static void run_experts(const void *args, i64 task, const Worker *worker) {
     const experts_args *e = args;
     const i64 *edges = e->edges;
-    if (task == e->slots * e->across)
-        return (void)memset((float *)e->out + edges[e->count] * e->columns, 0, (size_t)(4 * (e->rows - edges[e->count]) * e->columns));
+    const i64 used = edges[e->count] * e->columns, rest = e->rows * e->columns - used;
+    if (task == e->slots * e->across) return (void)memset((float *)e->out + used, 0, 4 * (size_t)rest);
     i64 expert = 0;
     for (i64 skipped = 0; expert < e->count; expert++)
         if (edges[expert] < edges[expert + 1] && skipped++ == task / e->across) break;
@@ -35,7 +34,7 @@ static void run_experts(const void *args, i64 task, const Worker *worker) {
     const Product *product = e->products + (e->panels ? 0 : expert);
     gemm_args g = expert_call(e, product, edges[expert + 1] - edges[expert]);
     g.x = (float *)e->x + edges[expert] * e->x_stride, g.out = (float *)e->out + edges[expert] * e->columns;
-    if (e->panels) g.weight = (char *)e->panels + expert * e->panels_bytes;
+    if (e->panels) g.weight = (float *)e->panels + expert * round_up(e->columns, e->panel) * e->depth;
     if (g.rows > 12) g.layers = blocks(g.depth, LAYER_DEPTH);
     for (i64 block = 0; block < g.down; block++) product->kernel->run(&g, block * e->across + task % e->across, worker);
 }
@@ -55,7 +54,8 @@ static void run_segments(const void *args, i64 task, const Worker *worker) {
     g.x = (float *)e->x + *edges, g.out = (float *)e->out + group * e->rows * e->columns + column;
     g.weight = (float *)e->panels + column * e->depth + *edges * e->panel;
     if (g.depth) e->products->kernel->run(&g, 0, worker);
-    for (i64 row = 0; !g.depth && row < e->rows; row++) memset((float *)g.out + row * e->columns, 0, 4 * (size_t)g.columns);
+    for (i64 row = 0; !g.depth && row < e->rows; row++)
+        memset((float *)g.out + row * e->columns, 0, 4 * (size_t)g.columns);
 }
 
 _Static_assert(sizeof(experts_args) <= sizeof(Args), "a call has room for these");
@@ -63,7 +63,8 @@ static const Kernel experts_kernel = {"experts", sizeof(experts_args), run_exper
 static const Kernel segments_kernel = {"segments", sizeof(experts_args), run_segments, NULL};
 
 static Weight weight_of_expert(const Weight *all, i64 expert) {
-    const i64 count = row_length(all), first = expert / (all->size[0] / all->blocks[0]) * all->blocks[1] * all->blocks[3];
+    const i64 count = row_length(all),
+              first = expert / (all->size[0] / all->blocks[0]) * all->blocks[1] * all->blocks[3];
     Weight w = *all;
     w.data = (const char *)w.data + expert * (w.nibbles ? count / 2 : count * type_bytes(w.type));
     if (w.scales) w.scales = (const char *)w.scales + first * type_bytes(w.scale_type);
@@ -76,8 +77,8 @@ static Weight weight_of_expert(const Weight *all, i64 expert) {
 static void create_experts(Builder *b, Operator *op) {
     const dlg_table matrix = Experts_matrix(op->options);
     Experts *own = op->own = zeros(b, &b->program->memory, 1, sizeof *own);
-    require(b, op->input_count == (matrix.at ? 2 : 3) && !(matrix.at && Experts_segments(op->options)), "it has too many or too few operands");
-    own->rule = named_rule(b, "offsets must never fall, and must fit the operand");
+    require(b, op->input_count == (matrix.at ? 2 : 3) && !(matrix.at && Experts_segments(op->options)),
+            "it has too many or too few operands");
     if (!matrix.at) {
         own->products = allocate(b, &b->program->memory, sizeof(Product));
         *own->products = (Product){&b->isa->f32_gemm, {.epilogue = {.low = -INFINITY, .high = INFINITY}}};
@@ -108,9 +109,10 @@ static void experts(Builder *b, const Operator *op) {
         if (!segments) weights = permuted(weights, (Order){{0, 2, 1}});
     }
     const i64 columns = weights.size[weights.rank - 1], panels = blocks(columns, b->isa->panel);
-    require_sizes(b, same_shape(weights, segments ? SHAPE(depth, columns) : SHAPE(count, depth, columns)), "the weights do not fit");
+    require_sizes(b, same_shape(weights, segments ? SHAPE(depth, columns) : SHAPE(count, depth, columns)),
+                  "the weights do not fit");
     const View out = fresh(b, TYPE_float32, segments ? SHAPE(count, rows, columns) : SHAPE(rows, columns), NATURAL);
-    const View edges = checked_edges(b, ends, segments ? depth : rows, 1, 0, own->rule);
+    const View edges = checked_edges(b, ends, segments ? depth : rows, 1, 0);
     give(b, 0, out);
     if (!depth || !count) copy_into(b, scalar(b, &ZERO), out);
     if (!depth || !count || !count_of(out)) return;
@@ -119,8 +121,8 @@ static void experts(Builder *b, const Operator *op) {
     /* One expert may get all the rows, so each is cut for all the threads. */
     const i64 threads = threads_for(b, (double)(max(rows, 4) * columns) * (double)depth / PRODUCTS_PER_ELEMENT);
     *e = (experts_args){.products = own->products, .count = count, .rows = rows, .columns = columns, .depth = depth,
-                        .x_stride = x.stride[0], .panel = b->isa->panel, .panels_bytes = 4 * panels * b->isa->panel * depth,
-                        .slots = min(count, rows), .across = segments ? panels : min(panels, threads)};
+                        .x_stride = x.stride[0], .panel = b->isa->panel, .slots = min(count, rows),
+                        .across = segments ? panels : min(panels, threads)};
     if (op->input_count == 3) bind(b, call, &e->panels, as_panels(b, weights));
     bind(b, call, &e->x, x), bind(b, call, &e->edges, edges), bind(b, call, &e->out, out);
     add_call(b, call, segments ? count * panels : e->slots * e->across + 1);

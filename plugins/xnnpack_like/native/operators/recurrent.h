@@ -23,27 +23,33 @@ static void create_recurrent(Builder *b, Operator *op) {
     const dlg_vector matrices = Recurrent_matrices(op->options), projections = Recurrent_projections(op->options);
     const i64 cell = Recurrent_cell(op->options), sides = (i64)matrices.count, states = 1 + (cell == Cell_lstm);
     require(b, cell < Cell_COUNT && (sides == 1 || sides == 2), "its cell or its directions are unknown");
-    require(b, op->input_count == states + sides && op->output_count == 1 + states, "it has too many or too few operands");
-    require(b, !projections.count || (cell == Cell_lstm && projections.count == matrices.count), "its projections do not fit");
+    require(b, op->input_count == states + sides && op->output_count == 1 + states,
+            "it has too many or too few operands");
+    require(b, !projections.count || (cell == Cell_lstm && projections.count == matrices.count),
+            "its projections do not fit");
     gemm_args *products = zeros(b, &b->program->memory, 2 * sides, sizeof *products);
     recur_args *r = op->own = zeros(b, &b->program->memory, 1, sizeof *r);
     for (i64 side = 0; side < sides; side++) {
         const gemm_args *g = products + side, *projection = products + sides + side;
         products[side] = state_product(b, dlg_item_table(matrices, (size_t)side), cell);
-        if (projections.count) products[sides + side] = state_product(b, dlg_item_table(projections, (size_t)side), cell);
+        if (projections.count)
+            products[sides + side] = state_product(b, dlg_item_table(projections, (size_t)side), cell);
         r->width = products->depth, r->hidden = products->columns / GATES[cell];
-        require(b, g->depth == r->width && g->columns == GATES[cell] * r->hidden &&
-                       (projections.count ? projection->columns == r->width && projection->depth == r->hidden : r->width == r->hidden),
+        require(b,
+                g->depth == r->width && g->columns == GATES[cell] * r->hidden &&
+                    (projections.count ? projection->columns == r->width && projection->depth == r->hidden
+                                       : r->width == r->hidden),
                 "its weights do not fit each other");
     }
-    r->cell = cell, r->matrices = products, r->projections = projections.count ? products + sides : NULL;
+    r->cell = cell, r->sides = sides, r->matrices = products,
+    r->projections = projections.count ? products + sides : NULL;
 }
 
 static void recurrent(Builder *b, const Operator *op) {
     static const Order BATCH_FIRST = {{1, 0, 2}};
     Call *call = begin(b, &b->isa->recur);
     recur_args *r = memcpy(&call->args, op->own, sizeof *r);
-    const i64 states = op->output_count - 1, sides = op->input_count - states, columns = r->matrices->columns;
+    const i64 states = op->output_count - 1, sides = r->sides, columns = r->matrices->columns;
     const View first = float_operand(b, states);
     require(b, first.rank == 3, "the gates do not have three axes");
     r->steps = first.size[0], r->batch = first.size[1];
