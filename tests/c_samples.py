@@ -61,7 +61,7 @@ def cached(graph, rng):
     return signature._replace(result=Tree("tuple", (Tree("tensor"),)))
 
 
-METHODS = {name: build for name, build in format_samples.METHODS.items() if name not in ("fused", "routine", "rowwise")}
+METHODS = {name: build for name, build in format_samples.METHODS.items() if name != "fused"}
 METHODS |= {build.__name__: build for build in (images, coded_images, derived_size, embedding, swapping, cached)}
 METHODS |= control_samples.METHODS
 STATE = format_samples.STATE | control_samples.STATE | {"left": np.array([1, 2], F32), "right": np.array([3, 4], F32)}

@@ -11,12 +11,12 @@ static int is_defined(i64 function, int type) {
     return own || folds(function, type) || function == Function_copy || function == Function_where;
 }
 
-#define EACH_CASE(Type, member, name, meaning)                                                      \
-    case Function_##name:                                                                           \
-        for (i64 i = 0; i < n; i++) {                                                               \
+#define EACH_CASE(Type, member, name, meaning)                                                    \
+    case Function_##name:                                                                         \
+        for (i64 i = 0; i < n; i++) {                                                             \
             __attribute__((unused)) const Type a = x[i].member, b = y[i].member, c = z[i].member; \
-            x[i].member = meaning;                                                                  \
-        }                                                                                           \
+            x[i].member = meaning;                                                                \
+        }                                                                                         \
         break;
 #define EACH_REAL(name, meaning) EACH_CASE(double, real, name, meaning)
 #define EACH_INTEGER(name, meaning) EACH_CASE(i64, integer, name, meaning)
@@ -33,14 +33,14 @@ static void combine(i64 function, i64 type, Number *totals, const Number *x, i64
     compute(function, type, totals, x, x, NULL, n);
 }
 
-#define RUNNING_CASE(Type, member, name, meaning)            \
-    case Function_##name: {                                  \
-        Type a = total.member;                               \
-        for (i64 i = 0; i < n; i++) {                        \
-            const Type b = x[i].member;                      \
-            x[i].member = a = meaning;                       \
-        }                                                    \
-        return (Number){.member = a};                        \
+#define RUNNING_CASE(Type, member, name, meaning) \
+    case Function_##name: {                       \
+        Type a = total.member;                    \
+        for (i64 i = 0; i < n; i++) {             \
+            const Type b = x[i].member;           \
+            x[i].member = a = meaning;            \
+        }                                         \
+        return (Number){.member = a};             \
     }
 #define RUNNING_REAL(name, meaning) RUNNING_CASE(double, real, name, meaning)
 #define RUNNING_INTEGER(name, meaning) RUNNING_CASE(i64, integer, name, meaning)

@@ -1,21 +1,21 @@
 /* Reads and writes elements of any type. */
 #include "plain.h"
 
-#define C_TYPES(X)                                                                                              \
-    X(float32, float, real) X(float64, double, real) X(int8, int8_t, integer) X(int16, int16_t, integer)        \
-    X(int32, int32_t, integer) X(int64, i64, integer) X(uint8, uint8_t, bits) X(uint16, uint16_t, bits)         \
+#define C_TYPES(X)                                                                                       \
+    X(float32, float, real) X(float64, double, real) X(int8, int8_t, integer) X(int16, int16_t, integer) \
+    X(int32, int32_t, integer) X(int64, i64, integer) X(uint8, uint8_t, bits) X(uint16, uint16_t, bits)  \
     X(uint32, uint32_t, bits) X(uint64, uint64_t, bits)
 
 /* For i below n; in groups of a fixed size if the elements are `dense`, which compilers turn into vector code. */
-#define FOR_ELEMENTS(dense, grouped, single)                         \
-    {                                                                \
-        i64 group = 0;                                               \
-        for (; (dense) && group + 8 <= n; group += 8)                \
-            _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) {    \
-                const i64 i = group + k;                             \
-                grouped;                                             \
-            }                                                        \
-        for (i64 i = group; i < n; i++) single;                      \
+#define FOR_ELEMENTS(dense, grouped, single)                      \
+    {                                                             \
+        i64 group = 0;                                            \
+        for (; (dense) && group + 8 <= n; group += 8)             \
+            _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) { \
+                const i64 i = group + k;                          \
+                grouped;                                          \
+            }                                                     \
+        for (i64 i = group; i < n; i++) single;                   \
     }
 
 static void read_numbers(const void *restrict p, i64 first, i64 stride, i64 type, i64 n, Number *restrict to) {

@@ -1,4 +1,4 @@
-/* Finds the largest or the smallest of float32 numbers, four at a time. Models end in argmax and top-k over long rows. */
+/* Finds the largest or the smallest of float32 numbers, four at a time, for argmax and top-k. */
 #pragma once
 #include "plain.h"
 

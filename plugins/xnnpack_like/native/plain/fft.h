@@ -34,7 +34,8 @@ SMALL void butterfly(Complex *a, Complex *b, const Complex *own, const i64 radix
     if (radix == 2) {
         b[0] = a[0] + a[1], b[1] = a[0] - a[1];
     } else if (radix == 4) {
-        const Complex sum = a[0] + a[2], difference = a[0] - a[2], odd = a[1] + a[3], turned = times_minus_i(a[1] - a[3]);
+        const Complex sum = a[0] + a[2], difference = a[0] - a[2];
+        const Complex odd = a[1] + a[3], turned = times_minus_i(a[1] - a[3]);
         b[0] = sum + odd, b[1] = difference + turned, b[2] = sum - odd, b[3] = difference - turned;
     } else { /* inputs j and radix - j meet conjugate roots, and so do those outputs */
         b[0] = a[0];

@@ -164,7 +164,8 @@ static void fold(Builder *b, const Operator *op) {
     const int extreme = f->function == Function_maximum || f->function == Function_minimum;
     require(b, (f->locates ? extreme : folds(f->function, x.type)) && f->span < Span_COUNT, "the fold is unknown");
     require_sizes(b, f->size || !extreme || f->span != Span_whole || Fold_may_be_empty(t), "an axis is empty");
-    f->count = f->span == Span_whole ? 1 : f->span == Span_running ? f->size : wanted.size[checked_axis(b, axis, wanted)];
+    f->count = wanted.size[checked_axis(b, axis, wanted)];
+    if (f->span == Span_whole || f->span == Span_running) f->count = f->span == Span_whole ? 1 : f->size;
     if (f->span == Span_sliding) {
         require(b, f->window > 0 && f->stride > 0 && f->dilation > 0, "a window or a step is not positive");
         times(b, f->window, f->dilation), times(b, f->count, f->stride), times(b, f->before, 1);

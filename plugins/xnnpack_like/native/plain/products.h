@@ -9,17 +9,17 @@ typedef struct {
 enum { ROW_GROUP = 16 }; /* rows share each run of the right matrix while it is in the first-level cache */
 
 /* out += x[0] * y[0] + ... for `depth` rows of y, four at a time. */
-#define DEFINE_ADD_PRODUCTS(name, Type, Pair, width)                                                            \
-    SMALL void name(Type *out, const Type *x, const Type *y, i64 step, i64 depth, i64 n) {                      \
-        i64 i = 0;                                                                                              \
-        if (depth == 4) {                                                                                       \
-            const Type a = x[0], b = x[1], c = x[2], d = x[3];                                                  \
-            for (; i + width <= n; i += width)                                                                  \
-                *(Pair *)(out + i) += (a * *(const Pair *)(y + i) + b * *(const Pair *)(y + step + i)) +        \
+#define DEFINE_ADD_PRODUCTS(name, Type, Pair, width)                                                                   \
+    SMALL void name(Type *out, const Type *x, const Type *y, i64 step, i64 depth, i64 n) {                             \
+        i64 i = 0;                                                                                                     \
+        if (depth == 4) {                                                                                              \
+            const Type a = x[0], b = x[1], c = x[2], d = x[3];                                                         \
+            for (; i + width <= n; i += width)                                                                         \
+                *(Pair *)(out + i) += (a * *(const Pair *)(y + i) + b * *(const Pair *)(y + step + i)) +               \
                                       (c * *(const Pair *)(y + 2 * step + i) + d * *(const Pair *)(y + 3 * step + i)); \
-        }                                                                                                       \
-        for (; i < n; i++)                                                                                      \
-            for (i64 k = 0; k < depth; k++) out[i] += x[k] * y[k * step + i];                                   \
+        }                                                                                                              \
+        for (; i < n; i++)                                                                                             \
+            for (i64 k = 0; k < depth; k++) out[i] += x[k] * y[k * step + i];                                          \
     }
 DEFINE_ADD_PRODUCTS(add_real_products, double, TwoDoubles, 2)
 DEFINE_ADD_PRODUCTS(add_integer_products, i64, i64, 1)
@@ -28,13 +28,14 @@ static void multiply_matrices(const multiply_args *m, i64 task, const Worker *wo
     const i64 groups = blocks(m->rows, ROW_GROUP), step = m->right_strides[1];
     FOR_BLOCK (item, m, m->batches * groups) {
         const i64 batch = item / groups, first = item % groups * ROW_GROUP, end = min(first + ROW_GROUP, m->rows);
+        const Number *left = (const Number *)m->left + batch * m->left_strides[0];
+        const Number *right = (const Number *)m->right + batch * m->right_strides[0];
         Number *out = (Number *)m->out + batch * m->rows * m->columns;
         memset(out + first * m->columns, 0, sizeof(Number) * (size_t)((end - first) * m->columns));
         for (i64 column = 0; column < m->columns; column += RUN)
             for (i64 k = 0; k < m->depth; k += 4)
                 for (i64 row = first; row < end; row++) {
-                    const Number *x = (const Number *)m->left + batch * m->left_strides[0] + row * m->left_strides[1] + k;
-                    const Number *y = (const Number *)m->right + batch * m->right_strides[0] + k * step + column;
+                    const Number *x = left + row * m->left_strides[1] + k, *y = right + k * step + column;
                     Number *sums = out + row * m->columns + column;
                     const i64 depth = min(4, m->depth - k), n = min(RUN, m->columns - column);
                     if (m->type == TYPE_float64) add_real_products(&sums->real, &x->real, &y->real, step, depth, n);
@@ -82,7 +83,8 @@ static void convolve_computed(Builder *b, const Operator *op) {
     const Window window = read_window(b, Convolve_window(op->options), weight.size + 2);
     const View out = fresh(b, TYPE_float32, windows_over(b, x, &window, columns), CHANNELS_LAST);
     if (!count_of(out) || !channels) return give_image(b, copy_into(b, scalar(b, &ZERO), out));
-    const View filters = reshaped(b, permuted(weight, CHANNELS_LAST), SHAPE(groups, columns / groups, span(weight, 1, 4)));
+    const View filters =
+        reshaped(b, permuted(weight, CHANNELS_LAST), SHAPE(groups, columns / groups, span(weight, 1, 4)));
     const View panels = as_panels(b, permuted(filters, (Order){{0, 2, 1}}));
     const Product product = {&b->isa->f32_gemm, {.weight_batch_bytes = 4 * count_of(panels) / groups,
                                                  .epilogue = {.low = -INFINITY, .high = INFINITY}}};

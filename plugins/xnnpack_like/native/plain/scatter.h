@@ -130,7 +130,7 @@ PLAIN_KERNEL(repeat_positions, repeat_args);
 static void repeat(Builder *b, const Operator *op) {
     const View counts = dense(b, operand(b, 0), NATURAL), out = fresh(b, TYPE_int64, result_type(b, 0), NATURAL);
     require(b, !is_real(counts.type) && out.rank == 2, "the counts are not integers, or the result is no matrix");
-    require_sizes(b, out.size[1] == counts.rank && count_of(operand(b, 1)) == 1, "the fill or a row has the wrong size");
+    require_sizes(b, out.size[1] == counts.rank && count_of(operand(b, 1)) == 1, "a size is wrong");
     Call *call = begin(b, &repeat_positions_kernel);
     repeat_args *r = (repeat_args *)&call->args;
     *r = (repeat_args){.type = counts.type, .size = count_of(counts), .total = out.size[0], .rank = counts.rank};
