@@ -45,6 +45,28 @@ def sentences(batch, length):
     }
 
 
+def photographs(height, width):
+    import skimage.data
+
+    for image in (skimage.data.coffee(), skimage.data.chelsea()):
+        pixels = torch.tensor(image).permute(2, 0, 1)[None] / 255
+        yield {"pixel_values": (torch.nn.functional.interpolate(pixels, (height, width), mode="area") - 0.45) / 0.225}
+
+
+class Detector(torch.nn.Module):
+    """Gives only the boxes that score above a threshold, so their number depends on the image."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values):
+        found = self.model(pixel_values=pixel_values)
+        scores, labels = found.logits[0].softmax(-1)[:, :-1].max(-1)
+        kept = scores > 0.5
+        return {"scores": scores[kept], "labels": labels[kept], "boxes": found.pred_boxes[0, kept]}
+
+
 def detr():
     """Its checkpoint names the backbone's weights as timm does. Here they go into transformers' own ResNet-50."""
     import transformers as hf
@@ -62,7 +84,7 @@ def detr():
         None, config=config, state_dict=weights, output_loading_info=True
     )
     assert not found["missing_keys"], found["missing_keys"]
-    return model
+    return Detector(model)
 
 
 def recipes():
@@ -96,7 +118,7 @@ def recipes():
             [{"input_values": torch.randn(1, samples)} for samples in (16_000, 41_234)],
             {1: Dim.DYNAMIC},
         ),
-        "detr": (detr, [{"pixel_values": torch.randn(1, 3, 320, 416)}], None),
+        "detr": (detr, list(photographs(320, 416)), None),
     }
 
 
@@ -105,7 +127,7 @@ def worst_error(got, want):
     errors = []
     for ours, theirs in zip(got.values(), (tensor.numpy() for tensor in want.values()), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        errors.append(np.abs(ours - theirs).max() / np.ptp(theirs))
+        errors.append(np.abs(ours - theirs).max() / (np.ptp(theirs) or np.abs(theirs).max()))
     return np.max(errors)
 
 
@@ -116,9 +138,10 @@ def check(name, load, calls, axes, backends, path):
     program.save(path)
     steps = program.describe()["steps"]
     on_host = sum(len(step["ops"]) for step in steps if step["backend"] is None)
-    right = backends != ["xnnpack_like"] or (len(steps), on_host) == (1, 0)
+    is_whole = len(steps) == 1 or isinstance(model, Detector)  # a size from data ends a step
+    right = backends != ["xnnpack_like"] or (is_whole and not on_host)
     if not right:
-        print(f"SPLIT  {name}: xnnpack_like should take it as one step")
+        print(f"SPLIT  {name}: xnnpack_like should take all of it")
     with delegate_sdk.load(path) as session, torch.no_grad():
         for call in calls:
             error, shape = worst_error(session.run(**call), model(**call)), list(next(iter(call.values())).shape)
