@@ -4,8 +4,9 @@
  * LANES floats. Where a byte holds several codes, each place in it has a vector of sums, and those are interleaved
  * once the bag is done. A group's last chunk may reach into what follows it, which lands in lanes that are dropped. */
 
-/* About as many lines as can be on their way. */
-INLINE i64 rows_ahead(const int bits) { return !bits ? 16 : bits == 8 ? 24 : 32; }
+/* A row of codes is first touched twice as far ahead, so that its page is translated by the time that its other lines
+ * are fetched. That takes a fifth off 8-bit rows on a Zen 3. Float rows are limited by bandwidth instead. */
+enum { ROWS_AHEAD = 16 };
 
 INLINE int per_byte(const int bits) { return bits ? 8 / bits : 1; }
 INLINE i64 chunks_of(const bags_args *a, const int bits) {
@@ -125,7 +126,8 @@ INLINE float pool_row(const bags_args *a, const char *row, i64 index, float weig
         if (p.held) return s.bias;
         _Pragma("GCC unroll 4") for (i64 c = 0; c < chunks; c++) {
             vf *own = sums + c * per_byte(p.bits);
-            UNROLL for (int i = 0; i < per_byte(p.bits) * (p.bits && !p.largest); i++) own[i] += s.bias;
+            const int biased = p.bits && !p.largest ? per_byte(p.bits) : 0;
+            UNROLL for (int i = 0; i < biased; i++) own[i] += s.bias;
             pool_chunk(row, sums, c, s, flips, p.type, p.bits, p.largest);
         }
     }
@@ -147,7 +149,8 @@ INLINE i64 pool_run(const bags_args *args, i64 i, i64 stop, i64 last, vf *sums, 
 #define INDEX(i) (p.plain ? ((const i64 *)a->indices)[i] : index_at(a, i))
         const i64 index = INDEX(i);
         if (__builtin_expect((uint64_t)index >= (uint64_t)safe_rows || index == a->padding, 0)) break;
-        if (i < last - rows_ahead(p.bits)) fetch_row(a, INDEX(i + rows_ahead(p.bits)), fetched, ragged, p.in_row);
+        if (p.bits && i < last - 2 * ROWS_AHEAD) fetch_row(a, INDEX(i + 2 * ROWS_AHEAD), 1, 0, 1);
+        if (i < last - ROWS_AHEAD) fetch_row(a, INDEX(i + ROWS_AHEAD), fetched, ragged, p.in_row);
         const char *row = (const char *)a->table + index * a->row_bytes;
         biases += pool_row(a, row, index, weight_at(a, i), p.held ? registers : sums, p);
         if (!p.bits || i % 16) continue; /* biases cancel much of the sums, so those must not grow for long */
@@ -183,8 +186,8 @@ INLINE void pool_table(const bags_args *a, i64 task, const Worker *worker, const
             if (i == stop) break;
             const i64 index = index_at(a, i);
             if (a->padded && index == a->padding) {
-                if (i < last - rows_ahead(bits))
-                    fetch_row(a, index_at(a, i + rows_ahead(bits)), min(a->row_bytes, 1024), 1, in_row);
+                if (i < last - ROWS_AHEAD)
+                    fetch_row(a, index_at(a, i + ROWS_AHEAD), min(a->row_bytes, 1024), 1, in_row);
                 count--;
                 continue;
             }
