@@ -142,7 +142,7 @@ class Aliases:
             return [node.args[0]] if self._base(node) else []
         if not isinstance(op, torch._ops.OpOverload):
             return []
-        if op._schema.is_mutable:
+        if op._schema.is_mutable and _declares_view(op):
             return written_by(node)
         if is_composite(op) and op not in _DECLARED_TWINS:
             try:

@@ -6,6 +6,7 @@ from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Node, Quantization, Value
 from delegate_sdk.ir.types import FLOAT32, INT8, INT32
 from delegate_sdk.passes.cleanup import CLEANUP_RULES, constant_folder
+from delegate_sdk.passes.control import known
 from delegate_sdk.passes.engine import Replacement, rewrite, rule
 from delegate_sdk.passes.qdq import fold_column_scales
 
@@ -30,10 +31,10 @@ def find_dynamic_linear(graph: Graph, node: Node) -> Replacement:
     if not product or product.output.dtype != INT32 or node.output.dtype != FLOAT32:
         return None
     x, weight = map(_codes, product.inputs)
-    if not x or not weight or not weight.is_constant or weight.type.rank != 2 or not weight.data.size:
+    if not x or not weight or weight.type.rank != 2 or (data := known(weight)) is None or not data.size:
         return None
-    ones = np.ones(weight.data.shape[1], FLOAT32)
-    rows = graph.constant(weight.data.T, quant=Quantization(ones[:, None]))
+    ones = np.ones(data.shape[1], FLOAT32)
+    rows = graph.constant(data.T, quant=Quantization(ones[:, None]))
     parameters = graph.constant(ones * 0), graph.constant(1, FLOAT32), graph.constant(0, INT32)
     with graph.derived_from(product, node):
         return graph.add(ops.DynamicLinear(), x, rows, *parameters)
@@ -70,6 +71,28 @@ def fold_scales(graph: Graph, node: Node) -> Replacement:
     return None
 
 
+@rule("sub", effect="reorders")
+def fold_zero_point(graph: Graph, node: Node) -> Replacement:
+    """dynamic_linear(codes, w, 0, s, 0) - z * s * (the sums of w's rows) -> dynamic_linear(codes, w, 0, s, z)"""
+    layer, correction = _unbiased_layer(graph, node.inputs[0]), node.inputs[1].made_by("mul")
+    shift = correction.inputs[0].made_by("mul") if correction else None
+    cast = shift.inputs[0].made_by("convert") if shift else None
+    if not (layer and correction and shift and cast) or node.output.type != layer.output.type:
+        return None
+    x, weight, bias, scale, old = layer.inputs
+    (zero_point,), sums = cast.inputs, known(correction.inputs[1])
+    if (
+        shift.inputs[1] is not scale
+        or zero_point.type != scale.type.with_dtype(INT8)
+        or not np.array_equal(known(old), 0)
+    ):
+        return None
+    if not (weight.is_constant and weight.quant and np.array_equal(sums, weight.quant.dequantize(weight.data).sum(1))):
+        return None
+    with graph.derived_from(layer, node):
+        return graph.add(layer.op, x, weight, bias, scale, graph.add(ops.Convert(INT32), zero_point))
+
+
 @rule("add", effect="reorders")
 def fold_dynamic_bias(graph: Graph, node: Node) -> Replacement:
     """reshape(dynamic_linear(codes, w, 0)) + c -> reshape(dynamic_linear(codes, w, c))"""
@@ -87,5 +110,5 @@ def fold_dynamic_bias(graph: Graph, node: Node) -> Replacement:
 
 def find_integer_products(graph: Graph) -> None:
     if any(node.op.name == "matmul" and _codes(node.inputs[1]) for node in graph.nodes):
-        rules = fold_views, find_dynamic_linear, fold_scales, fold_dynamic_bias, fold_column_scales
+        rules = fold_views, find_dynamic_linear, fold_scales, fold_zero_point, fold_dynamic_bias, fold_column_scales
         rewrite(graph, (*CLEANUP_RULES, *rules))

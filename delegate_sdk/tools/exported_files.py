@@ -83,7 +83,8 @@ def read_calibration(exported: Any, paths: Sequence[str], note: Note) -> list[An
             leaves = [getattr(arg, "value", None) for _, arg in inputs]
             for index, array in zip(tensors, sample, strict=True):
                 leaves[index] = to_tensor(array) if isinstance(inputs[index][1], TensorArgument) else array.item()
-            calls.append(pytree.tree_unflatten(leaves, structure))
+            args, kwargs = pytree.tree_unflatten(leaves, structure)
+            calls.append((args, kwargs) if kwargs else args)
     return calls
 
 

@@ -153,3 +153,10 @@ def test_strides_that_overlap_only_at_other_sizes_are_refused():
     net = module(lambda m, x: (x.new_ones(20).as_strided((2, x.shape[0]), (4, 1)).add_(x)).sum())
     with pytest.raises(UnsupportedError, match="share memory"):
         delegate_sdk.lower(export(net, (randn(3),), dynamic_shapes=({0: Dim.AUTO},)))
+
+
+def test_an_op_that_changes_one_operand_and_returns_new_tensors():
+    def forward(m, x):
+        return aten._native_batch_norm_legit(x, None, None, m.mean, m.variance, True, 0.1, 1e-5)[0] + m.mean
+
+    check(module(forward, mean=randn(3), variance=torch.ones(3)), randn(4, 3))

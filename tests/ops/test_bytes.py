@@ -95,6 +95,15 @@ def test_torchaos_int8_layers_become_quantized_linears(config, left, width, tmp_
     assert (tmp_path / "model.dlg").stat().st_size < 1.1 * width**2 + 16_000
 
 
+def test_torchaos_asymmetric_int8_layer_becomes_a_quantized_linear():
+    import torchao.quantization as ao
+
+    net = torch.nn.Sequential(torch.nn.Linear(512, 512))
+    ao.quantize_(net, ao.Int8DynamicActivationInt8WeightConfig(act_mapping_type=ao.MappingType.ASYMMETRIC))
+    program = check(net, randn(2, 3, 512) + 1, backends=["xnnpack_like"], strict=True)
+    assert "linear" in all_ops(program) and {"matmul", "sub", "mul"}.isdisjoint(all_ops(program))
+
+
 @pytest.mark.parametrize("backends", [[], ["xnnpack_like"]])
 def test_a_float8_weight_takes_one_byte(backends, tmp_path):
     check(torchao_layer("Float8WeightOnlyConfig", 512), randn(3, 512), backends=backends).save(tmp_path / "model.dlg")

@@ -36,6 +36,14 @@ def test_lower_then_run_matches_pytorch(delegate):
     assert not os.path.exists("strict.dlg")
 
 
+def test_calibration_for_two_inputs(delegate):
+    x, y = torch.randn(2, 2, 4)
+    export(module(lambda m, x, y: m.fc(x) + y, fc=torch.nn.Linear(4, 4)), x, y)
+    np.savez("samples.npz", x=x, y=y)
+    report = delegate("lower", "model.pt2", "--quantize", "static", "--calibration", "samples.npz", "--json")
+    assert "quantize" in report.data["steps"][0]["ops"]
+
+
 def test_methods_buckets_state_and_mutated_inputs(delegate):
     def count(self, x):
         self.total.add_(x.sum())
