@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import assert_close, module, reload
 from model_cases import Takes, all_ops, assert_within_steps, file_size
-from torch import nn, randn
+from torch import nn, randn, tensor
 from torch.export import Dim, export
 
 import delegate_sdk
@@ -206,3 +206,26 @@ def test_an_empty_example(scheme):
     x = randn(0, 64)
     quantized = delegate_sdk.quantize(export(nn.Sequential(nn.Linear(64, 9)), (x,)), scheme)
     assert reload(delegate_sdk.lower(quantized)).run(x).shape == (0, 9)
+
+
+@pytest.mark.parametrize("scheme", ["static", "dynamic", "8da4w", "weight_int8"])
+def test_a_loops_body_is_left_as_it_was(scheme):
+    def forward(m, x):
+        return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, m.step(y).tanh()), (tensor(0), m.stem(x)))[1]
+
+    net, x = module(forward, stem=nn.Linear(32, 32), step=nn.Linear(32, 32)), randn(8, 32)
+    exported = export(net, (x,))
+    before = str(exported)
+    quantized = delegate_sdk.quantize(exported, scheme, calibration=[(x,)] if scheme == "static" else None)
+    assert str(exported) == before
+    torch.testing.assert_close(exported.module()(x), net(x))
+    assert 0 < relative_error(tensor(reload(delegate_sdk.lower(quantized)).run(x)), net(x)) < 0.2
+
+
+@pytest.mark.parametrize("scheme", ["static", "dynamic", "8da4w", "weight_int8", "text_int8", "text_int4"])
+def test_a_layer_after_a_size_from_data(scheme):
+    net, x = module(lambda m, x: m.fc(x[x[:, 0] > 0]), fc=nn.Linear(64, 8)), randn(16, 64)
+    quantized = delegate_sdk.quantize(export(net, (x,)), scheme, calibration=[(x,)] if scheme == "static" else None)
+    session = reload(delegate_sdk.lower(quantized))
+    assert 0 < relative_error(tensor(session.run(x)), net(x)) < 0.2
+    assert session.run(-x.abs()).shape == (0, 8)

@@ -40,9 +40,14 @@ def running_call(index: int) -> Iterator[None]:
 
 def quantize_activations(draft: Draft, quantizer: Any, calibration: Iterable[Any]) -> None:
     # PT2E folds any batch norm that follows a layer, even where the layer has other users. Those that
-    # are safe to fold are gone, so the rest pass through it as plain functions.
-    norms = {node.name: node.target for node in draft.graph.nodes if "batch_norm" in op_name(node)}
-    _retarget(draft, {name: _disguised(op) for name, op in norms.items()})
+    # are safe to fold are gone, so the rest pass through it as plain functions. So do loops, whose
+    # bodies it would edit: they are shared with the caller's program.
+    hidden = {
+        node.name: node.target
+        for node in draft.graph.nodes
+        if "batch_norm" in op_name(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
+    }
+    _retarget(draft, {name: _disguised(op) for name, op in hidden.items()})
     draft.module = prepare_pt2e(draft.module, quantizer)
     state: dict[str, Any] = {}
     for index, leaves in enumerate(checked_calls(draft, calibration)):
@@ -52,14 +57,14 @@ def quantize_activations(draft: Draft, quantizer: Any, calibration: Iterable[Any
         if isinstance(observer, MinMaxObserver) and (observer.min_val.isnan() or observer.max_val == np.inf):
             raise DelegateError(NOT_FINITE)
     draft.module = convert_pt2e(draft.module, fold_quantize=False)
-    _retarget(draft, norms)
+    _retarget(draft, hidden)
 
 
 def _disguised(op: Any) -> Callable[..., Any]:
-    def norm(*args: Any, **kwargs: Any) -> Any:
+    def plain(*args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
-    return norm
+    return plain
 
 
 def _retarget(draft: Draft, targets: Mapping[str, Any]) -> None:

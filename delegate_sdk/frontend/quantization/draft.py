@@ -121,10 +121,10 @@ class Draft:
         self._describe(node, user)
         return node
 
-    def call_giving(self, example: Any, user: Any, target: Callable[..., Any], *args: Any) -> Any:
+    def call_giving(self, example: Any, user: Any, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """As `call`, for a known result. Tracing a recurrent layer would take every step, and fix their number."""
         with self.graph.inserting_before(user):
-            node = self.graph.call_function(target, args)
+            node = self.graph.call_function(target, args, kwargs)
         node.meta.update(_origin(user), val=example)
         return node
 

@@ -41,8 +41,12 @@ def _rounded(draft: Draft, layer: Any, x: Any, width: int, symmetric: bool, bits
     )
     # A symmetric zero point is a float by default, and quantizing with one lowers to eight ops instead of one.
     options = {"zero_point_dtype": torch.int32} if symmetric else {}
-    chosen = draft.call(layer, torchao.choose_qparams_affine.default, x, mapping, block, *limits, **options)
+    # The results are described here, since torchao cannot trace a number of rows that depends on the data.
+    like = x.meta["val"]
+    rows = like.new_empty(like.shape[:-1]), like.new_empty(like.shape[:-1], dtype=torch.int32)
+    chosen = draft.call_giving(rows, layer, torchao.choose_qparams_affine.default, x, mapping, block, *limits, **options)
     scale, zero_point = (draft.call(layer, operator.getitem, chosen, index) for index in (0, 1))
-    codes = draft.call(layer, torchao.quantize_affine.default, x, block, scale, zero_point, *limits)
-    zero_point = None if symmetric else zero_point
-    return draft.call(layer, torchao.dequantize_affine.default, codes, block, scale, zero_point, *limits)
+    codes, floats = (like.new_empty(like.shape, dtype=dtype) for dtype in (torch.int8, torch.float32))
+    rounded = draft.call_giving(codes, layer, torchao.quantize_affine.default, x, block, scale, zero_point, *limits)
+    operands = rounded, block, scale, None if symmetric else zero_point, *limits
+    return draft.call_giving(floats, layer, torchao.dequantize_affine.default, *operands)
