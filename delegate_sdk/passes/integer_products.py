@@ -80,12 +80,10 @@ def fold_zero_point(graph: Graph, node: Node) -> Replacement:
     if not (layer and correction and shift and cast) or node.output.type != layer.output.type:
         return None
     x, weight, bias, scale, old = layer.inputs
-    (zero_point,), sums = cast.inputs, known(correction.inputs[1])
-    if (
-        shift.inputs[1] is not scale
-        or zero_point.type != scale.type.with_dtype(INT8)
-        or not np.array_equal(known(old), 0)
-    ):
+    (zero_point,), sums, offset = cast.inputs, known(correction.inputs[1]), known(old)
+    if sums is None or offset is None or offset.any():
+        return None
+    if shift.inputs[1] is not scale or zero_point.type != scale.type.with_dtype(INT8):
         return None
     if not (weight.is_constant and weight.quant and np.array_equal(sums, weight.quant.dequantize(weight.data).sum(1))):
         return None

@@ -44,7 +44,9 @@ def _rounded(draft: Draft, layer: Any, x: Any, width: int, symmetric: bool, bits
     # The results are described here, since torchao cannot trace a number of rows that depends on the data.
     like = x.meta["val"]
     rows = like.new_empty(like.shape[:-1]), like.new_empty(like.shape[:-1], dtype=torch.int32)
-    chosen = draft.call_giving(rows, layer, torchao.choose_qparams_affine.default, x, mapping, block, *limits, **options)
+    chosen = draft.call_giving(
+        rows, layer, torchao.choose_qparams_affine.default, x, mapping, block, *limits, **options
+    )
     scale, zero_point = (draft.call(layer, operator.getitem, chosen, index) for index in (0, 1))
     codes, floats = (like.new_empty(like.shape, dtype=dtype) for dtype in (torch.int8, torch.float32))
     rounded = draft.call_giving(codes, layer, torchao.quantize_affine.default, x, block, scale, zero_point, *limits)
