@@ -66,12 +66,13 @@ def is_inexact(x):
     return x.is_floating_point() or x.is_complex()
 
 
-def compare_draws(name, run, case):
-    """Each result has PyTorch's type, and over many calls its range and distribution."""
+def compare_draws(name, run, case, inputs):
+    """Each result has PyTorch's type, and over many calls the range and distribution of PyTorch's on `inputs`."""
     leaves = pytree.tree_leaves(case.expected)
     count = int(np.clip(DRAWN_ELEMENTS // max(sum(x.numel() for x in leaves), 1), *CALLS))
     ours = [pytree.tree_leaves(run(case.inputs)) for _ in range(count)]
-    theirs = redrawn(case.exported, case.inputs, count)
+    theirs = redrawn(case.exported, inputs, count)
+    theirs = [[x.to(like.dtype) for x, like in zip(results, leaves, strict=True)] for results in theirs]
     ours = [np.stack(results) for results in zip(*ours, strict=True)]
     theirs = [np.stack([*map(to_numpy, results)]) for results in zip(*theirs, strict=True)]
     assert [(x.dtype, x.shape) for x in ours] == [(x.dtype, x.shape) for x in theirs], "the types differ"
@@ -108,9 +109,13 @@ def compare(name, got, want, inputs):
         np.testing.assert_allclose(*pair, *tolerance)
 
 
+def widened(inputs):
+    return [x.double() if x.dtype == torch.float32 else x for x in inputs]
+
+
 def in_float64(name, sample, case):
     """PyTorch's answer on the same float32 inputs, without its own rounding along the way."""
-    results = Call(OPERATORS[name], sample)(*(x.double() if x.dtype == torch.float32 else x for x in case.inputs))
+    results = Call(OPERATORS[name], sample)(*widened(case.inputs))
     return pytree.tree_map(lambda x, like: x.to(like.dtype) if torch.is_tensor(x) else x, results, case.expected)
 
 
@@ -139,7 +144,19 @@ def from_c(program):
 
 
 # mode: (its backends, how it opens a program, the least share that must be right)
-MODES = {"host": ([], on_host, 0.98), "c": (["xnnpack_like"], from_c, 0)}
+MODES = {"host": ([], on_host, 0.98), "c": (["xnnpack_like"], from_c, 0.86)}
+
+
+def either(check, check_in_float64):
+    """Where PyTorch's own rounding fails the first check, the second decides."""
+    try:
+        check()
+    except AssertionError:
+        with contextlib.suppress(AssertionError, RuntimeError):
+            check_in_float64()
+            return "right", "float64"
+        raise
+    return "right", ""
 
 
 def judge(name, sample, case, mode="host"):
@@ -155,19 +172,17 @@ def judge(name, sample, case, mode="host"):
             return "refused", str(error)
         with opened(program) as run:
             if case.is_random:
-                compare_draws(name, run, case)
-                return "right", "distribution"
+                return either(
+                    lambda: compare_draws(name, run, case, case.inputs),
+                    lambda: compare_draws(name, run, case, widened(case.inputs)),
+                )
             got = run(case.inputs)
-        try:
-            compare(name, got, case.expected, case.inputs)
-        except AssertionError:
-            with contextlib.suppress(AssertionError, RuntimeError):
-                compare(name, got, in_float64(name, sample, case), case.inputs)
-                return "right", "float64"
-            raise
+        return either(
+            lambda: compare(name, got, case.expected, case.inputs),
+            lambda: compare(name, got, in_float64(name, sample, case), case.inputs),
+        )
     except Exception as error:
         return "wrong", f"{type(error).__name__}: {error}"
-    return "right", ""
 
 
 def sweep(name, dtype, cap, modes, done):

@@ -112,8 +112,6 @@ def call_of(name):
 
 @pytest.mark.parametrize("name", sorted(OVERLOADS.keys() - ELSEWHERE - REFUSED["backward pass"]))
 def test_core_overload_from_c(name, tmp_path):
-    if name == "_native_batch_norm_legit":
-        pytest.skip("the front end's search for hidden views crashes PyTorch on a direct call of this overload")
     function, inputs = call_of(name)
     net = module(lambda m, *tensors: function(*tensors))
     delegate_sdk.lower(torch.export.export(net, tuple(inputs)), ["xnnpack_like"], strict=True).save(tmp_path / "m.dlg")

@@ -1,5 +1,6 @@
 """A seeded slice of the sweep that `make op-sweep` runs whole."""
 
+import functools
 import random
 
 import pytest
@@ -9,17 +10,23 @@ SLICES = {torch.float32: 40, **dict.fromkeys([torch.float16, torch.bfloat16, tor
 SLICES |= dict.fromkeys([torch.uint8, torch.bool], 10)
 
 
-@pytest.mark.parametrize("dtype", SLICES, ids=str)
-def test_no_sample_is_wrong(dtype):
+@functools.cache
+def cases(dtype):
     from op_samples import OPERATORS, prepare, samples  # seconds to import, so not while collecting
-    from op_sweep import COUNTED, MODES, judge
 
     names = [name for name, info in OPERATORS.items() if dtype in info.supported_dtypes("cpu")]
-    verdicts = {
-        f"{name} {number}": judge(name, sample, prepare(name, sample))
+    return {
+        f"{name} {number}": (name, sample, prepare(name, sample))
         for name in random.Random(str(dtype)).sample(names, SLICES[dtype])
         for number, sample in samples(name, dtype, cap=1)
     }
+
+
+@pytest.mark.parametrize("dtype, mode", [*((dtype, "host") for dtype in SLICES), (torch.float32, "c")], ids=str)
+def test_no_sample_is_wrong(dtype, mode):
+    from op_sweep import COUNTED, MODES, judge
+
+    verdicts = {label: judge(*case, mode) for label, case in cases(dtype).items()}
     assert {name: detail for name, (verdict, detail) in verdicts.items() if verdict == "wrong"} == {}
     counted = [verdict for verdict, _ in verdicts.values() if verdict in COUNTED]
-    assert counted.count("right") >= MODES["host"][2] * len(counted) > 0, verdicts
+    assert counted.count("right") >= MODES[mode][2] * len(counted) > 0, verdicts

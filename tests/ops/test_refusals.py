@@ -47,6 +47,7 @@ def test_every_refusal_is_listed_beside_its_source_line():
         (lambda m, x: x.to(torch.float8_e5m2), "a result is float8"),
         (lambda m, x: x.to(torch.float8_e5m2).abs().float(), "not supported with float8"),
         (lambda m, x: torch.randint(-(2**63), 2**62, (2,)), "a range of 1 to 2**63"),
+        (lambda m, x: torch.unique_consecutive(x.view(2, 3), dim=-1), "pass dim=1"),
         (lambda m, x: torch.special.bessel_j0(x), "no implementation"),
     ],
 )

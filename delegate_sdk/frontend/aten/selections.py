@@ -70,6 +70,8 @@ def _sorted_order(b: Builder, rows: Value) -> Value:
 
 
 def _unique(b: Builder, x: Value, axis: int | None, sort: bool, inverse: bool, counts: bool) -> list[Value | None]:
+    if axis == -1 and not sort:
+        raise Refusal(f"export records a wrong shape for dim=-1; pass dim={axis_of(x, axis)}")
     axes = [0] if axis is None else [axis_of(x, axis), *(a for a in range(x.type.rank) if a != axis_of(x, axis))]
     items = flat(b, x) if axis is None else b.permute(x, axes)
     count = items.shape[0]
