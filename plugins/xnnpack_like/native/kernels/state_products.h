@@ -129,6 +129,26 @@ INLINE void few_codes(const gemm_args *g, const Strip *s, float *out, i64 column
         store(out + at, fused(to_float(sums[j]) * *s->row_scales, scale, bias));
     }
 }
+#else
+/* One row's high and low bytes by a panel, which is then read once. The results are those of codes_panel. */
+INLINE void few_codes(const gemm_args *g, const Strip *s, float *out, i64 column) {
+    const int rows = 2, vectors = TILE_VECTORS;
+    const char *b = (const char *)g->weight + column * s->depth;
+    vi sums[2][TILE_VECTORS];
+    FOR_TILE sums[i][j] = load_int((const int32_t *)g->column_factor + column + j * LANES) * *s->row_factors;
+    for (const char *a = s->a, *end = a + s->depth; a < end; a += 4, b += 4 * PANEL)
+        UNROLL for (int j = 0; j < vectors; j++) {
+            const vi weights = (vi)load_once(b + j * VECTOR_BYTES);
+            UNROLL for (int i = 0; i < rows; i++)
+                sums[i][j] = quad_products(sums[i][j], splat_word(a + i * s->a_stride_bytes), weights);
+        }
+    UNROLL for (int j = 0; j < vectors; j++) {
+        const i64 at = column + j * LANES;
+        const vf scale = load((const float *)g->scale + at), bias = load((const float *)g->bias + at);
+        const vf high = fused(to_float(sums[0][j]) * s->row_scales[0], scale, bias);
+        store(out + at, high + fused(to_float(sums[1][j]) * s->row_scales[1], scale, splat(0)));
+    }
+}
 #endif
 
 INLINE void codes_panel(Strip *s, const gemm_args *g, Rows r, i64 column) {
@@ -163,12 +183,8 @@ static void state_by_codes(const gemm_args *g, Rows r, char *scratch) {
     }
     Strip s = {.a = staged, .a_stride_bytes = stride, .depth = round_up(g->depth, 4), .rows = r.rows, .columns = PANEL,
                .out_stride = r.out_stride, .row_terms = terms, .row_factors = terms, .row_scales = scales};
-#if PAIRED
-    const i64 count = r.rows == 1 ? FEW_SUMS / TILE_VECTORS : 0;
+    const i64 count = r.rows > 1 ? 0 : PAIRED ? FEW_SUMS / TILE_VECTORS : 1;
     FOR_PANELS(g, r, count, few_codes(g, &s, r.out, column), codes_panel(&s, g, r, column))
-#else
-    FOR_PANELS(g, r, 0, (void)0, codes_panel(&s, g, r, column))
-#endif
 }
 
 static void multiply_state(const gemm_args *g, Rows r, char *scratch) {
