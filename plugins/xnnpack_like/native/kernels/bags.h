@@ -6,7 +6,7 @@
 
 /* A row of codes is first touched twice as far ahead, so that its page is translated by the time that its other lines
  * are fetched. That takes a fifth off 8-bit rows on a Zen 3. Float rows are limited by bandwidth instead. */
-enum { ROWS_AHEAD = 16 };
+enum { ROWS_AHEAD = 32 };
 
 INLINE int per_byte(const int bits) { return bits ? 8 / bits : 1; }
 INLINE i64 chunks_of(const bags_args *a, const int bits) {
