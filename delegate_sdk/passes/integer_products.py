@@ -4,7 +4,7 @@ import numpy as np
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Node, Quantization, Value
-from delegate_sdk.ir.types import FLOAT32, INT8, INT32
+from delegate_sdk.ir.types import FLOAT32, INT8, INT32, UINT8
 from delegate_sdk.passes.cleanup import CLEANUP_RULES, constant_folder
 from delegate_sdk.passes.control import known
 from delegate_sdk.passes.engine import Replacement, rewrite, rule
@@ -22,6 +22,30 @@ def _codes(value: Value) -> Value | None:
 def fold_views(graph: Graph, node: Node) -> Replacement:
     """The casts of weights must not fold yet, as that would hide their codes."""
     return _fold.apply(graph, node)
+
+
+@rule("sub")
+def remove_unsigned_shift(graph: Graph, node: Node) -> Replacement:
+    """matmul(uint8(codes + 128), w) - 128 * (the sums of w's columns) -> matmul(codes, w)
+
+    torchao exports the first form on a CPU with VNNI.
+    """
+    product = node.inputs[0].made_by("matmul")
+    widened = product.inputs[0].made_by("convert") if product else None
+    narrowed = widened.inputs[0].made_by("convert") if widened else None
+    shift = narrowed.inputs[0].made_by("add") if narrowed and narrowed.output.dtype == UINT8 else None
+    if not (product and shift) or node.output.type != product.output.type or node.output.dtype != INT32:
+        return None
+    (x, offset), weight = shift.inputs, _codes(product.inputs[1])
+    if not _codes(x) or x.type != product.inputs[0].type or not weight or weight.type.rank != 2:
+        return None
+    added, data, correction = known(offset), known(weight), known(node.inputs[1])
+    if added is None or data is None or correction is None or (added != 128).any():
+        return None
+    if (correction != 128 * data.sum(0, dtype=INT32)).any():
+        return None
+    with graph.derived_from(product, node):
+        return graph.add(product.op, x, product.inputs[1])
 
 
 @rule("convert", effect="reorders")
@@ -109,4 +133,4 @@ def fold_dynamic_bias(graph: Graph, node: Node) -> Replacement:
 def find_integer_products(graph: Graph) -> None:
     if any(node.op.name == "matmul" and _codes(node.inputs[1]) for node in graph.nodes):
         rules = fold_views, find_dynamic_linear, fold_scales, fold_zero_point, fold_dynamic_bias, fold_column_scales
-        rewrite(graph, (*CLEANUP_RULES, *rules))
+        rewrite(graph, (*CLEANUP_RULES, remove_unsigned_shift, *rules))

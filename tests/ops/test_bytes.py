@@ -83,6 +83,14 @@ def torchao_layer(config, width):
     return net
 
 
+@pytest.fixture(params=["signed", "shifted to unsigned"])
+def either_spelling(request, monkeypatch):
+    """torchao chooses how to write an integer product by the CPU that exports it."""
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: request.param != "signed")
+
+
+@pytest.mark.usefixtures("either_spelling")
 @pytest.mark.parametrize("width", [32, 512])
 @pytest.mark.parametrize(
     "config, left",
@@ -95,6 +103,16 @@ def test_torchaos_int8_layers_become_quantized_linears(config, left, width, tmp_
     assert (tmp_path / "model.dlg").stat().st_size < 1.1 * width**2 + 16_000
 
 
+@pytest.mark.parametrize("added, taken", [(128, 128), (127, 127), (128, 127)])
+def test_a_product_of_shifted_codes_keeps_its_value(added, taken):
+    def forward(m, codes):
+        return torch._int_mm((codes.int() + added).to(torch.uint8), m.w) - m.w.sum(0, dtype=torch.int32) * taken
+
+    codes = torch.arange(-128, 128, dtype=torch.int8)
+    check(module(forward, w=codes.view(16, 16) // 2), codes.view(16, 16))
+
+
+@pytest.mark.usefixtures("either_spelling")
 def test_torchaos_asymmetric_int8_layer_becomes_a_quantized_linear():
     import torchao.quantization as ao
 
