@@ -3,12 +3,7 @@
 import torch
 
 aten = torch.ops.aten
-REFUSED = {
-    "random numbers": {"rand", "randn", "randperm"},
-    "depends on the data": {"nonzero"},
-    "backward pass": {"_adaptive_avg_pool2d_backward", "avg_pool2d_backward", "convolution_backward"},
-    "complex numbers": {"_fft_c2r", "_fft_r2c"},
-}
+REFUSED = {"backward pass": {"_adaptive_avg_pool2d_backward", "avg_pool2d_backward", "convolution_backward"}}
 
 
 def core_overloads():

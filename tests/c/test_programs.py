@@ -57,7 +57,7 @@ def test_delegate_run_lists_methods(delegate_run):
 WRONG_INPUTS = {
     r"must be float32\[2, 3, 4\], and got float64": lambda path: np.save(path, np.ones((2, 3, 4))),
     "big-endian": lambda path: np.save(path, np.ones((2, 3, 4), ">f4")),
-    "not a bool, an integer or a float": lambda path: np.save(path, np.array(["text"])),
+    "not a bool or a number": lambda path: np.save(path, np.array(["text"])),
     "cut off": lambda path: (np.save(path, np.ones((2, 3, 4), F32)), os.truncate(path, 140)),
     r"not a \.npy file": lambda path: Path(path).write_text("1, 2, 3, 4, 5, 6"),
     "No such file": lambda path: None,

@@ -16,7 +16,8 @@ def test_each_core_overload_is_accounted_for():
     overloads = core_overloads()
     assert len(overloads) >= 193
     rest = {op.name()[6:]: op for op in overloads if op.name() not in CONVERTERS}
-    assert rest.keys() == DECOMPOSED.keys() | set().union(*REFUSED.values())
+    transforms = {"_fft_c2r", "_fft_r2c"}  # their converters are among those for complex tensors
+    assert rest.keys() == DECOMPOSED.keys() | transforms | set().union(*REFUSED.values())
     for reason, names in REFUSED.items():
         assert all(reason in refusal_reason(rest[name]) for name in names)
 

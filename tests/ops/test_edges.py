@@ -9,7 +9,7 @@ import torch
 from helpers import check, module, reload
 from torch.nn import functional as F
 
-from delegate_sdk import GraphError, InputError, UnsupportedError, lower, ops
+from delegate_sdk import GraphError, InputError, lower, ops
 from delegate_sdk.ir import Graph, TensorType
 from delegate_sdk.ir.types import FLOAT32
 
@@ -105,5 +105,5 @@ def test_importing_the_ops_leaves_the_long_tail_unloaded():
 def test_rrelu_has_its_mean_slope_outside_training(inplace):
     net = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.RReLU(0.1, 0.5, inplace))
     check(net.eval(), x := torch.randn(4, 3))
-    with pytest.raises(UnsupportedError, match="random numbers"):
+    with pytest.warns(UserWarning, match="training mode"):
         lower(torch.export.export(net.train(), (x,)))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", 
 
 def mapped():
     def forward(m, x, i):
-        rows = torch.vmap(lambda row, k: (m.weight @ row).softmax(0) * row.gather(0, k.unsqueeze(0)), out_dims=1)(x, i)
+        rows = torch.vmap(lambda row, k: (m.weight @ row).softmax(0) * row.gather(0, k.unsqueeze(0)))(x, i)
         return rows, torch.vmap(torch.vmap(torch.dot, (None, 0)), (0, None))(x, x)
 
     return module(forward, weight=randn(2, 4)), [(randn(3, 4), torch.randint(4, (3,)))]

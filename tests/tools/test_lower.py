@@ -69,10 +69,10 @@ def test_methods_buckets_state_and_mutated_inputs(delegate):
 
 
 def test_refusals_name_the_thing(delegate):
-    export(module(lambda self, x: x + torch.rand_like(x)), torch.ones(2))
+    export(module(lambda self, x: torch.special.airy_ai(x)), torch.ones(2))
     np.save("x.npy", np.ones(5, np.float32))
     for arguments, words in [
-        ([], ["rand_like", "random"]),
+        ([], ["airy_ai", "no implementation"]),
         (["-b", "toi"], ["toi", "did you mean toy"]),
         (["-b", "toy", "--option", "toy.shy=7"], ["shy", "bool"]),
         (["-o", "model.pt2"], ["overwrite"]),

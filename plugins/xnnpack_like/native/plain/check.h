@@ -20,7 +20,7 @@ static void assertion(Builder *b, const Operator *op) {
     call->complaint = (Complaint){Check_message(op->options), op->input_count - 2};
     for (i64 i = 2; i < op->input_count; i++) {
         require_sizes(b, count_of(operand(b, i)) == 1, "a number in its message is not one element");
-        bind(b, call, c->numbers + i - 2, index_operand(b, i));
+        bind(b, call, &c->numbers[i - 2], index_operand(b, i));
     }
     c->count = count_of(condition);
     bind(b, call, &c->condition, condition);
