@@ -1,10 +1,6 @@
-import signal
 import sys
 
 import pytest
-
-# A shell's background job ignores Ctrl-C, and a test that sends one to stop a loop would then never end.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

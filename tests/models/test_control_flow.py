@@ -1,12 +1,11 @@
 """Branches and loops, against eager PyTorch."""
 
-import os
-import signal
 import threading
 
 import numpy as np
 import pytest
 import torch
+from ctrl_c import ctrl_c_after
 from helpers import module, reload
 from runners import agrees, c_session, exported_from, in_both_runtimes, lowered_for, on_every_runner, opened
 from torch import nn, randn, tensor
@@ -233,9 +232,8 @@ def test_a_scan_past_the_limit_is_refused(runner):
 
 
 def test_ctrl_c_interrupts_a_loop(counter):
-    session = reload(lowered_for("xnnpack_like", counter), limits=delegate_sdk.LoadLimits(iterations=2**62))
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    session = reload(lowered_for("xnnpack_like", counter))
+    with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.05):
         session.run(-1)
     assert session.run(4) == 4
 

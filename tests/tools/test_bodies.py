@@ -1,14 +1,12 @@
 """The commands, on programs with branches, loops, sizes from data, random numbers and complex numbers."""
 
 import json
-import os
-import signal
-import threading
 import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
+from ctrl_c import ctrl_c_after
 from flow_graphs import F32, branch, masked, named, repeated, scanned
 
 from delegate_sdk import ops
@@ -172,8 +170,8 @@ def test_a_runaway_loop_ends_at_the_limit_or_at_ctrl_c(delegate, save, command):
     save(repeated(1))
     call = (command, *given(x=np.ones(4, F32), n=2**60), "--limit")
     delegate(*call, "iterations=5").refused("limit of 5 iterations")
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-    assert delegate(*call, f"iterations={2**62}") == (130, "", "delegate: interrupted\n")
+    with ctrl_c_after(0.3):
+        assert delegate(*call, "iterations=10000000") == (130, "", "delegate: interrupted\n")
 
 
 def test_a_dump_names_the_body_of_each_step(tmp_path):
