@@ -82,5 +82,7 @@ class Routine(Op):
             results = _functions()[self.function](*self.filled(operands))
         except (ValueError, IndexError) as error:  # numpy's LinAlgError is a ValueError
             raise InputError(f"{self.function} cannot take these values: {error}") from error
+        except (TypeError, KeyError, AttributeError) as error:
+            raise GraphError(f"{self.function} cannot take its arguments ({error}); lower the model again") from error
         pairs = zip(results if isinstance(results, tuple) else (results,), shapes, strict=False)
         return tuple(np.reshape(result, shape) if math.prod(shape) else np.empty(shape) for result, shape in pairs)

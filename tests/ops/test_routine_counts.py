@@ -102,3 +102,6 @@ def test_routines_that_export_refuses_by_default_are_counted_too():
 def test_arguments_that_a_routine_cannot_take_are_named():
     with pytest.raises(delegate_sdk.GraphError, match="cholesky cannot take its arguments"):
         counted_by_hand("cholesky", [()], [False], ())
+    one_pass = ops.Routine("cumprod", (OPERAND,), (np.dtype("float32"),), ((2,),))
+    with pytest.raises(delegate_sdk.GraphError, match="cumprod cannot take its arguments"):
+        one_pass.evaluate(np.ones(2, np.float32))
