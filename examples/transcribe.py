@@ -1,4 +1,7 @@
-"""Transcribes a WAV file with Whisper. One method listens and stores cross-attention's keys and values; one decodes."""
+"""Transcribes a WAV file with Whisper.
+
+One method makes the spectrogram, one listens and stores cross-attention's keys and values, and one decodes.
+"""
 
 import argparse
 import copy
@@ -52,6 +55,20 @@ class CachedLayer(torch.nn.Module):
         heard = F.scaled_dot_product_attention(query, self.cross_keys.float(), self.cross_values.float())
         x = x + cross.out_proj(heard.transpose(1, 2).flatten(2))
         return x + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(x))))
+
+
+class Spectrogram(torch.nn.Module):
+    """One window's samples, padded with silence -> Whisper's input, [1, mels, frames]."""
+
+    def __init__(self, extractor):
+        super().__init__()
+        self.width, self.hop = extractor.n_fft, extractor.hop_length
+        self.register_buffer("filters", torch.tensor(extractor.mel_filters, dtype=torch.float32))
+
+    def forward(self, samples):
+        frames = torch.stft(samples, self.width, self.hop, window=torch.hann_window(self.width), return_complex=True)
+        levels = (frames.T[:-1].abs().square() @ self.filters).clamp(min=1e-10).log10()
+        return levels.clamp(min=levels.max() - 8).T[None] / 4 + 1  # Whisper hears 80 dB below the loudest
 
 
 class Encode(torch.nn.Module):
@@ -214,6 +231,7 @@ def run(options):
 
     print("Exporting, and lowering to xnnpack_like ...", flush=True)
     methods = export_methods(model, getattr(torch, options.dtype), options.scheme, "xnnpack_like")
+    methods["spectrogram"] = torch.export.export(Spectrogram(extractor), (torch.zeros(extractor.n_samples),))
     options.output.parent.mkdir(parents=True, exist_ok=True)
     delegate_sdk.lower(methods, backends=["xnnpack_like"], strict=True).save(options.output)
     print(f"Saved {options.output} ({options.output.stat().st_size / 1e6:.0f} MB)\n")
@@ -222,12 +240,13 @@ def run(options):
         torch.set_num_threads(options.threads)
         count, differences = 0, []
         for window in windows(samples, extractor.n_samples):
-            spectrogram = extractor(window, sampling_rate=rate, return_tensors="np").input_features
+            spectrogram = session.methods["spectrogram"](np.pad(window, (0, extractor.n_samples - len(window))))
             ours = generate(listen(session, spectrogram), model)
             text = processor.decode(ours, skip_special_tokens=True).strip()
             print(text if ours[-1] == model.generation_config.eos_token_id else f"{text} [out of room]", flush=True)
             count += len(ours)
-            if ours != (theirs := generate(listen_with_pytorch(model, spectrogram), model)):
+            features = extractor(window, sampling_rate=rate, return_tensors="np").input_features
+            if ours != (theirs := generate(listen_with_pytorch(model, features), model)):
                 differences.append(f"PyTorch wrote: {processor.decode(theirs, skip_special_tokens=True).strip()}")
         print("", *differences or [f"All {count} tokens are those of PyTorch in float32."], sep="\n")
         if options.time:

@@ -64,6 +64,16 @@ def test_it_gives_the_tokens_of_transformers_generate(example, model, dtype, tol
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
 
 
+def test_the_spectrogram_is_that_of_transformers(example):
+    import transformers
+
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
+    samples = (tone(RATE) + np.random.default_rng(0).normal(0, 0.01, RATE // 2)).astype(np.float32)
+    exported = torch.export.export(example.Spectrogram(extractor), (torch.zeros(RATE),))
+    ours = reload(delegate_sdk.lower(exported, ["xnnpack_like"], strict=True)).run(np.pad(samples, (0, RATE // 2)))
+    np.testing.assert_allclose(ours, extractor(samples, sampling_rate=RATE).input_features, rtol=0, atol=1e-4)
+
+
 def test_only_weights_that_lose_nothing_are_halved(example, model):
     other = type(model)(model.config)
     other.model.decoder.layers[0].fc1.half().float()
