@@ -157,8 +157,9 @@ def program(backend, names=METHODS):
 def arguments(method, rng, n=3):
     """Inputs for any method whose arguments are tensors, with every named dimension at `n`."""
     arrays = []
-    for value in method.inputs[: method.signature.arguments.leaves]:
+    for value, kind in zip(method.inputs, method.signature.arguments.leaf_kinds, strict=False):
         shape = [dims.substitute(dim, {s.name: n for s in dims.symbols(dim)}) for dim in value.shape]
         data = rng.integers(0, 5, shape) if value.dtype.kind in "iub" else rng.standard_normal(shape)
-        arrays.append(np.asarray(data).astype(value.dtype))
+        array = np.asarray(data).astype(value.dtype)
+        arrays.append(np.asarray(array[..., 0] + 1j * array[..., 1]) if kind == "complex" else array)
     return arrays

@@ -71,8 +71,6 @@ def refused(status, message, function, *arguments, **keywords):
 
 def arguments(program, name, seed=0, n=3):
     inputs = format_samples.arguments(program.methods[name], np.random.default_rng(seed), n)
-    if name == "selecting":
-        return [inputs[0].view(np.complex64)[:, 0]]
     return [array % 4 if array.dtype == np.int64 else array for array in inputs]
 
 

@@ -3,16 +3,15 @@
 import inspect
 import multiprocessing
 import os
-import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 
 import numpy as np
 import pytest
 import torch.distributed as dist
+from ctrl_c import ctrl_c_after
 from interrupted_start import ctrl_c_in_thread_start
 
 from delegate_sdk import DelegateError, FormatError, InputError, ops
@@ -266,18 +265,12 @@ def test_the_time_to_meet_is_not_spent_twice(ranks, port, missing, request, monk
     assert_link_error(ranks(lambda **_: None, lambda **_: receiving(timeout=0.3))[1], "did not meet")
 
 
-def press_ctrl_c_soon():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-
-
 @pytest.mark.parametrize(("first", "second"), [(Receiver, Sender), (Sender, Receiver)])
 def test_ctrl_c_ends_a_wait_and_the_link(ranks, first, second):
     def impatient(rendezvous, timeout):
         with first(f"{first.__name__.lower()}.dlg", rendezvous=rendezvous, timeout=1000) as half:
             call = half.receive if first is Receiver else lambda: half.send(X)
-            with pytest.raises(KeyboardInterrupt):
-                press_ctrl_c_soon()
+            with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.3):
                 call()
             call()
 
@@ -297,5 +290,9 @@ def test_ctrl_c_as_a_wait_begins_is_not_taken_for_a_dead_peer(ranks):
 
 
 def test_ctrl_c_ends_the_wait_for_a_rank_to_start(ranks, agent):
-    (outcome,) = ranks(lambda **_: (press_ctrl_c_soon(), receiving(timeout=1000)), wait_for=1)
+    def impatient(**_):
+        with ctrl_c_after(0.3):
+            receiving(timeout=1000)
+
+    (outcome,) = ranks(impatient, wait_for=1)
     assert isinstance(outcome, KeyboardInterrupt)
