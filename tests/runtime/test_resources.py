@@ -35,6 +35,7 @@ def with_workers(runner):
     serve(lowered, reference=True).run(noise(0, 256, 256))  # BLAS starts its own first
     before, session = tasks(), serve(lowered, threads=3)
     session.run(noise(0, 256, 256))
+    eventually(lambda: len(tasks() - before) <= 2)  # the thread that started a worker may still be ending
     workers = tasks() - before
     assert 1 <= len(workers) <= 2
     return session, workers
