@@ -10,6 +10,7 @@ from delegate_sdk.api.quantization import quantize
 from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError, PluginError, UnsupportedError
 from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Program
+from delegate_sdk.frontend.quantization.report import QuantizationReport
 from delegate_sdk.hooks import hookimpl
 from delegate_sdk.runtime.session import Session, load
 
@@ -22,6 +23,7 @@ __all__ = [
     "LoadLimits",
     "PluginError",
     "Program",
+    "QuantizationReport",
     "Session",
     "UnsupportedError",
     "hookimpl",

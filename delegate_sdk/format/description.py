@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from delegate_sdk.format.program import ControlStep, Program, Step, Variant
+from delegate_sdk.format.program import ControlStep, Method, Program, Step, Variant
 from delegate_sdk.ir import Value, formulas
 from delegate_sdk.ir.signature import Tree
 from delegate_sdk.ops.control import ROLES
@@ -31,17 +31,18 @@ def describe(program: Program) -> dict[str, Any]:
             if isinstance(item, Variant)
             for entry in item.declined
         ],
-        "methods": {
-            name: {
-                "inputs": _leaves(method.signature.arguments, method.inputs),
-                "outputs": _leaves(method.signature.result, method.variants[-1].outputs),
-                "derived": {size.name: formulas.text(formula) for size, formula in method.signature.derived},
-            }
-            for name, method in program.methods.items()
-        },
+        "methods": {name: describe_method(method) for name, method in program.methods.items()},
         "state": {
             name: {"dtype": array.dtype.name, "shape": list(array.shape)} for name, array in program.state.items()
         },
+    }
+
+
+def describe_method(method: Method) -> dict[str, Any]:
+    return {
+        "inputs": _leaves(method.signature.arguments, method.inputs),
+        "outputs": _leaves(method.signature.result, method.variants[-1].outputs),
+        "derived": {size.name: formulas.text(formula) for size, formula in method.signature.derived},
     }
 
 
@@ -78,9 +79,12 @@ def _step(step: Step) -> dict[str, Any]:
 
 
 def _value(value: Value) -> dict[str, Any]:
+    only = value.quant if value.quant and value.quant.per_tensor else None
     return {
         "name": value.name,
         "dtype": value.dtype.name,
         "shape": [dim if isinstance(dim, int) else str(dim) for dim in value.shape],
         "quantization": str(value.quant) if value.quant else None,
+        "scale": only and float(only.scale),
+        "zero_point": only and int(only.zero_point),
     }

@@ -26,7 +26,7 @@ from delegate_sdk.frontend.scalars import LAYOUT, NUMBER_DTYPES, Numbers
 from delegate_sdk.frontend.scope import Scope
 from delegate_sdk.frontend.size_limits import limit_guards
 from delegate_sdk.frontend.tensors import Refusal, to_array
-from delegate_sdk.ir import Graph, Source, TensorType, Value, dims
+from delegate_sdk.ir import Graph, Source, TensorType, Value, dims, equalized
 from delegate_sdk.ir.types import shapes_may_match
 
 # The result's type already says all that these do.
@@ -96,7 +96,8 @@ class Importer:
                 values[node] = self._node(module, node, values, within)
                 continue
             try:
-                with self.graph.deriving(self.prefix + node.name, [Source(self.prefix + node.name, source_line(node))]):
+                line = equalized.marked(source_line(node), node.meta.get("custom", {}).get(equalized.KEY))
+                with self.graph.deriving(self.prefix + node.name, [Source(self.prefix + node.name, line)]):
                     values[node] = self._node(module, node, values, within)
             except (PluginError, MemoryError):
                 raise

@@ -68,7 +68,7 @@ def _import(
     for node, spec in sorted(placeholders, key=lambda pair: pair[1].kind != InputKind.USER_INPUT):
         try:
             if spec.kind == InputKind.USER_INPUT:
-                values[node], leaf = _user_input(graph, sizes, node, spec.arg)
+                values[node], leaf = user_input(graph, sizes, node, spec.arg)
                 argument_leaves.append(leaf)
             elif spec.kind not in _WEIGHTS:
                 raise Refusal("custom objects and side effects are not supported")
@@ -150,7 +150,7 @@ def _leaf(node: Any) -> Tree:
     return Tree("complex" if _dtype_of(node).is_complex else "tensor")
 
 
-def _user_input(graph: Graph, sizes: Sizes, node: Any, argument: Any) -> tuple[Any, Tree]:
+def user_input(graph: Graph, sizes: Sizes, node: Any, argument: Any) -> tuple[Any, Tree]:
     if isinstance(argument, ConstantArgument):
         return argument.value, Tree("constant", value=argument.value)
     if isinstance(argument, SymIntArgument):

@@ -45,10 +45,16 @@ class QuantizationNeeds(Frozen):
     """What `delegate_sdk.quantize` must produce for the backend's integer kernels to take it."""
 
     _: KW_ONLY
-    activation_dtypes: tuple[Literal["int8", "uint8"], ...] = ("int8", "uint8")  # the first is preferred
+    # The first with 8 bits is preferred. int16 is always symmetric.
+    activation_dtypes: tuple[Literal["int8", "uint8", "int16"], ...] = ("int8", "uint8")
     symmetric_activations: bool = False
     per_channel_weights: bool = True
-    ops: frozenset[str] | None = None  # the core ops worth quantizing statically; None for the quantizer's choice
+    ops: frozenset[str] | None = None  # the core ops to quantize statically; None for the quantizer's choice
+    # For a core op, the range that its result's codes must span, as in {"sigmoid": (0, 1)}.
+    output_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict, hash=False)
+    shared_scales: frozenset[str] = frozenset()  # core ops whose operands and result need one scale and zero point
+    power_of_two_scales: bool = False  # of activations and of 8-bit weights
+    float_kernels: bool = False  # whether it also runs float ops well, and integer layers that give floats
 
 
 class Backend(Frozen):

@@ -1,8 +1,9 @@
 """What each hook may answer."""
 
 import dataclasses
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,11 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, int) and value >= 0
 
 
+def _is_range(value: Any) -> bool:
+    is_pair = _is_list(value, lambda end: isinstance(end, int | float) and math.isfinite(end)) and len(value) == 2
+    return bool(is_pair and value[0] <= 0 <= value[1] and value[0] < value[1])
+
+
 def _is_blob(value: Any) -> bool:
     return isinstance(value, _BYTES) or (isinstance(value, np.ndarray) and not value.dtype.hasobject)
 
@@ -68,7 +74,15 @@ _FIELDS: dict[type, dict[str, tuple[str, Callable[[Any], bool]]]] = {
     Limits: dict.fromkeys(("max_nodes", "max_inputs", "max_constant_bytes"), _BOUND) | {"min_arithmetic": _MARGIN},
     Tolerance: {"rtol": _MARGIN, "atol": _MARGIN, "steps": ("a count", _is_count)},
     QuantizationNeeds: {
-        "activation_dtypes": ('a tuple of "int8" or "uint8"', lambda v: _is_list(v, ("int8", "uint8").__contains__))
+        "activation_dtypes": (
+            'a tuple of "int8", "uint8" or "int16"',
+            lambda value: _is_list(value, ("int8", "uint8", "int16").__contains__),
+        ),
+        "output_ranges": (
+            "a dict from op name to (low, high), with low <= 0 <= high",
+            lambda v: _is_named(v, _is_range),
+        ),
+        "shared_scales": ("a set of op names", lambda value: isinstance(value, Set | list | tuple)),
     },
     Qdq: {"edge": ('"inside" or "outside"', ("inside", "outside").__contains__)},
     Claim: {"nodes": ("a list of nodes", lambda v: _is_list(v, lambda node: isinstance(node, Node))), "kind": _TEXT},

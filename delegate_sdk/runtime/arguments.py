@@ -112,7 +112,8 @@ def view_of(value: Any, name: str, expected: TensorType) -> Array:
     if type(value) is not np.ndarray:
         value = _to_numpy(value, name, expected)
     if value.dtype != expected.dtype and (value.dtype.isnative or value.dtype.newbyteorder() != expected.dtype):
-        raise InputError(f"the input {name} must be {expected.dtype}, and got {value.dtype}; convert it first")
+        way_out = f"quantize it first, with {expected.quant}" if expected.quant else "convert it first"
+        raise InputError(f"the input {name} must be {expected.dtype}, and got {value.dtype}; {way_out}")
     if value.ndim != expected.rank:
         raise InputError(
             f"the input {name} must have rank {expected.rank}, shape {list(expected.shape)}, "

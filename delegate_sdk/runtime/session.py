@@ -63,6 +63,19 @@ class Session:
         only = next(iter(methods.values())) if len(methods) == 1 else _ambiguous(list(methods))
         self.run = methods.get("forward", only)
 
+    def signature(self, method: str | None = None) -> dict[str, Any]:
+        """Plain data on the method that `run` calls, or on another.
+
+        Its "inputs" and "outputs" list the tensors, flattened, each with a "name", "dtype" and "shape". Quantized
+        values stand for `(value - zero_point) * scale`; for other tensors "scale" and "zero_point" are None.
+        """
+        from delegate_sdk.format.description import describe_method  # few sessions need it
+
+        if self._state.closed:
+            raise DelegateError(CLOSED)
+        methods = _Methods(self._state.model.program.methods)
+        return describe_method(methods[method or (next(iter(methods)) if len(methods) == 1 else "forward")])
+
     def clone(self, *, seed: int | None = None) -> Self:
         """A session with the exported state, which shares this one's weights, plans and threads.
 
@@ -110,7 +123,7 @@ class UnknownMethodError(DelegateError, KeyError):
     __str__ = Exception.__str__  # KeyError's would quote the message
 
 
-class _Methods(dict[str, Callable[..., Any]]):
+class _Methods(dict[str, Any]):
     def __missing__(self, name: str) -> NoReturn:
         raise UnknownMethodError(f"the program has no method {name!r}; it has {', '.join(self)}")
 

@@ -5,7 +5,7 @@ import importlib
 import logging
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -58,8 +58,8 @@ def read_exported(path: str) -> Any:
     return next(iter(programs.values()))
 
 
-def read_calibration(exported: Any, paths: Sequence[str], note: Note) -> list[Any]:
-    """Each sample's (args, kwargs)."""
+def read_calibration(exported: Any, paths: Sequence[str], note: Note) -> Iterator[Any]:
+    """Each sample's (args, kwargs). One file is in memory at a time."""
     placeholders = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
     inputs = [(node, spec.arg) for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
     structure = exported.call_spec.in_spec
@@ -70,7 +70,6 @@ def read_calibration(exported: Any, paths: Sequence[str], note: Note) -> list[An
     names = {index: ".".join(map(_spell, keys)) for keys, index in keyed}
     tensors = {index: node for index, (node, arg) in enumerate(inputs) if not isinstance(arg, ConstantArgument)}
     slots = [Slot(names[index], node.name, _type(node)) for index, node in tensors.items()]
-    calls = []
     for path in paths:
         for sample in read_samples(path, slots, note):
             for array, slot in zip(sample, slots, strict=True):
@@ -84,8 +83,7 @@ def read_calibration(exported: Any, paths: Sequence[str], note: Note) -> list[An
             for index, array in zip(tensors, sample, strict=True):
                 leaves[index] = to_tensor(array) if isinstance(inputs[index][1], TensorArgument) else array.item()
             args, kwargs = pytree.tree_unflatten(leaves, structure)
-            calls.append((args, kwargs) if kwargs else args)
-    return calls
+            yield (args, kwargs) if kwargs else args
 
 
 def _spell(key: Any) -> str:

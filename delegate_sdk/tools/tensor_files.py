@@ -92,12 +92,12 @@ def _cast(path: str, array: Array, slot: Slot, note: Note) -> Array:
     if array.dtype == wanted:
         return np.asarray(array, order="C")
     problem = f"the input {slot.name} must be {wanted}, and {path} holds {array.dtype}"
+    if slot.type.quant and is_float(array.dtype):
+        raise InputError(f"{problem}; quantize it first, with {slot.type.quant}")
     # Only what numpy picks unasked is cast: uint8 pixels given for floats more likely lack their scaling.
     unasked = (np.dtype(complex),) if wanted.kind == "c" else (FLOAT64, INT64, INT32)
     if array.dtype not in unasked and (array.dtype, wanted) != (FLOAT32, BFLOAT16):
         raise InputError(f"{problem}; convert it with astype")
-    if slot.type.quant and is_float(array.dtype):
-        raise InputError(f"{problem}; quantize it first, with {slot.type.quant}")
     with np.errstate(all="ignore"):
         cast: Array = array.astype(wanted, order="C")
         lost = np.isfinite(cast) != np.isfinite(array) if is_float(wanted) or wanted.kind == "c" else cast != array

@@ -42,6 +42,12 @@ DLG_EXPORT int dlg_model_open(dlg_runtime *runtime, const char *path, dlg_model 
 /* The bytes are aligned to DLG_ALIGNMENT, and stay as they are until the model and its sessions are freed. */
 DLG_EXPORT int dlg_model_open_memory(dlg_runtime *runtime, const void *data, size_t bytes, dlg_model **model);
 
+/* A quantized value stands for (value - zero_point) * scale. `scale` is 0 for a tensor that has no one scale. */
+typedef struct {
+    float scale;
+    int32_t zero_point;
+} dlg_quantization;
+
 /* A method's inputs and outputs: the tensor leaves of its arguments and result, in export's order. They have no data,
  * and a size that varies is -1. An integer argument that export left dynamic is an int64 tensor with no axes. */
 typedef struct {
@@ -50,6 +56,7 @@ typedef struct {
     size_t input_count, output_count;
     const dlg_tensor *inputs, *outputs;
     const char *const *input_names, *const *output_names;
+    const dlg_quantization *input_quantization, *output_quantization;
 } dlg_signature;
 
 /* What these give lasts as long as the model. */

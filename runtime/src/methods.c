@@ -40,6 +40,7 @@ static int read_arguments(dlg_model *model, dlg_table table, Method *method) {
     dlg_signature *signature = &method->signature;
     dlg_tensor *types;
     const char **names;
+    dlg_quantization *scales;
     size_t count = 0;
     TRY(count_leaves(Method_arguments(table), &signature->input_count, NULL));
     TRY(count_leaves(Method_result(table), &signature->output_count, NULL));
@@ -49,16 +50,18 @@ static int read_arguments(dlg_model *model, dlg_table table, Method *method) {
     TRY(count_leaves(Method_arguments(table), &count, method->kinds));
     KEEP(count, types);
     KEEP(count, names);
+    KEEP(count, scales);
     for (size_t i = 0; i < count; i++) {
         const Value *input = method->edges.inputs[i];
-        types[i] = input->type, names[i] = input->name, method->axes += (size_t)input->type.ndim;
+        types[i] = input->type, names[i] = input->name, scales[i] = input->quantization;
+        method->axes += (size_t)input->type.ndim;
         if (method->kinds[i] == LEAF_COMPLEX) TRY(make_complex(types + i));
         if (method->kinds[i] != LEAF_NUMBER) continue;
         REQUIRE(types[i].dtype.code == DLG_BOOL && types[i].ndim == 2 && !types[i].shape[1],
                 "a number argument holds data");
         types[i].dtype = (dlg_dtype){DLG_INT, 64, 1}, types[i].ndim = 0;
     }
-    signature->inputs = types, signature->input_names = names;
+    signature->inputs = types, signature->input_names = names, signature->input_quantization = scales;
     return DLG_OK;
 }
 
@@ -130,13 +133,15 @@ static int describe_results(dlg_model *model, dlg_table tree, Method *method) {
     size_t count = 0;
     dlg_tensor *types;
     const char **names;
+    dlg_quantization *scales;
     KEEP(method->signature.output_count, types);
     KEEP(method->signature.output_count, names);
+    KEEP(method->signature.output_count, scales);
     KEEP(method->signature.output_count, kinds);
     TRY(count_leaves(tree, &count, kinds));
     for (size_t i = 0; i < method->signature.output_count; i++) {
         const Value *result = method->variants[method->variant_count - 1].edges.outputs[i];
-        names[i] = result->name, types[i] = result->type, types[i].data = NULL;
+        names[i] = result->name, scales[i] = result->quantization, types[i] = result->type, types[i].data = NULL;
         KEEP((size_t)result->type.ndim, types[i].shape);
         memcpy(types[i].shape, result->type.shape, sizeof(int64_t) * (size_t)result->type.ndim);
         for (size_t v = 0; v < method->variant_count; v++) {
@@ -149,6 +154,7 @@ static int describe_results(dlg_model *model, dlg_table tree, Method *method) {
         if (kinds[i] == LEAF_COMPLEX) TRY(make_complex(types + i));
     }
     method->signature.outputs = types, method->signature.output_names = names;
+    method->signature.output_quantization = scales;
     return DLG_OK;
 }
 

@@ -27,6 +27,7 @@ typedef struct {
     const char *name;
     dlg_tensor type; /* a size that varies is -1; `data` is a constant's, if it has been unpacked */
     dlg_table sizes; /* the Literal of its shape */
+    dlg_quantization quantization;
     int64_t constant;
     uint64_t bytes; /* of a constant */
     int defined, readers;

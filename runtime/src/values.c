@@ -120,6 +120,10 @@ static int read_type(dlg_model *model, const Method *method, dlg_table table, Va
         REQUIRE(size >= 0 || !fixed, "a size is negative");
         value->type.shape[axis] = size;
     }
+    const dlg_table codes = Type_quantization(table);
+    if (!Quantization_shape(codes).count)
+        value->quantization = (dlg_quantization){(float)Quantization_only_scale(codes),
+                                                 (int32_t)Quantization_only_zero_point(codes)};
     REQUIRE(dlg_bytes_of(&value->type, 0, &value->bytes), "a tensor's size overflows 60 bits");
     return DLG_OK;
 }

@@ -88,7 +88,8 @@ static void show_name(const char *name) {
     for (; *name; name++) putchar((unsigned char)*name < ' ' || *name == 127 ? '?' : *name);
 }
 
-static void show(const char *side, const char *const *names, const dlg_tensor *tensors, size_t count) {
+static void show(const char *side, const char *const *names, const dlg_tensor *tensors, const dlg_quantization *scales,
+                 size_t count) {
     static const char *const KINDS[] = {[DLG_INT] = "int", [DLG_UINT] = "uint", [DLG_FLOAT] = "float",
                                         [DLG_BFLOAT] = "bfloat", [DLG_COMPLEX] = "complex"};
     for (size_t i = 0; i < count; i++) {
@@ -98,7 +99,7 @@ static void show(const char *side, const char *const *names, const dlg_tensor *t
         else printf(": %s%d[", KINDS[tensor->dtype.code], tensor->dtype.bits);
         for (int axis = 0; axis < tensor->ndim; axis++)
             printf(tensor->shape[axis] < 0 ? "%s?" : "%s%lld", axis ? ", " : "", (long long)tensor->shape[axis]);
-        puts("]");
+        printf(scales[i].scale ? "], scale %.9g, zero point %d\n" : "]\n", scales[i].scale, (int)scales[i].zero_point);
     }
 }
 
@@ -107,8 +108,8 @@ static void list_methods(const dlg_model *model) {
     for (size_t i = 0; dlg_model_method_name(model, i); i++) {
         check(dlg_model_signature(model, dlg_model_method_name(model, i), &method));
         show_name(method->name), putchar('\n');
-        show("input", method->input_names, method->inputs, method->input_count);
-        show("output", method->output_names, method->outputs, method->output_count);
+        show("input", method->input_names, method->inputs, method->input_quantization, method->input_count);
+        show("output", method->output_names, method->outputs, method->output_quantization, method->output_count);
     }
 }
 
@@ -152,7 +153,7 @@ static void run(const Arguments *a, dlg_model *model, double load_ms) {
         if (!call && dlg_session_warning(session)) fprintf(stderr, "delegate-run: warning: %s\n", dlg_session_warning(session));
         if (!call && a->output) save(a->output, outputs, count);
     }
-    show("output", method->output_names, outputs, count);
+    show("output", method->output_names, outputs, method->output_quantization, count);
     printf("load %.3f ms, first call %.3f ms", load_ms, times[0]);
     qsort(times + 1, (size_t)a->runs, sizeof *times, ascending);
     if (a->runs) printf(", then median %.3f ms and least %.3f ms over %d calls", times[1 + a->runs / 2], times[1], a->runs);

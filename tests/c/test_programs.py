@@ -17,6 +17,7 @@ from small_graphs import F32, chain, floats, lowered
 import delegate_sdk
 from delegate_sdk import ops
 from delegate_sdk.cli import main
+from delegate_sdk.ir import Graph, Quantization, TensorType
 
 ROOT = Path(__file__).parents[2]
 CLASSIFY = ROOT / "examples" / "classify.c"
@@ -52,6 +53,19 @@ def test_delegate_run_runs_and_times_a_file(delegate_run, order, version):
 def test_delegate_run_lists_methods(delegate_run):
     c_samples.program(["embedding"]).save("model.dlg")
     assert delegate_run("model.dlg", "--list") == "embedding\n  input ids: int64[?]\n  output take: float32[?, 16]\n"
+
+
+def test_a_c_program_reads_scales_and_zero_points(delegate_run):
+    graph = Graph()
+    x = graph.input("x", TensorType(np.dtype("int8"), (4,), Quantization(0.25, -3)))
+    result = x.type.with_dtype(x.dtype, Quantization(0.1, 7))
+    graph.outputs = [graph.add(ops.Dequantize(), x), graph.add(ops.Rescale(), x, like=result)]
+    lowered(graph, ["xnnpack_like"]).save("model.dlg")
+    assert [line.partition(": ")[2] for line in delegate_run("model.dlg", "--list").splitlines()[1:]] == [
+        "int8[4], scale 0.25, zero point -3",
+        "float32[4]",
+        "int8[4], scale 0.100000001, zero point 7",
+    ]
 
 
 WRONG_INPUTS = {

@@ -12,7 +12,7 @@ from torch.export import Dim
 
 import delegate_sdk
 from delegate_sdk.cli import main
-from delegate_sdk.cli.commands.lower import _KINDS
+from delegate_sdk.cli.quantizing import _KINDS
 from delegate_sdk.frontend.quantization.included import KINDS
 from delegate_sdk.frontend.quantization.schemes import SCHEMES
 
@@ -59,12 +59,12 @@ def assert_lowers(quantized, inputs, tolerance):
 @pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "static_uint8"])
 def test_every_scheme_takes_every_kind(scheme):
     net, inputs = everything()
-    calibration = [inputs] if scheme == "static" else None
+    calibration = [inputs] if scheme.startswith("static") else None
     quantized = delegate_sdk.quantize(torch.export.export(net, inputs), scheme, calibration, include=KINDS)
     layers = ("take", "embedding_bag", "linear", "lstm", "gru", "expert_linear")
     assert matrices(delegate_sdk.lower(quantized)) == {name: {"int8"} for name in layers}
     for got, want in zip(quantized.module()(*inputs), net(*inputs), strict=True):
-        assert (got - want).norm() < (0.25 if SCHEMES[scheme].bits == 4 else 0.03) * want.norm()
+        assert (got - want).norm() < (0.25 if SCHEMES[scheme].precision == "int4" else 0.03) * want.norm()
     # Where activations are rounded, one at a tie may move by a step.
     assert_lowers(quantized, inputs, 1e-4 if scheme.startswith("weight") else 2e-3)
 

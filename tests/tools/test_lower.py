@@ -107,10 +107,10 @@ def test_a_fresh_process_loads_quantized_ops_and_names_an_unregistered_one(deleg
 def test_compare_finds_the_layer_that_quantization_ruins(delegate, outlier):
     nn = torch.nn
     net = nn.Sequential(
-        nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(64, 3)
+        nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.ReLU6(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(64, 3)
     )
     net[1].running_var.fill_(0.2)
-    if outlier:  # one weight takes up the range that all share
+    if outlier:  # one weight takes up the range that all share, and no equalization crosses a relu6
         net[3].weight.data[0, 0] = 300
         net[0].bias.data[0] = -100
     export(net.eval(), torch.randn(1, 2, 4, 4))
@@ -123,8 +123,21 @@ def test_compare_finds_the_layer_that_quantization_ruins(delegate, outlier):
     )
     assert lowered.status == 0, lowered.err
     report = delegate("compare", "model.dlg", "x.npy", "--against", "model.pt2", "--json").data
-    assert [layer["op"] for layer in report["layers"]] == ["quantize", "relu", "conv", "linear", "dequantize"]
+    assert [layer["op"] for layer in report["layers"]] == ["quantize", "clamp", "conv", "linear", "dequantize"]
     assert (report["first_wrong"] or {}).get("op") == ("conv" if outlier else None)
+
+
+def test_compare_allows_for_equalized_channels(delegate):
+    nn = torch.nn
+    net = nn.Sequential(nn.Conv2d(2, 4, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(4, 4, 1))
+    net[0].weight.data[0] *= 100
+    net[3].weight.data[:, 0] /= 100
+    export(net, x := torch.randn(1, 2, 8, 8))
+    np.save("x.npy", x)
+    assert delegate("lower", "model.pt2", "--quantize", "static", "--calibration", "x.npy").status == 0
+    layers = delegate("compare", "model.dlg", "x.npy", "--against", "model.pt2", "--json").data["layers"]
+    assert [layer["op"] for layer in layers if layer["line"].startswith("[equalized along axis -3]")] == ["relu"]
+    assert min(layer["snr_db"] for layer in layers) > 25
 
 
 def cut_off(path):
@@ -181,3 +194,28 @@ def test_bench_and_inspect_pick_sizes_that_a_dynamic_image_model_takes(delegate,
         delegate("bench", "model.dlg", "--runs=1", f"--size={height}=80", "--json").data["inputs"][0]["shape"][2] == 80
     )
     delegate("bench", "model.dlg", f"--size={height}=3").refused(f"{height}=3", "--size")
+
+
+def test_a_model_for_an_integer_chip(delegate):
+    net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    export(net, torch.randn(2, 4))
+    np.save("samples.npy", x := torch.randn(16, 4))
+    words = ["lower", "model.pt2", "--calibration=samples.npy", "--quantize=static", "--integer-io"]
+    words += ["--precision", "2=int16"]
+    assert "forward: static quantized 100.0% of the weights" in delegate(*words).out
+    report = delegate(*words, "--json").data
+    assert report["quantization"]["forward"]["snr"][0] > 25
+    edges = report["methods"]["forward"]
+    assert [edges[side][0]["dtype"] for side in ("inputs", "outputs")] == ["int8", "int16"]
+    np.save("x.npy", x[:2])
+    delegate("run", "model.dlg", "x.npy").refused("quantize it first, with scale")
+
+
+def test_min_snr_names_the_layers_that_it_raised(delegate):
+    export(torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(2, 64))
+    np.save("samples.npy", torch.randn(16, 64))
+    words = ["lower", "model.pt2", "--quantize", "8da4w", "--min-snr", "30"]
+    delegate(*words).refused("--min-snr needs typical inputs of forward")
+    assert "raised to int8: 0" in delegate(*words, "--calibration", "samples.npy").out
+    delegate("lower", "model.pt2", "--min-snr", "0").refused("--min-snr has no effect without --quantize")
+    delegate(*words, "--integer-io").refused("--integer-io needs fixed scales")

@@ -1,31 +1,49 @@
-"""Checks the user's calls, and runs PT2E on a draft: observers in, calls through, quantize and dequantize ops out."""
+"""The user's typical calls, and a way to run a draft on them and watch its values."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+import operator
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch._export.utils import _check_input_constraints_for_graph
 from torch.fx._pytree import tree_flatten_spec
+from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
-from torchao.quantization.pt2e import MinMaxObserver
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.draft import Draft
+from delegate_sdk.frontend.weights import STATE_WRITES
+from delegate_sdk.progress import counted
 
 NOT_FINITE = "a result is not finite during calibration; calibrate on finite inputs"
 
 
-def checked_calls(draft: Draft, calibration: Iterable[Any]) -> Iterator[list[Any]]:
-    """Each call's flat inputs."""
-    index = None
-    for index, call in enumerate(calibration):
-        yield _leaves(draft, call, f"calibration[{index}]")
-    if index is None:
-        raise DelegateError("the calibration is empty; pass a few typical calls, as in calibration=[(x1,), (x2,)]")
+class Calls:
+    """The calibration, checked and flattened. It is read once, and kept in a file, so that it takes no memory."""
+
+    def __init__(self, draft: Draft, calibration: Iterable[Any], file: IO[bytes]) -> None:
+        self._file, self._starts = file, []
+        for index, call in enumerate(calibration):
+            leaves = _leaves(draft, call, f"calibration[{index}]")
+            self._starts.append(self._file.tell())
+            # A copy, since a view would bring all that it was cut from.
+            pickle.dump(pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), leaves), self._file)
+        if not self._starts:
+            raise DelegateError("the calibration is empty; pass a few typical calls, as in calibration=[(x1,), (x2,)]")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        for start in self._starts:
+            self._file.seek(start)
+            yield pickle.load(self._file)
+
+    def shown(self, work: str) -> Iterator[list[Any]]:
+        return counted(work, self, len(self))
 
 
 @contextlib.contextmanager
@@ -38,38 +56,41 @@ def running_call(index: int) -> Iterator[None]:
         ) from error
 
 
-def quantize_activations(draft: Draft, quantizer: Any, calibration: Iterable[Any]) -> None:
-    # PT2E folds any batch norm that follows a layer, even where the layer has other users. Those that
-    # are safe to fold are gone, so the rest pass through it as plain functions. So do loops, whose
-    # bodies it would edit: they are shared with the caller's program.
-    hidden = {
-        node.name: node.target
-        for node in draft.graph.nodes
-        if "batch_norm" in op_name(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
-    }
-    _retarget(draft, {name: _disguised(op) for name, op in hidden.items()})
-    draft.module = prepare_pt2e(draft.module, quantizer)
-    state: dict[str, Any] = {}
-    for index, leaves in enumerate(checked_calls(draft, calibration)):
-        with running_call(index):
-            draft.run(leaves, state)
-    for observer in draft.module.children():
-        if isinstance(observer, MinMaxObserver) and (observer.min_val.isnan() or observer.max_val == np.inf):
-            raise DelegateError(NOT_FINITE)
-    draft.module = convert_pt2e(draft.module, fold_quantize=False)
-    _retarget(draft, hidden)
+class Runner:
+    """Runs a draft on one call after another, and carries its state between them. The draft's own stays as it is."""
 
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self.count = draft, 0
+        self._tensors = dict(draft.tensors)
+        self._nodes = list(draft.graph.nodes)
+        self._last_readers = {x: node for node in self._nodes for x in node.all_input_nodes}
 
-def _disguised(op: Any) -> Callable[..., Any]:
-    def plain(*args: Any, **kwargs: Any) -> Any:
-        return op(*args, **kwargs)
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def run(self, leaves: Sequence[Any], watch: Callable[[Any, Any], None] = lambda node, value: None) -> list[Any]:
+        """The user's results. `watch` gets each node with its value."""
+        draft, given, values = self._draft, iter(leaves), dict[Any, Any]()
+        for node in self._nodes[:-1]:
+            with running_call(self.count):
+                values[node] = self._compute(node, values, given)
+            watch(node, values[node])
+            for x in node.all_input_nodes:
+                if self._last_readers[x] is node:
+                    del values[x]
+        results = map_arg(self._nodes[-1].args[0], values.__getitem__)
+        for spec, result in zip(draft.outputs, results, strict=True):
+            if spec.kind in STATE_WRITES:
+                self._tensors[spec.target] = torch.empty_like(self._tensors[spec.target]).copy_(result)
+        self.count += 1
+        return [results[place] for place in draft.user_outputs]
 
-    return plain
-
-
-def _retarget(draft: Draft, targets: Mapping[str, Any]) -> None:
-    for node in draft.graph.nodes:
-        node.target = targets.get(node.name, node.target)
+    def _compute(self, node: Any, values: Mapping[Any, Any], given: Iterator[Any]) -> Any:
+        if node.op == "placeholder":
+            target = self._draft.inputs[node.name].target
+            return self._tensors[target] if target else next(given)
+        if node.op == "get_attr":
+            return operator.attrgetter(node.target)(self._draft.module)
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        return node.target(*args, **kwargs)
 
 
 def _leaves(draft: Draft, call: Any, label: str) -> list[Any]:
@@ -97,7 +118,7 @@ def _leaves(draft: Draft, call: Any, label: str) -> list[Any]:
             "give each call as a tuple of arguments, a dict of keywords, or an (args, kwargs) pair"
         )
     nested = tuple(given[name] for name in names[:count]), {name: given[name] for name in keywords}
-    inputs = [node for node in draft.placeholders if not draft.inputs[node.name].target]
+    inputs = draft.user_inputs
     try:
         leaves = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in tree_flatten_spec(nested, spec)]
         paths = [((pytree.SequenceKey(0), pytree.SequenceKey(i)), leaf) for i, leaf in enumerate(leaves)]

@@ -17,10 +17,21 @@ _DOUBT = 0.1  # of the mean entry, where there are as many rows as columns; more
 
 def round_compensating(weight: Any, bits: int, group: int, moments: Any, count: int) -> tuple[Any, Any]:
     """Codes and scales that keep `x @ weight.T` close, where `moments` is `x.T @ x` over `count` typical rows."""
-    width = weight.shape[1]
-    moments = moments.double() / moments.diagonal().double().mean()
-    moments.diagonal().mul_(1 + _OWN_SHARE).add_(_DAMPING + _DOUBT * width / count)
+    moments = damped(moments, count, _OWN_SHARE)
     scales = search_scales(weight, bits, group, moments.diagonal())
+    return compensated_codes(weight, scales, bits, moments), scales
+
+
+def damped(moments: Any, count: int, own_share: float) -> Any:
+    moments = moments.double() / moments.diagonal().double().mean()
+    moments.diagonal().mul_(1 + own_share).add_(_DAMPING + _DOUBT * len(moments) / count)
+    return moments
+
+
+def compensated_codes(weight: Any, scales: Any, bits: int, moments: Any) -> Any:
+    """For `scales` as [rows, groups], and `damped` moments."""
+    width = weight.shape[1]
+    group = width // scales.shape[1]
     # Columns are rounded from the last to the first, so those that matter most have the most left to correct them.
     order = moments.diagonal().argsort(stable=True)
     factor = torch.linalg.cholesky(moments[order[:, None], order])
@@ -29,7 +40,7 @@ def round_compensating(weight: Any, bits: int, group: int, moments: Any, count: 
     for rows, steps, found in zip(weight.split(height), scales.split(height), codes.split(height), strict=True):
         columns, steps = rows.t()[order].float().contiguous(), steps.t()[order // group].float().contiguous()
         found[:, order] = _round_columns(columns, steps, feedback, bits).t().to(torch.int8)
-    return codes, scales
+    return codes
 
 
 def _round_columns(columns: Any, steps: Any, feedback: Any, bits: int) -> Any:

@@ -6,7 +6,7 @@ The graph is edited and never traced again, so its symbolic sizes, guards, signa
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +30,10 @@ def dtype_of(node: Any) -> Any:
     return getattr(node.meta.get("val"), "dtype", None) if isinstance(node, torch.fx.Node) else None
 
 
+def is_dequantize(node: Any) -> bool:
+    return node.op == "call_function" and "dequantize" in str(node.target)
+
+
 def drop_checks(node: Any) -> None:
     """Erases the checks of a value's dtype that export puts before each cast. They would keep the value alive."""
     for check in [user for user in node.users if user.target is aten._assert_tensor_metadata.default]:
@@ -48,17 +52,31 @@ class Draft:
         for node, twin in [(node, functional_twin(node)) for node in self.graph.nodes if mutates(node)]:
             node.target = twin
         signature = copy.deepcopy(source.graph_signature)
-        # By placeholder name, as PT2E copies the nodes. Copying has just renamed any, like `input`, that it would.
+        # By placeholder name, which later copies keep. Copying has just renamed any, like `input`, that it would.
         self.inputs = {node.name: spec for node, spec in zip(self.placeholders, signature.input_specs, strict=True)}
-        self.outputs = signature.output_specs
+        self.outputs, self.example_inputs = signature.output_specs, source.example_inputs
         self.tensors = {**source.state_dict, **source.constants}
+        self._taken = set(self.tensors)
         self._written = {spec.target for spec in self.outputs if spec.kind != OutputKind.USER_OUTPUT}
         examples = [node.meta.get("val") for node in self.graph.nodes]
         self._fake_mode = detect_fake_mode(examples) or FakeTensorMode()
         self._examples: dict[Any, Any] = {}
         self._numbers = itertools.count()
+        self._find_end_of_buffers()
+
+    def _find_end_of_buffers(self) -> None:
         # A signature lists parameters, then persistent buffers, then everything else.
         self._after_buffers = next(node for node in self.graph.nodes if not self._is_persistent(node))
+
+    def copy(self) -> "Draft":
+        """Its nodes have the same names, and it shares the tensors."""
+        other = copy.copy(self)
+        other.module = torch.fx.GraphModule(self.module, copy.deepcopy(self.graph))
+        other.module.meta.update(self.module.meta)
+        other.inputs, other.outputs = copy.deepcopy((self.inputs, self.outputs))
+        other.tensors = dict(self.tensors)
+        other._find_end_of_buffers()
+        return other
 
     @property
     def graph(self) -> Any:
@@ -67,6 +85,24 @@ class Draft:
     @property
     def placeholders(self) -> list[Any]:
         return list(self.graph.find_nodes(op="placeholder"))
+
+    @property
+    def user_inputs(self) -> list[Any]:
+        return [node for node in self.placeholders if self.inputs[node.name].kind == InputKind.USER_INPUT]
+
+    @property
+    def user_outputs(self) -> dict[int, Any]:
+        """The nodes that the caller gets, by their place among all the results."""
+        results = enumerate(zip(self.outputs, self.graph.output_node().args[0], strict=True))
+        return {
+            place: node
+            for place, (spec, node) in results
+            if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, torch.fx.Node)
+        }
+
+    def set_output(self, place: int, node: Any) -> None:
+        output = self.graph.output_node()
+        output.args = ((*output.args[0][:place], node, *output.args[0][place + 1 :]),)
 
     def constant(self, node: Any) -> Any:
         """The tensor that `node` always holds, if it is a weight or a transposed one; else None."""
@@ -102,13 +138,18 @@ class Draft:
         self.tensors[self.inputs[placeholder.name].target] = tensor
 
     def add_buffer(self, stem: str, tensor: Any) -> Any:
-        name = next(n for i in self._numbers if (n := f"{stem}_{i}") not in self.tensors)
+        name = next(n for i in self._numbers if (n := f"{stem}_{i}") not in self._taken)
         with self.graph.inserting_before(self._after_buffers):
             node = self.graph.placeholder(f"b_{name}")
         node.target = node.name
         self.inputs[node.name] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, persistent=True)
         self.set_tensor(node, tensor)
         return node
+
+    @staticmethod
+    def set_argument(node: Any, name: str, value: Any) -> None:
+        place = [parameter.name for parameter in node.target._schema.arguments].index(name)
+        node.update_arg(place, value) if place < len(node.args) else node.update_kwarg(name, value)
 
     def _is_persistent(self, node: Any) -> bool:
         spec = self.inputs.get(node.name)
@@ -119,6 +160,13 @@ class Draft:
         with self.graph.inserting_before(user):
             node = self.graph.call_function(target, args, kwargs)
         self._describe(node, user)
+        return node
+
+    def call_after(self, value: Any, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A new node that reads `value`, as early as can be, from its layer and source line."""
+        with self.graph.inserting_after(self.placeholders[-1] if value.op == "placeholder" else value):
+            node = self.graph.call_function(target, (value, *args), kwargs)
+        self._describe(node, value)
         return node
 
     def call_giving(self, example: Any, user: Any, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -135,9 +183,7 @@ class Draft:
         """For a node whose operands now have another dtype. Its users get the old one from the cast that this gives."""
         dtype, users = dtype_of(node), list(node.users)
         self._describe(node, node)
-        with self.graph.inserting_after(node):
-            cast = self.graph.call_function(aten._to_copy.default, (node,), {"dtype": dtype})
-        self._describe(cast, node)
+        cast = self.call_after(node, aten._to_copy.default, dtype=dtype)
         for user in users:
             user.replace_input_with(node, cast)
         return cast
@@ -156,32 +202,21 @@ class Draft:
                 self._examples[key] = node.target(*args, **kwargs)
         node.meta["val"] = self._examples[key]
 
-    def run(self, leaves: Sequence[Any], state: dict[str, Any]) -> None:
-        """One call on the user's flat inputs. `state` carries mutated buffers to the next."""
-        given = iter(leaves)
-        specs = [self.inputs[node.name] for node in self.placeholders]
-        tensors: Mapping[str, Any] = {**self.tensors, **state}
-        with torch.no_grad():
-            results = self.module(
-                *(next(given) if s.kind == InputKind.USER_INPUT else tensors[s.target] for s in specs)
-            )
-        for spec, result in zip(self.outputs, results, strict=True):
-            if spec.kind in STATE_WRITES:
-                state[spec.target] = torch.empty_like(self.tensors[spec.target]).copy_(result)
+    def drop_unused(self) -> None:
+        for node in [node for node in self.graph.nodes if self.stored(node) is not None]:
+            drop_checks(node)
+        self.graph.eliminate_dead_code()
+        for node in self.placeholders:
+            if not node.users and self.constant(node) is not None:
+                self.graph.erase_node(node)
+        used = {self.inputs[node.name].target for node in self.placeholders}
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if name in used}
+        self._find_end_of_buffers()
 
     def finish(self) -> Any:
         """The new program. It shares unchanged weights and state with the source, as exports of one model do."""
         graph, source = self.graph, self.source
-        for node in [node for node in graph.nodes if self.stored(node) is not None]:
-            drop_checks(node)
-        graph.eliminate_dead_code()
-        for node in graph.nodes:
-            node.meta.pop("quantization_annotation", None)
-            if node.op == "call_function" and "val" not in node.meta and "quantized_decomposed" in str(node.target):
-                self._describe(node, node.args[0])
-        for node in self.placeholders:
-            if not node.users and self.constant(node) is not None:
-                graph.erase_node(node)
+        self.drop_unused()
         inputs = [self.inputs[node.name] for node in self.placeholders]
         for node, spec in zip(self.placeholders, inputs, strict=True):
             node.name = spec.arg.name
@@ -200,7 +235,7 @@ class Draft:
             module_call_graph=[
                 entry if index == 0 else type(entry)(entry.fqn) for index, entry in enumerate(source.module_call_graph)
             ],
-            example_inputs=source.example_inputs,
+            example_inputs=self.example_inputs,
             constants={name: tensor for name, tensor in kept.items() if name in source.constants},
             verifiers=source.verifiers,
         )

@@ -28,7 +28,7 @@ def checked_kinds(include: Sequence[str]) -> tuple[str, ...]:
     return tuple(include)
 
 
-def _kind_and_weights(node: Any) -> tuple[str | None, Sequence[Any]]:
+def kind_and_weights(node: Any) -> tuple[str | None, Sequence[Any]]:
     name = op_name(node)
     if name in _BAGS:
         return "embedding_bag", node.args[:1]
@@ -45,10 +45,10 @@ def optional_layers(draft: Draft, include: Sequence[str]) -> dict[Any, str]:
     """Each layer that `include` could name, with its kind."""
     found = {}
     for node in list(draft.graph.nodes):
-        kind, weights = _kind_and_weights(node)
+        kind, weights = kind_and_weights(node)
         for weight in weights if kind in include else ():
             fold_computed_weight(draft, weight)
-        if kind and all(is_weight(draft, weight) for weight in _kind_and_weights(node)[1]):
+        if kind and all(is_weight(draft, weight) for weight in kind_and_weights(node)[1]):
             found[node] = kind
         elif layer_kind(draft, node) == "take":
             found[node] = "embedding"

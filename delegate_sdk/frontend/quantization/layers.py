@@ -1,20 +1,16 @@
 """Finds the layers whose weights can be quantized, and brings them into one form."""
 
-import difflib
-import fnmatch
 import operator
-from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx.node import map_arg
 
-from delegate_sdk.errors import DelegateError
 from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.draft import HALVES, Draft, dtype_of
 
 aten = torch.ops.aten
-_KINDS = {
+KINDS = {
     "linear": "linear",
     "embedding": "take",
     **{f"conv{n}d": "conv" for n in (1, 2, 3)},
@@ -31,7 +27,7 @@ def arguments(node: Any) -> dict[str, Any]:
 
 def layer_kind(draft: Draft, node: Any) -> str | None:
     """The core op that the node becomes, if it is a layer with a constant weight of 16 or 32 bits."""
-    kind = _KINDS.get(op_name(node))
+    kind = KINDS.get(op_name(node))
     if op_name(node) == "convolution":
         kind = "conv_transpose" if arguments(node)["transposed"] else "conv"
     return kind if kind and is_weight(draft, arguments(node)["weight"]) else None
@@ -42,34 +38,12 @@ def is_weight(draft: Draft, node: Any) -> bool:
     return weight is not None and weight.dtype in (torch.float32, *HALVES) and weight.ndim >= 2 and weight.numel() > 0
 
 
-def skipper(draft: Draft, patterns: Sequence[str]) -> Callable[[Any], bool]:
-    """Tells whether a node lies in one of the named layers."""
-    listed = isinstance(patterns, Collection) and not isinstance(patterns, str)  # checking would use a generator up
-    if not listed or not all(isinstance(pattern, str) for pattern in patterns):
-        raise DelegateError(f"skip must be a list of layer names, as in skip=['head'], not {patterns!r}")
-    names = {name for node in draft.graph.nodes for name in _owners(node)}
-    skipped: set[str] = set()
-    for pattern in patterns:
-        matches = {name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)}
-        if not matches:
-            close = difflib.get_close_matches(pattern, sorted(names), 3, 0)
-            raise DelegateError(f"skip names {pattern!r}, but no such layer runs in the model; the nearest are {close}")
-        skipped |= matches
-    return lambda node: not skipped.isdisjoint(_owners(node))
-
-
-def _owners(node: Any) -> list[str]:
-    """The modules that the node runs in, and the containers that hold those."""
-    paths = [path.split(".") for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-    return [".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)]
-
-
 def fold_computed_weights(draft: Draft) -> None:
     """linear(x, f(v, ...)) -> linear(x, w), where w replaces a weight v of its size, as under weight_norm."""
     for node in list(draft.graph.nodes):
         if op_name(node) in _PRODUCTS:
             fold_computed_weight(draft, node.args[-1])
-        elif op_name(node) in (*_KINDS, "convolution"):
+        elif op_name(node) in (*KINDS, "convolution"):
             fold_computed_weight(draft, arguments(node)["weight"])
 
 

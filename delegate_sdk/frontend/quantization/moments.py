@@ -5,22 +5,20 @@ are held. A call that needs state which the one before has not written yet makes
 """
 
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch.fx.node import map_arg
 
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.frontend.quantization.calibration import NOT_FINITE, checked_calls, running_call
+from delegate_sdk.frontend.quantization.calibration import NOT_FINITE, Calls, running_call
 from delegate_sdk.frontend.quantization.draft import Draft, dtype_of
 
 
-def second_moments(
-    draft: Draft, watched: Collection[Any], calibration: Iterable[Any]
-) -> Iterator[tuple[Any, Any, int]]:
+def second_moments(draft: Draft, watched: Collection[Any], calibration: Calls) -> Iterator[tuple[Any, Any, int]]:
     """Each watched node, with `x.T @ x` over all the rows that it holds in any call, and their number."""
-    calls = _Calls(draft, watched, list(checked_calls(draft, calibration)))
+    calls = _Calls(draft, watched, list(calibration))
     for node in sorted(watched, key=calls.places.__getitem__):
         for index in range(len(calls.values)):
             calls.advance(index, node)
@@ -41,8 +39,7 @@ class _Calls:
         self._steps = [x for x in dict.fromkeys(nodes) if draft.stored(x) is None or x in watched or x in self._states]
         self.places = {node: place for place, node in enumerate(self._steps)}
         self._last_readers = {x: node for node in self._steps if node.op != "output" for x in node.all_input_nodes}
-        inputs = [node for node in draft.placeholders if not draft.inputs[node.name].target]
-        self.values = [dict(zip(inputs, leaves, strict=True)) for leaves in calls]
+        self.values = [dict(zip(draft.user_inputs, leaves, strict=True)) for leaves in calls]
         self._done = [0] * len(calls)  # steps
         self.totals: dict[Any, tuple[Any, int]] = {}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from delegate_sdk.frontend.aliases import op_name
+from delegate_sdk.frontend.quantization.calibration import Calls
 from delegate_sdk.frontend.quantization.compensation import round_compensating
 from delegate_sdk.frontend.quantization.draft import CASTS, Draft
 from delegate_sdk.frontend.quantization.layers import arguments, layer_kind
@@ -23,7 +24,7 @@ class _Weight:
 
 
 def quantize_text_weights(
-    draft: Draft, layers: Mapping[Any, str], bits: int, group_size: int, calibration: Iterable[Any] | None
+    draft: Draft, layers: Mapping[Any, str], bits: Mapping[Any, int], group_size: int, calibration: Calls | None
 ) -> None:
     heads, other_tables = _sensitive_layers(draft)
     weights: dict[Any, _Weight] = {}
@@ -31,10 +32,10 @@ def quantize_text_weights(
         tensor, key = weight_of(draft, layer)
         if key not in weights:
             check_finite(tensor, layer)
-            weights[key] = _Weight(tensor, bits, group_width(tensor.shape[1], group_size))
+            weights[key] = _Weight(tensor, bits[layer], group_width(tensor.shape[1], group_size))
         weight = weights[key]
         weight.layers.append(layer)
-        if layer in heads or layer in other_tables:
+        if layer in heads or layer in other_tables or bits[layer] == 8:
             weight.bits = 8
         if kind == "linear":
             weight.inputs.add(_all_tokens(layer.args[0]) if layer in heads else layer.args[0])
@@ -77,7 +78,7 @@ def _all_tokens(x: Any) -> Any:
     return x
 
 
-def _compensated(draft: Draft, weights: Iterable[_Weight], calibration: Iterable[Any]) -> dict[_Weight, Any]:
+def _compensated(draft: Draft, weights: Iterable[_Weight], calibration: Calls) -> dict[_Weight, Any]:
     """Codes and scales of the weights whose layers get anything but zeros."""
     readers: dict[Any, list[_Weight]] = {}
     for weight in weights:

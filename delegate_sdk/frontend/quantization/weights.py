@@ -28,7 +28,7 @@ def check_finite(weight: Any, layer: Any) -> None:
 
 
 def replace_weight(draft: Draft, layer: Any, dequantize: tuple[Any, ...]) -> None:
-    layer.update_arg(list(arguments(layer)).index("weight"), draft.call(layer, *dequantize))
+    draft.set_argument(layer, "weight", draft.call(layer, *dequantize))
 
 
 def stored_in_groups(draft: Draft, codes: Any, scales: Any, bits: int) -> tuple[Any, ...]:
@@ -41,13 +41,16 @@ def stored_in_groups(draft: Draft, codes: Any, scales: Any, bits: int) -> tuple[
 class Weights:
     """Each weight is stored once for all the layers that quantize it alike."""
 
-    def __init__(self, draft: Draft, bits: int, per_channel: bool, group_size: int) -> None:
+    def __init__(
+        self, draft: Draft, bits: int, per_channel: bool, group_size: int, powers_of_two: bool = False
+    ) -> None:
         self._draft, self._bits, self._per_channel, self._group_size = draft, bits, per_channel, group_size
+        self._powers_of_two = powers_of_two
         self._known: dict[Any, Any] = {}
 
     def quantize(self, layer: Any, kind: str) -> None:
         rounded = self.rounded(layer, weight_of(self._draft, layer)[0], int(kind == "conv_transpose"))
-        layer.update_arg(list(arguments(layer)).index("weight"), rounded)
+        self._draft.set_argument(layer, "weight", rounded)
 
     def rounded(self, layer: Any, weight: Any, axis: int = 0, stacked: bool = False) -> Any:
         """A node before `layer` that gives the rounded weight. A `stacked` one is several matrices."""
@@ -58,30 +61,29 @@ class Weights:
 
     def _stored(self, weight: Any, axis: int, stacked: bool) -> tuple[Any, ...]:
         """The op that gives the rounded weight, and its arguments."""
-        (low, high), add = RANGES[self._bits], self._draft.add_buffer
         rows = weight.transpose(0, axis)
         width = rows.shape[-1] if stacked else rows[0].numel()
         if self._bits == 4:
             block = width if width % self._group_size else self._group_size
         else:
             block = width if self._per_channel else weight.numel()
-        blocks = rows.reshape(-1, block)
-        scale = torch.maximum(blocks.amax(1).float() / high, blocks.amin(1).float() / low)
-        scale = torch.where(scale > _LEAST_SCALE, scale, scale.max().clamp(min=_LEAST_SCALE))
-        rounded = (blocks / scale[:, None]).round_().clamp_(low, high).to(torch.int8)
+        scale = self.scales(blocks := rows.reshape(-1, block))
+        rounded = (blocks / scale[:, None]).round_().clamp_(*RANGES[self._bits]).to(torch.int8)
         rounded = rounded.reshape(rows.shape).transpose(0, axis).contiguous()
         if self._bits == 4 or (stacked and self._per_channel):
             return stored_in_groups(self._draft, rounded, scale.reshape(*weight.shape[:-1], -1), self._bits)
-        codes, decomposed = add("codes", rounded), torch.ops.quantized_decomposed
+        return self.stored_bytes(rounded, scale, axis)
+
+    def scales(self, blocks: Any) -> Any:
+        """One for each row."""
+        low, high = RANGES[self._bits]
+        scale = torch.maximum(blocks.amax(1).float() / high, blocks.amin(1).float() / low)
+        scale = torch.where(scale > _LEAST_SCALE, scale, scale.max().clamp(min=_LEAST_SCALE))
+        return scale.log2().ceil().exp2() if self._powers_of_two else scale
+
+    def stored_bytes(self, codes: Any, scale: Any, axis: int = 0) -> tuple[Any, ...]:
+        add, decomposed, limits = self._draft.add_buffer, torch.ops.quantized_decomposed, (*RANGES[8], torch.int8)
         if self._per_channel:
-            return (
-                decomposed.dequantize_per_channel.default,
-                codes,
-                add("scales", scale),
-                None,
-                axis,
-                low,
-                high,
-                torch.int8,
-            )
-        return decomposed.dequantize_per_tensor.default, codes, scale.item(), 0, low, high, torch.int8
+            operands = add("codes", codes), add("scales", scale), None, axis
+            return decomposed.dequantize_per_channel.default, *operands, *limits
+        return decomposed.dequantize_per_tensor.default, add("codes", codes), scale.item(), 0, *limits

@@ -13,7 +13,7 @@ from delegate_nnpi_like.layout import Layout
 from delegate_nnpi_like.options import Options
 from delegate_nnpi_like.payload import read_schedule, write_schedule
 from delegate_nnpi_like.schedule import make_schedule
-from delegate_sdk.hooks import Backend, Decline, Executable, Limits, Payload, Qdq, hookimpl
+from delegate_sdk.hooks import Backend, Decline, Executable, Limits, Payload, Qdq, QuantizationNeeds, hookimpl
 from delegate_sdk.ir import Graph, Node
 from delegate_sdk.passes import (
     EXACT_RULES,
@@ -33,7 +33,12 @@ _checked_for_overrides: weakref.WeakSet[Graph] = weakref.WeakSet()
 @hookimpl
 def delegate_backend() -> Backend:
     return Backend(
-        "nnpi_like", "0.2.0", options=Options, limits=Limits(static_shapes=True), package="delegate-nnpi-like"
+        "nnpi_like",
+        "0.2.0",
+        options=Options,
+        limits=Limits(static_shapes=True),
+        quantization=QuantizationNeeds(float_kernels=True),
+        package="delegate-nnpi-like",
     )
 
 

@@ -6,7 +6,7 @@ A session needs only the library, so the hooks import the compiler when they are
 from dataclasses import dataclass
 from pathlib import Path
 
-from delegate_sdk.hooks import Backend, Decline, Payload, Qdq, Tolerance, hookimpl
+from delegate_sdk.hooks import Backend, Decline, Payload, Qdq, QuantizationNeeds, Tolerance, hookimpl
 from delegate_sdk.ir import Graph, Node
 
 __all__: list[str] = []
@@ -25,7 +25,13 @@ def delegate_backend() -> Backend:
     # Sums are reordered and transcendentals approximated, so errors scale with the operands, not the result.
     tolerance = Tolerance(rtol=1e-4, atol=1e-4, steps=1)
     return Backend(
-        "xnnpack_like", "0.2.0", options=Options, tolerance=tolerance, package="delegate-xnnpack-like", library=LIBRARY
+        "xnnpack_like",
+        "0.2.0",
+        options=Options,
+        tolerance=tolerance,
+        quantization=QuantizationNeeds(activation_dtypes=("int8", "uint8", "int16"), float_kernels=True),
+        package="delegate-xnnpack-like",
+        library=LIBRARY,
     )
 
 

@@ -1,0 +1,234 @@
+"""How the static schemes keep accuracy, min_snr, and what quantize reports."""
+
+import gc
+import io
+import sys
+import weakref
+
+import pytest
+import torch
+from helpers import module
+from integer_chip import integer_chip, mobile_network
+from torch import nn, randn
+from torch.export import export
+
+import delegate_sdk
+from delegate_sdk import DelegateError, progress
+
+
+def decibels(quantized, net, *args):
+    with torch.no_grad():
+        want = net(*args)
+        return float(20 * (want.norm() / (quantized.module()(*args) - want).norm()).log10())
+
+
+def reported(net, calls, scheme="static", **arguments):
+    reports = []
+    quantized = delegate_sdk.quantize(export(net, calls[0]), scheme, calls, report=reports.append, **arguments)
+    return quantized, *reports
+
+
+def nodes_of(quantized):
+    return delegate_sdk.lower(quantized).methods["forward"].variants[0].steps[0].graph.nodes
+
+
+def samples(*shape, count=8):
+    return [(randn(*shape),) for _ in range(count)]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def uneven(first, between, last):
+    """One channel between the layers is 300 times the others, and the second layer undoes that."""
+    with torch.no_grad():
+        first.weight[0] *= 300
+        first.bias[0] *= 300
+        last.weight[:, 0] /= 300
+    return nn.Sequential(first, *between, last).eval()
+
+
+UNEVEN = {
+    "linear": lambda: (uneven(nn.Linear(16, 16), [nn.ReLU()], nn.Linear(16, 16)), (32, 16)),
+    "pooled": lambda: (uneven(nn.Conv2d(4, 8, 3), [nn.ReLU(), nn.MaxPool2d(2)], nn.Conv2d(8, 8, 3)), (2, 4, 12, 12)),
+    "averaged": lambda: (
+        uneven(nn.Conv2d(4, 8, 3), [nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()], nn.Linear(8, 8)),
+        (8, 4, 6, 6),
+    ),
+    "normalized": lambda: (uneven(nn.LayerNorm(16), [], nn.Linear(16, 16)), (32, 16)),
+}
+
+
+@pytest.mark.parametrize("per_channel", [True, False])
+@pytest.mark.parametrize("name", UNEVEN)
+def test_a_loud_channel_does_not_drown_the_others(name, per_channel):
+    net, shape = UNEVEN[name]()
+    quantized, _ = reported(net, calls := samples(*shape), per_channel=per_channel)
+    assert decibels(quantized, net, *calls[0]) > 30  # one scale for the channels as they are gives under 10
+
+
+def test_equalization_changes_no_result():
+    """min_snr past reach leaves every layer in float, with its equalized weights."""
+    net, calls, x = mobile_network()
+    with pytest.warns(UserWarning, match="min_snr=500 was not reached: .* with every layer in float; ask for less"):
+        quantized, _ = reported(net, calls, min_snr=500)
+    assert any("equalized" in name for name in quantized.state_dict)
+    assert decibels(quantized, net, x) > 110
+
+
+def test_biases_make_up_for_the_mean_error_of_weights():
+    net = nn.Conv1d(4, 4, 33, groups=4)
+    net.weight.data.fill_(0.0035)[:, :, 0] = 1  # all the small ones round to zero
+    calls = [(1 + x / 8,) for (x,) in samples(8, 4, 64)]
+    quantized, _ = reported(net, calls)
+    assert (quantized.module()(*calls[0]) - net(*calls[0])).mean().abs() < 0.005  # else 32 * 0.0035
+
+
+def test_a_rare_extreme_is_clipped_inside_but_not_in_a_result():
+    x = randn(40_000, 16)
+    x[0, 0] = 40
+    net = nn.Linear(16, 16)
+    net.weight.data.copy_(torch.eye(16))
+    layer = next(node for node in nodes_of(reported(net, [(x,)])[0]) if node.op.name == "linear")
+    tops = [(127 - value.quant.zero_point) * value.quant.scale for value in (layer.inputs[0], layer.output)]
+    assert tops[0] < 30 < 39 < tops[1]
+
+
+@pytest.mark.parametrize(("backend", "floats"), [("xnnpack_like", True), ("chip", False)])
+def test_the_residual_stream_stays_in_float_where_the_backend_has_float_kernels(backend, floats):
+    def forward(m, x):
+        for block in m.blocks:
+            x = x + block(x)
+        return m.norm(x)
+
+    blocks = [nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)) for _ in range(2)]
+    net = module(forward, blocks=nn.ModuleList(blocks), norm=nn.LayerNorm(16))
+    chosen = integer_chip(("linear", "add", "gelu", "layer_norm")) if backend == "chip" else backend
+    quantized, report = reported(net, samples(8, 16), backend=chosen)
+    stream = [node for node in nodes_of(quantized) if node.op.name in ("add", "layer_norm")]
+    assert (len(stream), {node.output.quant is None for node in stream}) == (5, {floats})
+    assert (report.weights, report.arithmetic) == (1, 1)
+
+
+def with_one_harmful_layer():
+    """The third layer's input has outliers, in no channel of their own, and its result needs the small numbers."""
+
+    def forward(m, x):
+        y = m.b(m.a(x).tanh())
+        return m.d(m.c((3 * y).sinh() ** 3).tanh())
+
+    return module(forward, **{name: nn.Linear(16, 16) for name in "abcd"}), samples(64, 16)
+
+
+@pytest.mark.parametrize(("dtypes", "level"), [(("int8", "int16"), "int16"), (("int8",), "float")])
+def test_min_snr_raises_the_harmful_layer_and_no_other(dtypes, level):
+    net, calls = with_one_harmful_layer()
+    chip = integer_chip(("linear",), activation_dtypes=dtypes, float_kernels=True)
+    wanted = reported(net, calls, backend=chip)[1].snr[0] + 8
+    quantized, report = reported(net, calls, backend=chip, min_snr=wanted)
+    assert report.raised == {"c": level}
+    assert report.snr[0] >= wanted
+    assert decibels(quantized, net, *calls[0]) > wanted - 3
+    assert reported(net, calls, backend=chip, precision=report.raised)[1].snr[0] >= wanted
+
+
+def test_min_snr_that_is_met_raises_nothing():
+    assert reported(*mobile_network()[:2], min_snr=10)[1].raised == {}
+
+
+def test_min_snr_says_how_far_it_got():
+    net, calls, _ = mobile_network()
+    with pytest.warns(UserWarning, match=r"have \d+\.\d dB with every layer in int16; the backend takes nothing wider"):
+        _, report = reported(net, calls, backend=integer_chip(), min_snr=90)
+    assert 35 < report.snr[0] < 90
+
+
+def test_min_snr_gives_4_bit_weights_8_bits():
+    net = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    quantized, report = reported(net, samples(8, 64), "weight_int4", min_snr=35)
+    assert report.raised.keys() == {"0", "1"}
+    assert set(report.raised.values()) == {"int8"}
+    assert decibels(quantized, net, randn(8, 64)) > 35
+
+
+@pytest.mark.parametrize(
+    ("forward", "arguments", "message"),
+    [
+        (lambda m, x: m.layer(x), {"min_snr": "high"}, "min_snr is a number of decibels"),
+        (
+            lambda m, x: m.layer(x),
+            {"min_snr": 20, "calibration": None},
+            "min_snr is measured on a list of typical calls",
+        ),
+        (lambda m, x: m.layer(x).argmax(1), {"min_snr": 20}, "min_snr needs a float output"),
+        (lambda m, x: m.layer(x), {"report": True}, "report must be a function"),
+    ],
+)
+def test_arguments_that_cannot_work_are_refused(forward, arguments, message):
+    calls = samples(2, 8)
+    exported = export(module(forward, layer=nn.Linear(8, 8)), calls[0])
+    with pytest.raises(DelegateError, match=message):
+        delegate_sdk.quantize(exported, "dynamic", **{"calibration": calls} | arguments)
+
+
+def tagger():
+    def forward(m, ids):
+        return m.head(m.body(m.lstm(m.table(ids))[0]))
+
+    parts = {"table": nn.Embedding(100, 8), "lstm": nn.LSTM(8, 8), "body": nn.Linear(8, 8), "head": nn.Linear(8, 3)}
+    return module(forward, **parts), [(torch.randint(100, (5, 2)),) for _ in range(4)]
+
+
+@pytest.mark.parametrize("scheme", ["static", "dynamic"])
+def test_the_report_names_what_was_left_and_why(scheme):
+    net, calls = tagger()
+    with pytest.warns(UserWarning, match="left 94% of the weights in float, above all in table: .*include") as found:
+        quantized, report = reported(net, calls, scheme, skip=["head"])
+    assert found[-1].filename == __file__
+    assert (report.weights, report.arithmetic) == pytest.approx((64 / 1400, 64 / 600))
+    assert {layer.name: layer.reason for layer in report.left} == {
+        "table": f"{scheme} takes no embedding layers; give include=['embedding']",
+        "lstm": f"{scheme} takes no recurrent layers; give include=['recurrent']",
+        "head": "it was skipped",
+    }
+    each = [decibels(quantized, net, *call) for call in calls]
+    assert min(each) <= report.snr[0] <= max(each)
+    assert "  lstm: 36.6% of the weights, 85.3% of the arithmetic" in str(report)
+
+
+@pytest.mark.filterwarnings("error:quantize left")
+@pytest.mark.parametrize("scheme", ["static", "static_int16", "dynamic"])
+def test_nothing_is_left_of_what_is_included(scheme):
+    _, report = reported(*tagger(), scheme, include=["embedding", "recurrent"])
+    assert (report.weights, report.left) == (1, ())
+
+
+def test_the_calibration_is_read_once_and_not_kept():
+    net, alive, most = nn.Linear(8, 8), weakref.WeakSet(), 0
+
+    def calls():
+        for _ in range(30):
+            alive.add(x := randn(2, 8))
+            yield (x,)
+
+    def count(report):
+        nonlocal most
+        gc.collect()
+        most = sum(type(x) is torch.Tensor and x.shape == (2, 8) for x in gc.get_objects())
+
+    before = count(None) or most
+    delegate_sdk.quantize(export(net, (randn(2, 8),)), "static", calls(), report=count)
+    assert len(alive) <= 1
+    assert most - before < 5
+
+
+def test_a_terminal_gets_progress_and_the_report(monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    calls = samples(2, 8)
+    delegate_sdk.quantize(export(nn.Linear(8, 8), calls[0]), "static", calls)
+    assert "\rMeasuring ranges: 8 of 8\n" in terminal.getvalue()
+    assert "static quantized 100.0% of the weights" in terminal.getvalue()
