@@ -57,6 +57,7 @@ UNEVEN = {
         uneven(nn.Conv2d(4, 8, 3), [nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()], nn.Linear(8, 8)),
         (8, 4, 6, 6),
     ),
+    "selected": lambda: (uneven(nn.Linear(16, 16), [module(lambda m, x: x[:, 0])], nn.Linear(16, 16)), (32, 16, 16)),
     "normalized": lambda: (uneven(nn.LayerNorm(16), [], nn.Linear(16, 16)), (32, 16)),
 }
 
@@ -232,3 +233,91 @@ def test_a_terminal_gets_progress_and_the_report(monkeypatch):
     delegate_sdk.quantize(export(nn.Linear(8, 8), calls[0]), "static", calls)
     assert "\rMeasuring ranges: 8 of 8\n" in terminal.getvalue()
     assert "static quantized 100.0% of the weights" in terminal.getvalue()
+
+
+def overwritten(y, z):
+    y = y.clone()
+    y[:] = z
+    return y
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda y, z: nn.functional.channel_shuffle(y, 2),
+        lambda y, z: y[:, 0][None],
+        lambda y, z: torch.einsum("nchw->nhcw", y),
+        overwritten,
+    ],
+    ids=["shuffle", "select", "einsum", "copy"],
+)
+@pytest.mark.filterwarnings("ignore:min_snr")
+def test_equalization_stops_at_ops_that_only_look_like_views(between):
+    parts = {name: nn.Conv2d(8, 8, 1) for name in "abc"}
+    uneven(parts["a"], [], parts["c"])
+    net = module(lambda m, x: m.c(between(m.a(x), m.b(x))), **parts)
+    quantized, _ = reported(net, calls := samples(8, 8, 8, 8, count=2), min_snr=500)
+    assert decibels(quantized, net, *calls[0]) > 110
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_bias_of_one_number_is_equalized(shape):
+    first, last = uneven(nn.Linear(16, 16), [], nn.Linear(16, 16))
+    first.bias = nn.Parameter(torch.full(shape, 0.5))
+    net = nn.Sequential(first, nn.ReLU(), last)
+    quantized, _ = reported(net, calls := samples(32, 16))
+    assert decibels(quantized, net, *calls[0]) > 30
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_channels_whose_size_is_a_symbol_are_equalized(name):
+    net, shape = UNEVEN[name]()
+    calls = samples(*shape)
+    exported = export(net, calls[0], dynamic_shapes=([torch.export.Dim.AUTO] * len(shape),))
+    assert decibels(delegate_sdk.quantize(exported, "static", calls), net, *calls[0]) > 30
+
+
+def test_equalization_keeps_values_within_a_fixed_range():
+    """The range is that of a relu, which is rounded together with the layer before it."""
+    net = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    sizes = torch.logspace(-2, 0, 8)
+    net[0].weight.data *= 2 * sizes[:, None]
+    net[0].bias.data *= sizes
+    net[2].weight.data /= sizes
+    chip = integer_chip(("linear", "relu"), output_ranges={"relu": (0, 6)})
+    quantized, _ = reported(net, samples(8, 8), backend=chip)
+    first = next(node for node in nodes_of(quantized) if node.op.name == "linear")
+    assert (first.output.quant.scale, first.output.quant.zero_point) == (6 / 256, -128)
+    codes, scales = first.inputs[1].data, first.inputs[1].quant.scale
+    assert codes * scales == pytest.approx(net[0].weight.detach().numpy(), abs=0.02)
+
+
+def test_the_name_of_a_layer_in_no_module_can_be_given_back():
+    net = module(lambda m, x: m.last(x @ m.matrix), matrix=randn(64, 64), last=nn.Linear(64, 64))
+    _, report = reported(net, calls := samples(8, 64), "weight_int4", min_snr=35)
+    assert report.raised == {"matmul": "int8", "last": "int8"}
+    assert reported(net, calls, "weight_int4", precision=report.raised)[1].snr == report.snr
+
+
+@pytest.mark.filterwarnings("error:min_snr")
+def test_min_snr_widens_integer_inputs_and_outputs():
+    net = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    _, report = reported(net, samples(8, 8), integer_io=True, min_snr=43)
+    assert set(report.raised.values()) == {"int16"}
+    assert report.snr[0] >= 43
+
+
+def test_min_snr_names_the_layers_that_it_cannot_raise():
+    with pytest.warns(UserWarning, match="It does not raise recurrent layers; `skip` leaves those in float"):
+        reported(*tagger(), include=["embedding", "recurrent"], min_snr=200)
+
+
+@pytest.mark.parametrize("fill", [-100.0, -1e3, -1e9])
+def test_a_mask_is_not_rounded_with_the_scores(fill):
+    def forward(m, x):
+        y = m.first(x)
+        return m.last((y @ y.T + m.mask).softmax(-1))
+
+    net = module(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8), mask=torch.full((8, 8), fill).triu(1))
+    quantized, _ = reported(net, calls := samples(8, 8), backend=integer_chip(("linear", "add", "softmax")))
+    assert decibels(quantized, net, *calls[0]) > 35

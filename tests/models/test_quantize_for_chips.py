@@ -227,3 +227,13 @@ def test_integer_io_refuses_a_model_that_changes_its_input():
     net, x = module(lambda m, x: m.layer(x.mul_(2)), layer=nn.Linear(8, 8)), randn(2, 8)
     with pytest.raises(UnsupportedError, match="changes an input in place"):
         delegate_sdk.quantize(export(net, (x,)), "static", [(x,)], integer_io=True)
+
+
+def test_a_constant_output_stays_float():
+    net = module(lambda m, x: (m.layer(x), m.anchors * 2), layer=nn.Linear(8, 8), anchors=randn(4))
+    calls, chip = [(randn(2, 8),)], integer_chip()
+    quantized = delegate_sdk.quantize(export(net, calls[0]), "static", calls, backend=chip, integer_io=True)
+    session = reload(delegate_sdk.lower(quantized, [chip], strict=True), reference=True)
+    scores, anchors = session.run(np.zeros((2, 8), np.int8))
+    assert scores.dtype == np.int8
+    np.testing.assert_array_equal(anchors, 2 * net.anchors.numpy())

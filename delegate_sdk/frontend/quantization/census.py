@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind
 from delegate_sdk.frontend.aliases import modules_of, op_name
 from delegate_sdk.frontend.quantization.draft import CASTS, HALVES, Draft, dtype_of, is_dequantize
 from delegate_sdk.frontend.quantization.included import kind_and_weights
-from delegate_sdk.frontend.quantization.layers import KINDS, arguments
+from delegate_sdk.frontend.quantization.layers import KINDS, arguments, is_transposed
 from delegate_sdk.frontend.quantization.names import layer_name
 from delegate_sdk.frontend.quantization.report import FloatLayer
 
@@ -55,8 +55,7 @@ def _products(node: Any) -> int:
         return math.prod(_sizes(node.args[0])[:-1]) * sum(math.prod(_sizes(w)[-2:]) for w in _weights(node))
     if kind or name == "embedding" or not _weights(node):
         return 0
-    is_transposed = "transpose" in name or arguments(node).get("transposed")
-    return _count(node.args[0] if is_transposed else node) * math.prod(_sizes(_weights(node)[0])[1:])
+    return _count(node.args[0] if is_transposed(node) else node) * math.prod(_sizes(_weights(node)[0])[1:])
 
 
 def _nodes_within(node: Any) -> Iterator[Any]:

@@ -33,6 +33,10 @@ def layer_kind(draft: Draft, node: Any) -> str | None:
     return kind if kind and is_weight(draft, arguments(node)["weight"]) else None
 
 
+def is_transposed(layer: Any) -> bool:
+    return bool("transpose" in op_name(layer) or arguments(layer).get("transposed"))
+
+
 def is_weight(draft: Draft, node: Any) -> bool:
     weight = draft.stored(node)
     return weight is not None and weight.dtype in (torch.float32, *HALVES) and weight.ndim >= 2 and weight.numel() > 0

@@ -15,16 +15,18 @@ def matcher(draft: Draft, patterns: Sequence[str], argument: str) -> Callable[[A
     if not listed or not all(isinstance(pattern, str) for pattern in patterns):
         raise DelegateError(f"{argument} must be a list of layer names, as in {argument}=['head'], not {patterns!r}")
     names = {name for node in draft.graph.nodes for name in _owners(node)}
+    loose = {node.name for node in draft.graph.nodes if node.op == "call_function" and not _owners(node)}
     chosen: set[str] = set()
     for pattern in patterns:
         matches = {name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)}
+        matches = matches or loose & {pattern}
         if not matches:
             close = difflib.get_close_matches(pattern, sorted(names), 3, 0)
             raise DelegateError(
                 f"{argument} names {pattern!r}, but no such layer runs in the model; the nearest are {close}"
             )
         chosen |= matches
-    return lambda node: bool(chosen) and not chosen.isdisjoint(_owners(node))
+    return lambda node: bool(chosen) and not chosen.isdisjoint(_owners(node) or [node.name] * (node.name not in names))
 
 
 def layer_name(node: Any) -> str:

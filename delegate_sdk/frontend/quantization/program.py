@@ -18,7 +18,7 @@ from delegate_sdk.frontend.quantization.fidelity import Attempt, Recipe, reach, 
 from delegate_sdk.frontend.quantization.layers import fold_batch_norms, fold_computed_weights, spell_products_as_linear
 from delegate_sdk.frontend.quantization.names import layer_name
 from delegate_sdk.frontend.quantization.report import FloatLayer, QuantizationReport
-from delegate_sdk.frontend.quantization.schemes import FLOAT, Scheme
+from delegate_sdk.frontend.quantization.schemes import Scheme
 from delegate_sdk.frontend.quantization.selection import SKIPPED, Selection
 from delegate_sdk.frontend.quantization.static.edges import expose_codes
 from delegate_sdk.frontend.quantization.static.recipe import StaticRecipe
@@ -75,7 +75,7 @@ def quantize_program(
         report(QuantizationReport(scheme.name, census.weights, census.arithmetic, large(left), raised, (*result.snr,)))
     _warn_if_most_is_left(left)
     if min_snr is not None and result.worst < min_snr:
-        _warn_of_shortfall(scheme, min_snr, result)
+        _warn_of_shortfall(scheme, min_snr, result, set(selection.others.values()))
     return program
 
 
@@ -113,13 +113,13 @@ def _warn_if_most_is_left(left: Sequence[FloatLayer]) -> None:
             return warnings.warn(text, stacklevel=_USER)
 
 
-def _warn_of_shortfall(scheme: Scheme, wanted: float, result: Attempt) -> None:
+def _warn_of_shortfall(scheme: Scheme, wanted: float, result: Attempt, included: set[str]) -> None:
     tried = f"with every layer in {scheme.ladder[-1]}" if result.raised else f"in {scheme.precision}"
     way_out = (
-        "ask for less"
-        if FLOAT in scheme.ladder
-        else "the backend takes nothing wider, but `skip` leaves layers in float"
+        "ask for less" if scheme.has_floats else "the backend takes nothing wider, but `skip` leaves layers in float"
     )
+    if included and scheme.activations == "static":
+        way_out += f". It does not raise {' or '.join(sorted(included))} layers; `skip` leaves those in float"
     warnings.warn(
         f"min_snr={wanted:g} was not reached: the outputs have {result.worst:.1f} dB {tried}; {way_out}",
         stacklevel=_USER,

@@ -31,12 +31,19 @@ class Scheme:
     integer_io: bool = False
 
     @property
+    def has_floats(self) -> bool:
+        """Whether a layer in float would run."""
+        return self.activations != "static" or self.needs.float_kernels or self.needs.ops is None
+
+    @property
     def ladder(self) -> list[str]:
         """The precisions above its own to which `min_snr` may raise a layer."""
         if self.activations != "static":
             return ["int8", FLOAT] if self.precision == "int4" else [FLOAT]
         wider = self.precision != "int16" and "int16" in self.needs.activation_dtypes
-        return ["int16"] * wider + [FLOAT] * (self.needs.float_kernels or self.needs.ops is None)
+        if wider and self.integer_io:  # float layers would still have 8-bit inputs and outputs
+            return ["int16"]
+        return ["int16"] * wider + [FLOAT] * self.has_floats
 
 
 _WEIGHTED = ("linear", "conv", "conv_transpose")

@@ -10,11 +10,18 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.core_ops import NOTHING
 from delegate_sdk.frontend.quantization.draft import Draft, dtype_of
-from delegate_sdk.frontend.quantization.layers import arguments
+from delegate_sdk.frontend.quantization.layers import arguments, is_transposed
 from delegate_sdk.frontend.quantization.static.steps import Placement
 
 _GATES = ("sigmoid", "hardsigmoid", "silu", "gelu", "gelu_tanh", "tanh", "hardswish", "softmax")
 _NORMS = ("layer_norm", "rms_norm")
+# The ATen ops that keep their first operand's numbers in order. Others become the same core ops but do not: a
+# channel_shuffle ends in a reshape, and a copy gives its second operand.
+_IN_ORDER = (
+    *("view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "expand", "expand_as", "slice"),
+    *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
+)
 
 
 @dataclasses.dataclass
@@ -27,6 +34,13 @@ class Group:
     values: dict[Any, int]  # with the axis of channels, counted from the end
     writers: list[Any]
     readers: list[Any]
+
+    @property
+    def channels(self) -> int:
+        """From a weight, since the values' own sizes may be symbols."""
+        given = arguments(self.readers[0])
+        shape = _shape(given["weight"])
+        return int(shape[0] if is_transposed(self.readers[0]) else shape[1] * given.get("groups", 1))
 
 
 def _shape(node: Any) -> Any:
@@ -41,6 +55,11 @@ def _in_place(node: Any, x: Any, axis: int) -> int | None:
     return axis
 
 
+def _unchanged(node: Any, x: Any, axis: int) -> int | None:
+    """Pooling or resizing to the same size, and the like, become no op either."""
+    return axis if op_name(node) in _IN_ORDER or len(node.all_input_nodes) == 1 else None
+
+
 def _in_window(node: Any, x: Any, axis: int) -> int | None:
     """The op's name ends as in max_pool2d."""
     spatial = [int(digit) for digit in op_name(node) if digit.isdigit()]
@@ -48,12 +67,18 @@ def _in_window(node: Any, x: Any, axis: int) -> int | None:
 
 
 def _padded(node: Any, x: Any, axis: int) -> int | None:
+    if "pad" not in op_name(node):
+        return None
     given = arguments(node)
-    widths = given.get("pad", given.get("padding"))
-    return axis if not given.get("value") and widths is not None and len(widths) < -2 * axis else None
+    return axis if not given.get("value") and len(given.get("pad") or given.get("padding", ())) < -2 * axis else None
 
 
 def _reshaped(node: Any, x: Any, axis: int) -> int | None:
+    if op_name(node) == "select":  # as of a class token
+        dropped = node.args[1] % len(_shape(x)) - len(_shape(x))
+        return None if dropped == axis else axis + int(dropped > axis)
+    if op_name(node) not in _IN_ORDER:
+        return None
     size, inner, shape = _shape(x)[axis], math.prod(_shape(x)[axis:]), _shape(node)
     return next(
         (a for a in range(-len(shape), 0) if _same(shape[a], size) and _same(math.prod(shape[a:]), inner)), None
@@ -80,8 +105,10 @@ def _reduced(node: Any, x: Any, axis: int) -> int | None:
 
 # For each op with f(s * x) = s * f(x): where its result has the channels of an operand's axis, or None.
 _PASSES: dict[str | None, Callable[[Any, Any, int], int | None]] = {
-    **dict.fromkeys((NOTHING, "relu", "leaky_relu", "neg", "add", "sub", "mul"), _in_place),
+    **dict.fromkeys(("relu", "leaky_relu", "neg", "add", "sub", "mul"), _in_place),
+    NOTHING: _unchanged,
     **dict.fromkeys(("max_pool", "avg_pool", "adaptive_avg_pool", "resize"), _in_window),
+    "slice": lambda node, x, axis: axis if op_name(node) == "slice" else None,  # `_passed` sees if it drops channels
     "pad": _padded,
     "reshape": _reshaped,
     "permute": _permuted,
@@ -123,7 +150,7 @@ class Channels:
         if op not in _PASSES or not op_name(node):
             return []
         if op not in ("add", "sub", "mul"):
-            return [node.args[0]]
+            return [x for x in node.args[:1] if dtype_of(x)]
         tensors = [x for x in node.args[:2] if dtype_of(x)]
         if op_name(node) != op or (op == "mul" and node.args[0] is node.args[1]):
             return []

@@ -15,6 +15,14 @@ def _floats(nodes: Any) -> list[Any]:
     return [node for node in nodes if dtype_of(node) and dtype_of(node).is_floating_point]
 
 
+def _outputs(draft: Draft) -> dict[int, Any]:
+    """The float ones, by place. A constant stays float: lowering would fold it, and lose its scale."""
+    varying = {*draft.user_inputs, *draft.updates()}
+    for node in draft.graph.nodes:
+        varying.update([node] * (not varying.isdisjoint(node.all_input_nodes)))
+    return {place: node for place, node in draft.user_outputs.items() if _floats([node]) and node in varying}
+
+
 def widen_edges(draft: Draft) -> dict[Any, Any]:
     """Has every float input and output pass through float32. Gives the casts back from it, each with its operand."""
     if any(spec.kind == OutputKind.USER_INPUT_MUTATION for spec in draft.outputs):
@@ -27,8 +35,8 @@ def widen_edges(draft: Draft) -> dict[Any, Any]:
             casts[narrow := draft.call_after(wide, CASTS[0], dtype=dtype_of(node))] = wide
             for user in users:
                 user.replace_input_with(node, narrow)
-    for place, node in draft.user_outputs.items():
-        if _floats([node]) and dtype_of(node) != torch.float32:
+    for place, node in _outputs(draft).items():
+        if dtype_of(node) != torch.float32:
             draft.set_output(place, draft.call_after(node, CASTS[0], dtype=torch.float32))
     return casts
 
@@ -40,14 +48,13 @@ def _inputs(draft: Draft) -> dict[Any, Any]:
 
 
 def edge_values(draft: Draft) -> list[Any]:
-    return [*_inputs(draft).values(), *_floats(draft.user_outputs.values())]
+    return [*_inputs(draft).values(), *_outputs(draft).values()]
 
 
 def expose_codes(draft: Draft) -> None:
     """Removes the quantize of each input and the dequantize of each output."""
-    for place, node in draft.user_outputs.items():
-        if _floats([node]):
-            draft.set_output(place, node.args[0])
+    for place, node in _outputs(draft).items():
+        draft.set_output(place, node.args[0])
     parameters = {}
     for node, wide in _inputs(draft).items():
         (codes,) = wide.users

@@ -11,7 +11,7 @@ import torch
 
 from delegate_sdk.frontend.aliases import op_name
 from delegate_sdk.frontend.quantization.draft import Draft
-from delegate_sdk.frontend.quantization.layers import arguments
+from delegate_sdk.frontend.quantization.layers import arguments, is_transposed
 from delegate_sdk.frontend.quantization.schemes import Scheme
 from delegate_sdk.frontend.quantization.static.channels import Group
 from delegate_sdk.frontend.quantization.static.measuring import ChannelSizes, Sizes
@@ -31,6 +31,8 @@ def equalize(draft: Draft, groups: Sequence[Group], sizes: Sizes, placement: Pla
     rounded |= {x for step in steps for x in step.operands} - made
     equalizer, floats = _Equalizer(draft, sizes, scheme), placement.float_parts(draft)
     for group in groups:
+        if any(placement.op(x) in scheme.needs.output_ranges for x in group.values) and group.writers:
+            continue  # a fixed range suits the values as they are
         reader = group.readers[0]
         # With no layer to do the dividing, it takes a multiplication, which is only cheap among float ops.
         if group.writers or ({reader, reader.args[0]} <= floats and made.isdisjoint(group.values)):
@@ -40,9 +42,8 @@ def equalize(draft: Draft, groups: Sequence[Group], sizes: Sizes, placement: Pla
 
 def _blocks(layer: Any, weight: Any) -> Any:
     """A view of the weight as [groups, outputs, inputs, taps]."""
-    given = arguments(layer)
-    blocks = weight.view(given.get("groups", 1), -1, weight.shape[1], weight[0, 0].numel())
-    return blocks.transpose(1, 2) if given.get("transposed") or "transpose" in op_name(layer) else blocks
+    blocks = weight.view(arguments(layer).get("groups", 1), -1, weight.shape[1], weight[0, 0].numel())
+    return blocks.transpose(1, 2) if is_transposed(layer) else blocks
 
 
 class _Matrix:
@@ -115,16 +116,16 @@ class _Equalizer:
 
     def _apply(self, group: Group, scales: Any) -> None:
         for layer in group.readers:
-            weight = self._own(layer, "weight")
+            weight = self._own_weight(layer)
             (blocks := _blocks(layer, weight)).mul_(scales.view(len(blocks), 1, -1, 1))
         for node in group.writers:
-            weight = self._own(node, "weight")
+            weight = self._own_weight(node)
             if "norm" in op_name(node):
                 weight.div_(scales)
             else:
                 (blocks := _blocks(node, weight)).div_(scales.view(len(blocks), -1, 1, 1))
-            if arguments(node).get("bias") is not None:
-                self._own(node, "bias").div_(scales)
+            if (bias := self._draft.stored(arguments(node).get("bias"))) is not None:  # it may be a single number
+                self._draft.set_argument(node, "bias", self._draft.add_buffer("equalized_bias", bias.float() / scales))
         for node, axis in group.values.items() if group.writers else ():
             node.meta["custom"] = node.meta.get("custom", {}) | {equalized.KEY: axis}
         if not group.writers:
@@ -134,12 +135,12 @@ class _Equalizer:
             for layer in group.readers:
                 layer.update_arg(0, smooth)
 
-    def _own(self, node: Any, name: str) -> Any:
-        """A float32 copy of a parameter, which only this node reads."""
-        tensor = self._draft.stored(arguments(node)[name]).to(
+    def _own_weight(self, node: Any) -> Any:
+        """A float32 copy, which only this node reads."""
+        tensor = self._draft.stored(arguments(node)["weight"]).to(
             torch.float32, memory_format=torch.contiguous_format, copy=True
         )
-        self._draft.set_argument(node, name, self._draft.add_buffer(f"equalized_{name}", tensor))
+        self._draft.set_argument(node, "weight", self._draft.add_buffer("equalized_weight", tensor))
         return tensor
 
 

@@ -59,7 +59,8 @@ class Grids:
         return unasked or step.op in self._needs.shared_scales
 
     def _add(self, step: Step, own: str, wide: str) -> None:
-        fixed = self._needs.output_ranges.get(step.op)
+        ranges = self._needs.output_ranges
+        fixed = ranges.get(step.last_op or step.op) or ranges.get(step.op)
         if step.keeps_scale and not fixed:
             result = self._made.get(step.operands[0]) or self.of(step.operands[0], wide)
             grids = [result]

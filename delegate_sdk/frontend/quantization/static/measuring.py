@@ -10,6 +10,7 @@ import torch
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.frontend.quantization.calibration import NOT_FINITE, Calls, Runner
 from delegate_sdk.frontend.quantization.draft import Draft
+from delegate_sdk.frontend.quantization.static.channels import Group
 from delegate_sdk.frontend.quantization.static.layer_inputs import LayerInputs
 from delegate_sdk.frontend.quantization.static.ranges import Histogram
 
@@ -45,11 +46,9 @@ class ChannelSizes:
 Sizes = dict[tuple[Any, int], ChannelSizes]  # by value and axis
 
 
-def survey(
-    draft: Draft, calls: Calls, axes: Iterable[tuple[Any, int]], doubtful: Collection[Any]
-) -> tuple[Sizes, set[str]]:
-    """Measures those values' channels, and gives the names of the masks among the `doubtful` values."""
-    sizes = {(x, axis): ChannelSizes(axis, x.meta["val"].shape[axis]) for x, axis in axes}
+def survey(draft: Draft, calls: Calls, groups: Iterable[Group], doubtful: Collection[Any]) -> tuple[Sizes, set[str]]:
+    """Measures the groups' channels, and gives the names of the masks among the `doubtful` values."""
+    sizes = {(x, axis): ChannelSizes(axis, group.channels) for group in groups for x, axis in group.values.items()}
     watchers, masks, runner = collections.defaultdict(list), set(), Runner(draft)
     for (node, _), size in sizes.items():
         watchers[node].append(size)
@@ -59,7 +58,7 @@ def survey(
             return
         for size in watchers.get(node, ()):
             size.add(value, 2 * runner.count // len(calls))
-        if node in doubtful and _is_mask(*map(float, value.aminmax())):
+        if node in doubtful and _is_mask(value, any(x.name in masks for x in node.all_input_nodes)):
             masks.add(node.name)
 
     for leaves in calls.shown("Measuring channels"):
@@ -67,8 +66,11 @@ def survey(
     return sizes, masks
 
 
-def _is_mask(low: float, high: float) -> bool:
-    """Whether a value with these extremes holds infinities, or the huge negative numbers that stand for them."""
+def _is_mask(value: Any, from_mask: bool) -> bool:
+    """Whether it holds infinities, or stand-ins for them: huge negative numbers, or -100 among zeros, as in Swin."""
+    low, high = map(float, value.aminmax())
+    if (from_mask and low <= -50) or (low <= -100 and high == 0 and ((value == low) | (value == 0)).all()):
+        return True
     return not math.isfinite(high - low) or (low <= -1e4 and high < -low / 100)
 
 

@@ -79,8 +79,7 @@ class StaticRecipe:
         groups = list(Channels(draft, placement, editable.__contains__).groups())
         steps = placement.steps(draft) if scheme.needs.ops is not None or scheme.integer_io else []
         doubtful = {x for step in steps for x in (step.node, *step.operands)}
-        axes = [axis for group in groups for axis in group.values.items()]
-        sizes, placement.masks = survey(draft, self._calls, axes, doubtful)
+        sizes, placement.masks = survey(draft, self._calls, groups, doubtful)
         equalize(draft, groups, sizes, placement, scheme)
 
     def _rounded_values(self) -> list[Any]:

@@ -30,7 +30,8 @@ class Step:
     op: str
     operands: list[Any]  # those to round
     last: Any
-    gives_codes: bool = True
+    last_op: str | None
+    gives_codes: bool
 
     @property
     def keeps_scale(self) -> bool:
@@ -72,7 +73,8 @@ class Placement:
             else:
                 fits = node in data and not any(x.name in self.masks for x in (node, *operands))
             if fits and all(dtype_of(x) == torch.float32 for x in operands):
-                steps.append(step := Step(node, op, operands, self._last(node, op), node not in floats))
+                last = self._last(node, op)
+                steps.append(step := Step(node, op, operands, last, self.op(last), node not in floats))
                 made.update([step.last] * step.gives_codes)
         return steps
 
