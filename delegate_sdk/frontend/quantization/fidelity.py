@@ -35,10 +35,10 @@ class Attempt(NamedTuple):
         return min(self.snr)
 
 
-def signal_to_noise(exact: Draft, quantized: Draft, calls: Calls) -> list[float]:
+def signal_to_noise(exact: Draft, quantized: Draft, calls: Iterable[Sequence[Any]]) -> list[float]:
     """In decibels, for each float output, over all the calls."""
     runners = Runner(exact), Runner(quantized)
-    return _decibels(tuple(runner.run(leaves) for runner in runners) for leaves in calls.shown("Measuring the error"))
+    return _decibels(tuple(runner.run(leaves) for runner in runners) for leaves in calls)
 
 
 def _decibels(results: Iterable[Sequence[Sequence[Any]]]) -> list[float]:
@@ -63,7 +63,7 @@ def reach(exact: Draft, recipe: Recipe, calls: Calls, ladder: Sequence[str], dec
 
     def attempt(raised: dict[str, str]) -> Attempt:
         draft = recipe.build(raised)
-        return Attempt(draft, raised, signal_to_noise(exact, draft, calls))
+        return Attempt(draft, raised, signal_to_noise(exact, draft, calls.shown("Measuring the error")))
 
     best = attempt({})
     if not best.snr:

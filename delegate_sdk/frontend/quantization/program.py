@@ -1,7 +1,9 @@
 """The steps from an exported program to a quantized one."""
 
 import contextlib
+import itertools
 import math
+import numbers
 import sys
 import tempfile
 import warnings
@@ -26,6 +28,7 @@ from delegate_sdk.frontend.quantization.weight_recipe import WeightRecipe
 from delegate_sdk.progress import is_watched, stage
 
 _RAISED = "min_snr raised it"
+_CHECKED, _RUINED_DB = 4, 10  # the calls on which a result is always measured, and the least that passes unremarked
 _USER = 4  # the stack level of `quantize`'s caller
 
 
@@ -63,7 +66,9 @@ def quantize_program(
         else:
             with stage("Quantizing") if scheme.activations != "static" else contextlib.nullcontext():
                 built = recipe.build({})
-            result = Attempt(built, {}, signal_to_noise(draft, built, calls) if calls and report else [])
+            checked = calls and (calls.shown("Measuring the error") if report else itertools.islice(calls, _CHECKED))
+            is_measured = report or scheme.activations == "static"
+            result = Attempt(built, {}, signal_to_noise(draft, built, checked) if checked and is_measured else [])
         names = {node.name: layer_name(node) for node in draft.graph.nodes if node.name in result.raised}
         census = Census(result.draft)
         left = census.left(selection.left | dict.fromkeys(result.raised, _RAISED))
@@ -76,12 +81,15 @@ def quantize_program(
     _warn_if_most_is_left(left)
     if min_snr is not None and result.worst < min_snr:
         _warn_of_shortfall(scheme, min_snr, result, set(selection.others.values()))
+    elif min_snr is None and result.snr and result.worst < _RUINED_DB:
+        text = f"an output has only {result.worst:.1f} dB of signal to noise on the calibration"
+        warnings.warn(f"{text}; min_snr= raises the precision of the layers at fault", stacklevel=_USER - 1)
     return program
 
 
 def _checked_calibration(scheme: Scheme, calibration: Any, min_snr: float | None, reports: bool) -> Any:
     """None if it is of no use."""
-    if min_snr is not None and (not isinstance(min_snr, int | float) or not math.isfinite(min_snr)):
+    if min_snr is not None and (not isinstance(min_snr, numbers.Real) or not math.isfinite(min_snr)):
         raise DelegateError(f"min_snr is a number of decibels, as in min_snr=30, not {min_snr!r}")
     is_calls = isinstance(calibration, Iterable) and not isinstance(calibration, torch.Tensor | str)
     if scheme.activations == "static" and not is_calls:
@@ -105,7 +113,7 @@ def _show(report: QuantizationReport) -> None:
 
 def _warn_if_most_is_left(left: Sequence[FloatLayer]) -> None:
     """What the user asked for does not count, nor does attention."""
-    unasked = [layer for layer in left if layer.reason not in (SKIPPED, _RAISED, NO_WEIGHTS)]
+    unasked = [layer for layer in left if layer.reason not in (SKIPPED, NO_WEIGHTS)]
     for what in ("weights", "arithmetic"):
         if (share := sum(getattr(layer, what) for layer in unasked)) > 0.5:
             largest = max(unasked, key=lambda layer: getattr(layer, what))

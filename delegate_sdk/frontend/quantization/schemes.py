@@ -43,7 +43,10 @@ class Scheme:
         wider = self.precision != "int16" and "int16" in self.needs.activation_dtypes
         if wider and self.integer_io:  # float layers would still have 8-bit inputs and outputs
             return ["int16"]
-        return ["int16"] * wider + [FLOAT] * self.has_floats
+        # A backend with float kernels and no list of integer ops is a CPU or the like, where float is the faster.
+        return ["int16"] * (wider and (self.needs.ops is not None or not self.needs.float_kernels)) + [
+            FLOAT
+        ] * self.has_floats
 
 
 _WEIGHTED = ("linear", "conv", "conv_transpose")

@@ -3,6 +3,8 @@
 A session needs only the library, so the hooks import the compiler when they are called.
 """
 
+import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from delegate_sdk.ir import Graph, Node
 
 __all__: list[str] = []
 LIBRARY = Path(__file__).with_name("libxnnpack_like.so")
+_FEW_WEIGHTS = 2**17
 
 
 @dataclass(repr=False, eq=False)
@@ -48,10 +51,22 @@ def delegate_partition(node: Node) -> bool | Decline:
     return lowering if isinstance(lowering, Decline) else True
 
 
+def _warn_of_wide_layers(graph: Graph) -> None:
+    layers = [node for node in graph.nodes if node.op.name in ("linear", "conv", "conv_transpose")]
+    wide = [node for node in layers if node.inputs[0].quant and node.inputs[0].dtype.itemsize > 1]
+    if sum(math.prod(node.inputs[1].type.static_shape) for node in wide if node.inputs[1].is_constant) > _FEW_WEIGHTS:
+        warnings.warn(
+            f"xnnpack_like has no tuned kernels for 16-bit activations, so {wide[0].name} and the like will be exact, "
+            "but several times slower than in float; for speed, give such layers the precision 'float'",
+            stacklevel=1,
+        )
+
+
 @hookimpl
 def delegate_optimize(graph: Graph) -> Graph:
     from delegate_xnnpack_like.fusion import fuse_chains
 
+    _warn_of_wide_layers(graph)
     fuse_chains(graph)
     return graph
 

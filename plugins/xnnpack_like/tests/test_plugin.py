@@ -204,3 +204,10 @@ def test_a_schedule_of_format_1_compiles_to_today_s_payload(winograd):
     for rules in ([], ["tanh"], ["conv", "conv"]):
         with pytest.raises(delegate_sdk.FormatError, match="schedule does not match"):
             delegate_upgrade(step.graph, Payload(format1.SCHEDULE.write(old | {"rules": rules})))
+
+
+def test_large_layers_on_16_bit_codes_are_said_to_be_slow():
+    x = torch.randn(2, 512)
+    quantized = delegate_sdk.quantize(torch.export.export(nn.Linear(512, 512), (x,)), "static_int16", [(x,)])
+    with pytest.warns(UserWarning, match="no tuned kernels for 16-bit activations, so linear"):
+        delegate_sdk.lower(quantized, BACKENDS, strict=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from delegate_sdk.hooks import QuantizationNeeds
+from delegate_sdk.hooks.scales import spanning
 
 _BINS = 4096
-_LEAST_SCALE = 2.0**-20  # not zero in float16, in which some chips hold scales
 _SHARES = np.geomspace(1 / 16, 1, 49)  # of an extreme, to try as the range's end
 # Clipping pushes all its errors one way, and other inputs reach further than the calibration.
 _CLIPPING_WEIGHT = 2
@@ -52,9 +52,9 @@ def choose(
     width = np.dtype(dtype).itemsize
     if exact or whole or width > 1:
         room = 1 if exact else _ROOM[width]
-        return _only(*_spanning(np.array([room * low]), np.array([room * high]), dtype, needs))
+        return _only(*spanning(np.array([room * low]), np.array([room * high]), dtype, needs))
     lows, highs = (ends.ravel() for ends in np.meshgrid(np.unique(low * _SHARES), np.unique(high * _SHARES)))
-    scales, zero_points = _spanning(lows, highs, dtype, needs)
+    scales, zero_points = spanning(lows, highs, dtype, needs)
     ends = [(end - zero_points) * scales for end in (np.iinfo(dtype).min, np.iinfo(dtype).max)]
     best = np.argmin(sum(h.error(scales, *ends) for h in histograms))
     return _only(scales[best:], zero_points[best:])
@@ -62,18 +62,8 @@ def choose(
 
 def fixed(low: float, high: float, dtype: str, needs: QuantizationNeeds) -> tuple[float, int]:
     """As chips and TFLite have it, `high` lies one step past the last code: (0, 1) gives the scale 1 / 256."""
-    return _only(*_spanning(np.array([low], float), np.array([high], float), dtype, needs, past=1))
+    return _only(*spanning(np.array([low], float), np.array([high], float), dtype, needs, past=1))
 
 
 def _only(scales: Any, zero_points: Any) -> tuple[float, int]:
     return float(np.float32(scales[0])), int(zero_points[0])
-
-
-def _spanning(lows: Any, highs: Any, dtype: str, needs: QuantizationNeeds, past: int = 0) -> tuple[Any, Any]:
-    first, last = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    middle, symmetric = (first + last + 1) // 2, needs.symmetric_activations or dtype == "int16"
-    scales = np.maximum(-lows, highs) / (last + past - middle) if symmetric else (highs - lows) / (last + past - first)
-    scales = np.maximum(scales, _LEAST_SCALE / (256 if dtype == "int16" else 1))
-    if needs.power_of_two_scales:
-        scales = 2 ** np.ceil(np.log2(scales))
-    return scales, np.full(len(scales), middle) if symmetric else np.clip(first - np.rint(lows / scales), first, last)

@@ -25,6 +25,8 @@ from delegate_sdk.frontend.quantization.widening import widen
 from delegate_sdk.passes.qdq import CLAMPS
 from delegate_sdk.progress import counted
 
+_BIAS_BITS = {1: 30, 2: 38}  # by the bytes of an activation: half the range of 32 and of 40 bits
+
 
 class StaticRecipe:
     """Prepares the draft once. `build` then gives a quantized copy for any choice of precisions."""
@@ -118,16 +120,27 @@ class StaticRecipe:
             results.update(step.operands if step.keeps_scale and step.last in results else ())
         layers = {n: kind for n in draft.graph.nodes if (kind := self._selection.layers.get(n.name))}
         layers = {node: kind for node, kind in layers.items() if raised.get(node.name) != FLOAT}
+        grids.insert(draft, choose)
         weights = self._weights(draft)
         for layer, kind in layers.items():
             if layer.name in self._fitted:
                 codes, scale, bias = self._fitted[layer.name]
-                replace_weight(draft, layer, weights.stored_bytes(codes, scale))
+                replace_weight(draft, layer, weights.stored_bytes(*self._with_room(layer, codes, scale, bias)))
                 draft.set_argument(layer, "bias", draft.add_buffer("bias", bias))
             else:
                 weights.quantize(layer, kind)
-        grids.insert(draft, choose)
         return draft
+
+    def _with_room(self, layer: Any, codes: Any, scale: Any, bias: Any) -> tuple[Any, Any]:
+        """Chips hold a bias as an integer, in the scale of the sums. For tiny weights, that scale must be coarser."""
+        _, input_scale, *_, dtype = layer.args[0].args
+        least = bias.abs() / (input_scale * 2 ** _BIAS_BITS[dtype.itemsize])
+        least = least.expand(len(codes)) if self._scheme.per_channel else least.amax().reshape(1)
+        least = least.log2().ceil().exp2() if self._scheme.needs.power_of_two_scales else least
+        if (least <= scale).all():
+            return codes, scale
+        coarser = scale.maximum(least.float())
+        return (codes * (scale / coarser).view(-1, *[1] * (codes.ndim - 1))).round().to(codes.dtype), coarser
 
     def _precisions(self, steps: list[Step], raised: Mapping[str, str]) -> dict[Any, str]:
         """An op between layers has that of the last layer before it, unless it is named."""

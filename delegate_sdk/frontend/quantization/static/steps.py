@@ -57,7 +57,7 @@ class Placement:
         nodes = [node for node in draft.graph.nodes if dtype_of(node) == torch.float32]
         floats = self.float_parts(draft)
         coded = {node.args[0] for node in nodes if self.layers.get(node.name) in WEIGHTED}
-        made, data, steps = set(), _data(draft, self.layers), []
+        made, data, steps = set(), _data(draft, self.layers) - self._under_float_roots(nodes), []
         for node in nodes:
             if node in made or node.op != "call_function" or (op := self.op(node)) is None:
                 continue
@@ -76,7 +76,20 @@ class Placement:
                 last = self._last(node, op)
                 steps.append(step := Step(node, op, operands, last, self.op(last), node not in floats))
                 made.update([step.last] * step.gives_codes)
-        return steps
+        coded = made | {step.node for step in steps}
+        return [step for step in steps if step.node.name in self.layers or not self._is_alone(step, coded)]
+
+    def _under_float_roots(self, nodes: list[Any]) -> set[Any]:
+        """What only feeds a square root in float, as in a norm that is spelled out. Squares span too much for codes."""
+        found = {node for node in nodes if self.op(node) in ("sqrt", "rsqrt") and not self.takes(self.op(node))}
+        for node in reversed(nodes):
+            found.update([node] * (self.op(node) not in WEIGHTED and bool(node.users) and found.issuperset(node.users)))
+        return found
+
+    def _is_alone(self, step: Step, coded: set[Any]) -> bool:
+        """Between ops that stay in float, rounding would only lose accuracy."""
+        near = [*(x for x in step.operands if x.op != "placeholder" or x.meta["val"].ndim), *step.last.users]
+        return all(x.op == "call_function" and x not in coded and self.op(x) not in VIEWS for x in near)
 
     def _operands(self, draft: Draft, node: Any, op: str) -> list[Any]:
         operands = [x for x in maker(node).all_input_nodes if _is_float(x) and not is_dequantize(x)]
