@@ -1,6 +1,7 @@
 """Put a PyTorch model on new hardware: lower it to backend delegates, save it, and run it without torch.
 
-Backends are written with `delegate_sdk.hooks`, `delegate_sdk.ir`, `delegate_sdk.ops` and `delegate_sdk.passes`.
+Backends are written with `delegate_sdk.hooks`, `delegate_sdk.ir`, `delegate_sdk.ops`, `delegate_sdk.passes` and
+`delegate_sdk.toolkit`.
 """
 
 import importlib

@@ -10,7 +10,19 @@ from typing import Any
 
 from delegate_sdk.ir import Op
 
-CORE = ("", ".hooks", ".ir", ".ops", ".ops.rowwise", ".passes", ".testing", ".text", ".tools", ".distributed")
+CORE = (
+    "",
+    ".hooks",
+    ".ir",
+    ".ops",
+    ".ops.rowwise",
+    ".passes",
+    ".toolkit",
+    ".testing",
+    ".text",
+    ".tools",
+    ".distributed",
+)
 PLUGINS = ("cuda_dq", "nnpi_like", "xnnpack_like")
 MODULES = (*(f"delegate_sdk{suffix}" for suffix in CORE), *(f"delegate_{name}" for name in PLUGINS))
 # Users receive these and never construct them.

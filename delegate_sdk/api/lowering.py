@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from delegate_sdk.api import require_torch
 from delegate_sdk.format.program import Program
+from delegate_sdk.ir import Graph
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 
 def lower(
-    exported: ExportedProgram | Mapping[str, ExportedProgram],
+    exported: ExportedProgram | Graph | Mapping[str, ExportedProgram] | Mapping[str, Graph],
     backends: Sequence[object] = (),
     options: Mapping[str, Mapping[str, Any]] | None = None,
     strict: bool = False,
@@ -24,6 +25,9 @@ def lower(
     dump: str | os.PathLike[str] | None = None,
 ) -> Program:
     """Lowers an exported program, or a dict of them by method name, which then share weights and state.
+
+    An `ir.Graph` can stand for a program, and needs no torch. Its method takes the inputs by position, and returns a
+    tuple of the outputs.
 
     Each of `backends`, in order, takes what it can, and the host runs the rest; with `strict`, work left to
     the host is an error. A backend is an installed plugin's name, or a module or object with the hooks.
@@ -35,14 +39,18 @@ def lower(
     sizes run with a warning on the host and the backends that take dynamic shapes; `strict` refuses them.
     `dump` is a folder that receives the graph after each pass, as text.
     """
-    require_torch("lowering")
-    from delegate_sdk.frontend.methods import import_methods
-    from delegate_sdk.lowering.pipeline import find_buckets, find_targets, lower_graphs
+    from delegate_sdk.lowering.pipeline import find_buckets, find_targets, graph_methods, lower_graphs
     from delegate_sdk.progress import stage
 
+    methods, state = graph_methods(exported), dict[str, Any]()
+    if not methods:
+        require_torch("lowering")
     targets = find_targets(backends, options, extensions)
-    torch_ops = {name: build for target in reversed(targets) for name, build in target.plugin.backend.torch_ops.items()}
     buckets = find_buckets(buckets, options, targets)
-    with stage("importing the exported program"):
-        methods, state = import_methods(exported, torch_ops)
+    if not methods:
+        from delegate_sdk.frontend.methods import import_methods
+
+        torch_ops = {name: f for target in reversed(targets) for name, f in target.plugin.backend.torch_ops.items()}
+        with stage("importing the exported program"):
+            methods, state = import_methods(exported, torch_ops)
     return lower_graphs(methods, state, targets, strict, buckets=buckets, dump=dump)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from delegate_sdk.errors import DelegateError, FormatError
 from delegate_sdk.format.blobs import as_loaded
 from delegate_sdk.format.container import FORMAT_VERSION
-from delegate_sdk.hooks.answers import Payload
+from delegate_sdk.hooks.answers import Payload, Rounding
 from delegate_sdk.ir import Array, Dim, Graph, Value
 from delegate_sdk.ir.dims import Symbol
 from delegate_sdk.ir.signature import Signature
@@ -40,6 +40,7 @@ class Step:
     updates: Mapping[int, int] = field(default_factory=dict)  # {output: the input that it may overwrite}
     arithmetic: Dim | None = None  # of an opaque payload, whose graph cannot be counted
     dimensions: tuple[str, ...] = ()  # the named dimensions that it mentions
+    rounding: Rounding | None = None  # the backend's, which the reference runtime then follows
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from delegate_sdk.format.layout import PAYLOAD, PROGRAM
 from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits, check_arena, check_limit, check_limits
 from delegate_sdk.format.meaning import check_graph, check_method
 from delegate_sdk.format.program import ControlStep, Declined, Method, Program, Step, Variant, checked_path
-from delegate_sdk.hooks.answers import Payload, in_place_updates
+from delegate_sdk.hooks.answers import ROUNDINGS, Payload, in_place_updates
 from delegate_sdk.ir import Array, Expr, Graph, Value, dims
 from delegate_sdk.ir.deferred import Deferred
 from delegate_sdk.ir.formulas import Derived
@@ -160,6 +160,7 @@ class _Reader:
             stored.data, blobs=self._blobs(stored.blobs), target=stored.target, keep_graph=not stored.opaque
         )
         require(len(table.updates) in (0, len(outputs)), "a step's updates do not fit its outputs")
+        require(not table.rounding or table.rounding in ROUNDINGS, "a step names an unknown rounding")
         updates = {output: operand for output, operand in enumerate(table.updates) if operand != -1}
         step = Step(
             *(table.backend or None, graph, inputs, outputs, payload, table.ops, table.backend_version, table.package),
@@ -167,6 +168,7 @@ class _Reader:
             updates=updates if self._contents.version > 1 else in_place_updates(graph),
             arithmetic=table.arithmetic and graphs.literal(table.arithmetic),
             dimensions=table.dimensions,
+            rounding=table.rounding or None,
         )
 
         def read_later() -> Graph:

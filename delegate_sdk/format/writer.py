@@ -152,6 +152,7 @@ class _Writer:
             "updates": [step.updates.get(i, -1) for i in range(len(step.outputs))] if step.updates else None,
             "arithmetic": None if step.arithmetic is None else self.literal(step.arithmetic),
             "dimensions": step.dimensions or None,
+            "rounding": step.rounding,
         }
 
     def blobs(self, blobs: Mapping[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from delegate_sdk.ir import Array, Graph, Node, TensorType, Value
 from delegate_sdk.ir.frozen import Frozen
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from delegate_sdk.passes import Rule
 
 HOOK_VERSION = 1
+Rounding = Literal["tosa", "tflite"]
+ROUNDINGS = get_args(Rounding)
 
 
 class NoOptions(Frozen):
@@ -27,6 +29,7 @@ class Limits(Frozen):
     max_nodes: int | None = None
     max_inputs: int | None = None
     max_constant_bytes: int | None = None
+    max_working_bytes: int | None = None  # for inputs, outputs and what lies between, as `toolkit.plan_memory` counts
     min_arithmetic: int = 0
     static_shapes: bool = False
 
@@ -39,6 +42,7 @@ class Tolerance(Frozen):
     atol: float = 1e-5
     steps: int = 1
     finite_only: bool = False  # True promises nothing where an operand or a result is NaN or infinite
+    wide_steps: int | None = None  # for quantized values of 16 bits; None for `steps`
 
 
 class QuantizationNeeds(Frozen):
@@ -67,6 +71,8 @@ class Backend(Frozen):
     limits: Limits = field(default=Limits(), kw_only=True)
     tolerance: Tolerance = field(default=Tolerance(), kw_only=True)
     quantization: QuantizationNeeds = field(default=QuantizationNeeds(), kw_only=True)
+    # A promise that its integer results are exactly those of `toolkit.exact_kernel`, which the reference then gives.
+    rounding: Rounding | None = field(default=None, kw_only=True)
     # Tried on a declined node; a rewrite is kept only if the backend claims all that it adds.
     prepare: Sequence[Rule] = field(default=(), kw_only=True)
     # For a torch.library op such as "mylib::swish": f(graph, *args) builds its meaning from core ops.
@@ -104,6 +110,14 @@ class Payload(Frozen):
     target: str = field(default="", kw_only=True)  # what the blobs were compiled for
     # False leaves the graph and its weights out of the file; only the plugin can then run the payload.
     keep_graph: bool = field(default=True, kw_only=True)
+
+
+class Region(NamedTuple):
+    """One of the compiled regions that `delegate_link` is given."""
+
+    method: str
+    graph: Graph  # as it was serialized, with its nodes even if the payload does not keep them; not to be changed
+    payload: Payload
 
 
 class Span(NamedTuple):
@@ -154,6 +168,10 @@ class Executable:
 
     def profile(self, run: Run, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Span] | None:
         """Optionally, does what `run`, one of this executable's plans, does, and says where the time went."""
+        return None
+
+    def device_ns(self, run: Run) -> int | None:
+        """Optionally, how long the device itself took for the last call of this plan, without its link or simulator."""
         return None
 
     def reset(self) -> None:

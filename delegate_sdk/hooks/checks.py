@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from delegate_sdk.hooks.answers import Backend, Claim, Executable, Limits, Payload, Qdq, QuantizationNeeds, Tolerance
+from delegate_sdk.hooks.answers import (
+    ROUNDINGS,
+    Backend,
+    Claim,
+    Executable,
+    Limits,
+    Payload,
+    Qdq,
+    QuantizationNeeds,
+    Tolerance,
+)
 from delegate_sdk.ir import Decline, Graph, Node
 
 _BYTES = bytes | bytearray
@@ -18,6 +28,7 @@ _ANSWERS: dict[str, tuple[type, ...]] = {
     "delegate_partition": (bool, Claim, Decline, type(None)),
     "delegate_optimize": (Graph, Decline, type(None)),
     "delegate_serialize": (Payload, bytes, bytearray, Decline, type(None)),
+    "delegate_link": (list, tuple, type(None)),
     "delegate_load": (Executable, type(None)),
     "delegate_upgrade": (Payload, type(None)),
 }
@@ -56,6 +67,7 @@ def _of(kind: type) -> tuple[str, Callable[[Any], bool]]:
 _TEXT = "text that is not empty", _is_text
 _BOUND = "None or a count", lambda value: value is None or _is_count(value)
 _MARGIN = "a number that is not negative", lambda value: isinstance(value, int | float) and value >= 0
+_NODES = "a list of nodes", lambda value: _is_list(value, lambda node: isinstance(node, Node))
 _DATACLASS = "a dataclass", lambda value: isinstance(value, type) and dataclasses.is_dataclass(value)
 _FIELDS: dict[type, dict[str, tuple[str, Callable[[Any], bool]]]] = {
     Backend: {
@@ -66,13 +78,15 @@ _FIELDS: dict[type, dict[str, tuple[str, Callable[[Any], bool]]]] = {
         "limits": _of(Limits),
         "tolerance": _of(Tolerance),
         "quantization": _of(QuantizationNeeds),
+        "rounding": ('None, "tosa" or "tflite"', (None, *ROUNDINGS).__contains__),
         "prepare": ("a list of functions marked @rule", lambda v: _is_list(v, lambda rule: hasattr(rule, "apply"))),
         "torch_ops": ("a dict from op name to function", lambda value: _is_named(value, callable)),
         "package": _of(str),
         "library": ("None or a path", lambda value: isinstance(value, str | os.PathLike | None)),
     },
-    Limits: dict.fromkeys(("max_nodes", "max_inputs", "max_constant_bytes"), _BOUND) | {"min_arithmetic": _MARGIN},
-    Tolerance: {"rtol": _MARGIN, "atol": _MARGIN, "steps": ("a count", _is_count)},
+    Limits: dict.fromkeys(("max_nodes", "max_inputs", "max_constant_bytes", "max_working_bytes"), _BOUND)
+    | {"min_arithmetic": _MARGIN},
+    Tolerance: {"rtol": _MARGIN, "atol": _MARGIN, "steps": ("a count", _is_count), "wide_steps": _BOUND},
     QuantizationNeeds: {
         "activation_dtypes": (
             'a tuple of "int8", "uint8" or "int16"',
@@ -85,8 +99,8 @@ _FIELDS: dict[type, dict[str, tuple[str, Callable[[Any], bool]]]] = {
         "shared_scales": ("a set of op names", lambda value: isinstance(value, Set | list | tuple)),
     },
     Qdq: {"edge": ('"inside" or "outside"', ("inside", "outside").__contains__)},
-    Claim: {"nodes": ("a list of nodes", lambda v: _is_list(v, lambda node: isinstance(node, Node))), "kind": _TEXT},
-    Decline: {"reason": _TEXT},
+    Claim: {"nodes": _NODES, "kind": _TEXT},
+    Decline: {"reason": _TEXT, "nodes": _NODES},
     Payload: {
         "data": ("bytes", lambda value: isinstance(value, _BYTES)),
         "blobs": ("a dict from name to bytes or an array of numbers", lambda value: _is_named(value, _is_blob)),
@@ -100,6 +114,10 @@ def problems(hook: str, answer: object) -> Iterator[str]:
         expected = " or ".join(kind.__name__.replace("NoneType", "None") for kind in _ANSWERS[hook])
         yield f"it answered {answer!r:.80}; it must answer {expected}"
     yield from _field_problems(answer)
+    for item in answer if isinstance(answer, list | tuple) else ():
+        if not isinstance(item, Payload):
+            yield f"its list holds {item!r:.80}; each item must be a Payload"
+        yield from _field_problems(item)
 
 
 def _field_problems(answer: object) -> Iterator[str]:

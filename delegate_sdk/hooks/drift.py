@@ -22,6 +22,8 @@ def allowance(value: Value, magnitudes: Any, tolerance: Tolerance) -> Any:
         # Two float32 results that agree can still round to neighbouring 16-bit floats.
         rounding = tolerance.steps * _EPSILON.get(value.dtype, 0)
         return tolerance.atol + (tolerance.rtol + rounding) * magnitudes
+    if value.quant and value.dtype.itemsize == 2 and tolerance.wide_steps is not None:
+        return tolerance.wide_steps
     return tolerance.steps if value.quant or value.made_by("quantize_dynamic", "choose_qparams") else 0
 
 

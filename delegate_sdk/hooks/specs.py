@@ -1,10 +1,11 @@
 """The hooks. An implementation may leave out the arguments that it does not need."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pluggy
 
-from delegate_sdk.hooks.answers import Backend, Claim, Executable, Payload, Qdq
+from delegate_sdk.hooks.answers import Backend, Claim, Executable, Payload, Qdq, Region
 from delegate_sdk.ir import Decline, Graph, Node
 
 PROJECT = "delegate_sdk"
@@ -37,7 +38,12 @@ def delegate_optimize(graph: Graph, options: Any) -> Graph | Decline | None:
 
 @_spec
 def delegate_serialize(graph: Graph, options: Any) -> Payload | bytes | Decline | None:
-    """Compiles an optimized region. Default: the graph alone. A Decline passes it to the next backend."""
+    """Compiles an optimized region. Default: the graph alone. A Decline passes what is at fault to the next backend."""
+
+
+@_spec
+def delegate_link(regions: Sequence[Region], options: Any) -> Sequence[Payload] | None:
+    """Sees all of the backend's compiled regions, of every method, and may give each a new payload."""
 
 
 @_spec

@@ -49,19 +49,23 @@ def compile_region(whole: Graph, nodes: Sequence[Node], target: Target) -> Step 
         raise plugin.fault("delegate_optimize", about, problem)
     # A slice of a weight is a view that is taken at load, not an op that runs.
     running = (node for node in graph.nodes if not (node.op.name == "slice" and node.inputs[0].is_constant))
+    payload = dataclasses.replace(payload, data=bytes(payload.data))
+    if plugin.implements("delegate_link"):
+        target.graphs[id(payload)] = graph, payload
     native = plugin.backend.library is not None
     return Step(
         plugin.name,
         graph if payload.keep_graph else interface(inputs, outputs),
         tuple(inputs),
         tuple(outputs),
-        dataclasses.replace(payload, data=bytes(payload.data)),
+        payload,
         labels(running),
         plugin.backend.version,
         plugin.backend.package,
         native,
         in_place_updates(graph) if payload.keep_graph or native else {},  # a Python backend finds them in its graph
         None if payload.keep_graph else _arithmetic(nodes),
+        rounding=plugin.backend.rounding,
     )
 
 

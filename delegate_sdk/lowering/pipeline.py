@@ -10,11 +10,13 @@ from delegate_sdk.format.description import nested
 from delegate_sdk.format.program import Method, Program, Variant
 from delegate_sdk.hooks.options import build_options, check_option_owners
 from delegate_sdk.hooks.plugins import Plugin, find_plugin
-from delegate_sdk.ir import Array, Graph
+from delegate_sdk.ir import Array, Graph, dims
 from delegate_sdk.ir.formulas import with_derived
+from delegate_sdk.ir.order import free_symbols
 from delegate_sdk.ir.signature import Signature, Tree
 from delegate_sdk.lowering.buckets import Buckets, resolve_buckets
 from delegate_sdk.lowering.dump import Dump
+from delegate_sdk.lowering.linking import link
 from delegate_sdk.lowering.steps import delegate, source_line
 from delegate_sdk.lowering.target import Target
 from delegate_sdk.ops.control import bodies_in
@@ -108,7 +110,32 @@ def lower_graphs(
             flexible = [target for target in targets if not target.plugin.backend.limits.static_shapes]
             variants.append(compile_variant(name, graph, flexible))
         lowered[name] = Method(signature, tuple(graph.inputs), tuple(variants))
+    for target in [target for target in targets if target.plugin.implements("delegate_link")]:
+        with stage(f"linking for {target.name}"):
+            lowered = link(lowered, target)
+        target.graphs.clear()
     return Program(lowered, state)
+
+
+def graph_methods(given: object) -> dict[str, tuple[Graph, Signature]]:
+    """Copies of a user's own graph, or of a dict of them; nothing if it holds none."""
+    graphs: dict[Any, Any] = dict(given) if isinstance(given, Mapping) else {"forward": given}
+    if not any(isinstance(graph, Graph) for graph in graphs.values()):
+        return {}
+    for name, graph in graphs.items():
+        if not isinstance(name, str) or not name or not isinstance(graph, Graph):
+            raise DelegateError("a dict of graphs needs a name for each, and cannot hold exported programs too")
+        graph.verify()
+        if not graph.outputs:
+            raise GraphError(f"the graph of {name} has no outputs; set graph.outputs")
+        forms = (dims.linear_form(size) for value in graph.inputs for size in value.shape)
+        named = {size.name for x in graph.inputs for axis in x.shape for size in dims.symbols(axis)}
+        named |= {size.name for size in free_symbols(graph)}
+        if unknown := sorted(named - {form[0].name for form in forms if form}):
+            raise GraphError(
+                f"no input of {name} gives the dimension {unknown[0]}; make it the size of an input's axis"
+            )
+    return {name: (graph.copy(), positional_signature(graph)) for name, graph in graphs.items()}
 
 
 def positional_signature(graph: Graph) -> Signature:

@@ -1,6 +1,6 @@
 """Groups claimed nodes into few regions that form no cycle and fit the backend's limits."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from delegate_sdk.hooks import Limits
 from delegate_sdk.ir import Decline, Graph, Node, Value
@@ -40,10 +40,14 @@ def regions(graph: Graph, claimed: Collection[Node], limits: Limits) -> list[tup
     for level in sorted(groups):
         for region in _cut(groups[level], limits):
             problem = region.excess(limits)
-            if problem is None and limits.min_arithmetic and (work := arithmetic(region.nodes)) < limits.min_arithmetic:
-                problem = Decline(f"its region has {work} operations, and {limits.min_arithmetic} are worth a call")
-            found.append((region.nodes, problem))
+            found.append((region.nodes, too_small(region.nodes, limits) if problem is None else problem))
     return found
+
+
+def too_small(nodes: Sequence[Node], limits: Limits) -> Decline | None:
+    if limits.min_arithmetic and (work := arithmetic(nodes)) < limits.min_arithmetic:
+        return Decline(f"its region has {work} operations, and {limits.min_arithmetic} are worth a call")
+    return None
 
 
 class _Region:

@@ -9,10 +9,11 @@ from delegate_sdk.ir import Decline, Graph, Node
 from delegate_sdk.ir.dims import Symbol
 from delegate_sdk.ir.graph import boundary, subgraph
 from delegate_sdk.ir.order import needs
-from delegate_sdk.lowering.compiling import compile_region, labels
+from delegate_sdk.lowering.compiling import labels
 from delegate_sdk.lowering.edits import Editor
 from delegate_sdk.lowering.offers import Offers
-from delegate_sdk.lowering.regions import levels, regions
+from delegate_sdk.lowering.regions import levels
+from delegate_sdk.lowering.salvage import compile_claimed
 from delegate_sdk.lowering.target import Delegated, Target
 from delegate_sdk.ops.control import Control
 from delegate_sdk.ops.fused import collapse
@@ -26,8 +27,7 @@ def delegate(graph: Graph, targets: Sequence[Target]) -> Variant:
     for index, target in enumerate(targets):
         offers = Offers(graph, target, targets[index + 1 :])
         offers.make()
-        for nodes, problem in regions(graph, offers.claimed, target.plugin.backend.limits):
-            step = compile_region(graph, nodes, target) if problem is None else problem
+        for nodes, step in compile_claimed(graph, offers.claimed, target):
             if isinstance(step, Decline):
                 offers.decline(nodes, step.reason)
             else:

@@ -1,11 +1,11 @@
 """A backend as lowering sees it, and the node that stands for a region it has compiled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from delegate_sdk.format.program import Step
-from delegate_sdk.hooks import Claim, Qdq
+from delegate_sdk.hooks import Claim, Payload, Qdq
 from delegate_sdk.hooks.plugins import Plugin
 from delegate_sdk.ir import Decline, Graph, Node, Op, TensorType, dims
 from delegate_sdk.ir.dims import Symbol
@@ -16,6 +16,8 @@ from delegate_sdk.ops.control import Control
 class Target:
     plugin: Plugin
     options: Any
+    # For `delegate_link`, the graph of each payload, by its id.
+    graphs: dict[int, tuple[Graph, Payload]] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:

@@ -74,6 +74,9 @@ class Library(Executable):
                 spans.append(Span(node, op, spans[-1].end_ns if spans else 0, end))
         return spans
 
+    def device_ns(self, run: Run) -> int | None:
+        return run.plan.device_ns() if isinstance(run, LibraryRun) else None
+
     def close(self) -> None:
         self._native.close()
 

@@ -66,7 +66,7 @@ class StepLoader:
                 executable = self.from_library(step)
         if executable is None and not step.payload.keep_graph:
             raise PluginError(f"{step.backend} left the graph out of its payload, so only that plugin can run it")
-        return Reference() if executable is None else executable
+        return Reference(step.rounding) if executable is None else executable
 
     def from_library(self, step: Step) -> Executable:
         from delegate_sdk.runtime.library_host import load_library

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from delegate_sdk.hooks import Executable, Run, Span, in_place_updates
+from delegate_sdk.hooks.answers import Rounding
 from delegate_sdk.ir import Array, Graph, Node
 from delegate_sdk.ir.op import Kernel
 from delegate_sdk.ops import interpreter
@@ -15,20 +16,34 @@ from delegate_sdk.ops import interpreter
 class Reference(Executable):
     thread_safe = True
     updates_in_place = True
+    rounding: Rounding | None = None
+
+    def __init__(self, rounding: Rounding | None = None) -> None:
+        self.rounding = rounding
 
     def plan(self, graph: Graph) -> Run:
-        return _Plan(graph)
+        return _Plan(graph, self.rounding)
 
     def profile(self, run: Run, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Span] | None:
         # A subclass may wrap its plans; they are then timed whole.
         return run.profile(inputs, outputs) if isinstance(run, _Plan) else None
 
 
+def kernel_of(node: Node, rounding: Rounding | None) -> Kernel:
+    if rounding is None:
+        return node.op.kernel(node)
+    from delegate_sdk.toolkit import exact_kernel  # few sessions need it
+
+    return exact_kernel(node, rounding)
+
+
 class _Plan:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, rounding: Rounding | None) -> None:
         self._graph, self._pairs = graph, in_place_updates(graph)
         updaters = {graph.outputs[index].producer for index in self._pairs}
-        self._kernels = {node: _updater(node) if node in updaters else node.op.kernel(node) for node in graph.nodes}
+        self._kernels = {
+            node: _updater(node) if node in updaters else kernel_of(node, rounding) for node in graph.nodes
+        }
         self._compute = interpreter(graph, self._kernels.__getitem__)
         self._timed: tuple[Kernel, list[tuple[Node, int, int]]] | None = None
 

@@ -11,9 +11,25 @@ import numpy as np
 
 from delegate_sdk.hooks import Tolerance
 from delegate_sdk.hooks.drift import allowance, drift, magnitudes
-from delegate_sdk.ir import Array, Graph
+from delegate_sdk.ir import Array, Graph, Node
 from delegate_sdk.ir.types import FLOAT64, is_float
 from delegate_sdk.ops import interpreter
+from delegate_sdk.passes.qdq import CLAMPS
+
+_FEWEST_CODES, _MOST_BIAS = 24, 0.3  # rounding ties upward can give a quarter of a step
+
+
+def _rounds(node: Node) -> bool:
+    chooses = node.op.moves or node.op.name in (*CLAMPS, "max_pool", "pad")
+    return bool(node.output.quant) and not (chooses and node.inputs[0].quant == node.output.quant)
+
+
+def _difference(index: int, wrong: Array, got: Array, want: Array, source: str) -> str:
+    at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
+    return (
+        f"output {index} is wrong in {wrong.sum()} of {wrong.size} elements; "
+        f"at {list(at)} it is {got[at]!s}, and {source} gives {want[at]!s}"
+    )
 
 
 class Expectation:
@@ -22,6 +38,7 @@ class Expectation:
     def __init__(self, graph: Graph, inputs: Sequence[Array], tolerance: Tolerance) -> None:
         self._graph, self._inputs, self._tolerance = graph, inputs, tolerance
         self._wanted = [np.asarray(result) for result in interpreter(graph)(*inputs)]
+        self.exact: Sequence[Array] | None = None  # under the backend's named rounding, whose codes must be just these
 
     def mismatch(self, results: Sequence[Any]) -> str | None:
         if not isinstance(results, tuple | list) or len(results) != len(self._wanted):
@@ -34,11 +51,32 @@ class Expectation:
                 wrong = self._wrong(index, got, 0)
                 wrong = self._wrong(index, got, self._drift(index)) if wrong.any() else wrong
             if wrong.any():
-                at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
-                return (
-                    f"output {index} is wrong in {wrong.sum()} of {wrong.size} elements; "
-                    f"at {list(at)} it is {got[at]!s}, and the reference gives {want[at]!s}"
-                )
+                return _difference(index, wrong, got, want, "the reference")
+            quant = self._graph.outputs[index].quant
+            if self.exact is not None and quant and (wrong := np.asarray(got != self.exact[index])).any():
+                return _difference(index, wrong, got, self.exact[index], "the backend's named rounding")
+            if self.exact is None and quant and (bias := self._bias(index, got)):
+                return bias
+        return None
+
+    def _bias(self, index: int, got: Array) -> str | None:
+        """Truncating in place of rounding stays within a step, but moves the mean by half of one."""
+        value, want = self._graph.outputs[index], self._wanted[index].astype(FLOAT64)
+        assert value.quant is not None
+        inside = (want > value.quant.qmin) & (want < value.quant.qmax)
+        # Equal results often have one cause, and so count as one.
+        codes, groups = np.unique(want[inside], return_inverse=True)
+        if len(codes) < _FEWEST_CODES or not value.quant.per_tensor or sum(map(_rounds, self._graph.nodes)) > 1:
+            return None
+        errors = np.bincount(groups, (got - want)[inside]) / np.bincount(groups)
+        directions = {
+            "up": 1,
+            "away from 0": np.sign(codes),
+            "away from the zero point": np.sign(codes - value.quant.zero_point),
+        }
+        for name, signs in directions.items():
+            if abs(mean := np.mean(errors * signs)) > _MOST_BIAS * max(allowance(value, 0, self._tolerance), 1):
+                return f"output {index} is off by {mean:+.2f} steps on average, counting {name}; does it truncate?"
         return None
 
     def _wrong(self, index: int, got: Array, further: Any) -> Array:

@@ -15,7 +15,7 @@ from delegate_sdk.runtime.c_files import LIBRARY
 
 _KINDS = "iuf.Vcb"  # numpy's, by DLPack's type code
 _DTYPES = (*DTYPES.values(), np.dtype(np.complex64), np.dtype(np.complex128))
-_BY_CODE = {(_KINDS.index(dtype.kind), 8 * dtype.itemsize): dtype for dtype in _DTYPES}
+DTYPES_BY_CODE = {(_KINDS.index(dtype.kind), 8 * dtype.itemsize): dtype for dtype in _DTYPES}
 FilePath = str | os.PathLike[str]
 
 
@@ -43,7 +43,7 @@ class Tensor(c.Structure):
 
     @property
     def type(self) -> tuple[DType, tuple[int, ...]]:
-        return _BY_CODE[self.code, self.bits], tuple(self.shape[: self.ndim])
+        return DTYPES_BY_CODE[self.code, self.bits], tuple(self.shape[: self.ndim])
 
     def copy(self) -> Array:
         array = np.empty(self.type[1], self.type[0])

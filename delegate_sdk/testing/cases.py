@@ -1,18 +1,20 @@
 """Families of cases, one for each op or chain in each scheme, and how to draw and shrink their members."""
 
 import contextlib
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from delegate_sdk.errors import DelegateError
+from delegate_sdk.hooks import QuantizationNeeds
 from delegate_sdk.ir import Array, Graph, Value
 from delegate_sdk.ops import OPS, interpreter
 from delegate_sdk.testing.chains import CHAINS, LINEAR_CHAINS
 from delegate_sdk.testing.generic import guess
 from delegate_sdk.testing.recipes import RECIPES, Recipe
-from delegate_sdk.testing.sketch import DYNAMIC, PLAIN, STATIC, WEIGHT_ONLY, Scheme, Sketch
+from delegate_sdk.testing.sketch import DYNAMIC, PLAIN, STATIC, STATIC_INT16, WEIGHT_ONLY, Scheme, Sketch
 
 _FLOATS = PLAIN[:4]
 _SCHEMES: dict[str, Sequence[Scheme]] = {
@@ -51,10 +53,11 @@ class Family(NamedTuple):
     recipe: Recipe
     finite: bool  # whether to keep NaN and infinity out of inputs
     static: bool  # whether to keep named dimensions out of shapes
+    needs: QuantizationNeeds | None = None  # what most of its cases suit, if the backend asks for anything
 
     def build(self, seed: int, replay: Sequence[int] | None = None) -> Case | None:
         """The case, unless the type rules refuse it or it has no defined result."""
-        sketch = Sketch(self.scheme, seed, replay, self.finite, self.static)
+        sketch = Sketch(self.scheme, seed, replay, self.finite, self.static, self.needs, self.name)
         with contextlib.suppress(DelegateError, ValueError, IndexError):
             made = self.recipe(sketch)
             whole = made.producer.outputs if isinstance(made, Value) and made.producer else made
@@ -73,7 +76,12 @@ class Family(NamedTuple):
         return None
 
     def planned(self, count: int) -> int:
-        return count * _EFFORT.get(self.name, 1)
+        is_listed = self.needs and self.name.partition("+")[0] in (self.needs.ops or ())
+        return count * _EFFORT.get(self.name, 1) * (2 if is_listed else 1)
+
+    def patience(self, count: int) -> int:
+        """How many cases may all be declined before the rest are dropped."""
+        return max(self.planned(count) // 3, 4)
 
     def cases(self, count: int, seed: int) -> Iterator[Case]:
         """Up to `planned(count)` cases; none if the op is not defined on the scheme."""
@@ -104,10 +112,20 @@ class Family(NamedTuple):
         return next(filter(fails, (case._replace(calls=calls) for group in subsets for calls in group)), case)
 
 
-def families(finite: bool, static: bool) -> list[Family]:
+def families(finite: bool, static: bool, needs: QuantizationNeeds | None = None) -> list[Family]:
     guessed: dict[str, Recipe] = {name: functools.partial(guess, definition=OPS[name]) for name in sorted(OPS)}
-    return [
-        Family(name, scheme, recipe, finite, static)
-        for name, recipe in (guessed | RECIPES | CHAINS).items()
-        for scheme in _SCHEMES.get(name, PLAIN + STATIC)
-    ]
+    needs = needs or QuantizationNeeds()
+    asks = dataclasses.replace(needs, activation_dtypes=(), float_kernels=False) != QuantizationNeeds(
+        activation_dtypes=()
+    )
+
+    def schemes(name: str) -> Iterator[Scheme]:
+        for scheme in _SCHEMES.get(name, PLAIN + STATIC):
+            yield from [scheme, *[STATIC_INT16] * (scheme is STATIC[-1] and "int16" in needs.activation_dtypes)]
+
+    def suited(scheme: Scheme) -> QuantizationNeeds | None:
+        is_taken = scheme.codes is not None and scheme.codes.name in needs.activation_dtypes
+        return needs if is_taken and (asks or scheme is STATIC_INT16) else None
+
+    recipes = (guessed | RECIPES | CHAINS).items()
+    return [Family(name, s, recipe, finite, static, suited(s)) for name, recipe in recipes for s in schemes(name)]

@@ -46,6 +46,28 @@ def _residual(s: Sketch, convolve: bool) -> list[Value]:
     )
 
 
+def _bounded(s: Sketch, convolve: bool) -> Value:
+    """A layer whose results often pass 6, so that a relu6's upper bound matters."""
+    inner = layers.conv(s, layers.image(s, 2), gain=8) if convolve else layers.linear(s, layers.rows(s), gain=8)
+    return s.add(s.pick((ops.Clamp(0.0, 6.0), ops.Clamp(0.0, 6.0), ops.Clamp(-1.0, 1.0))), inner)
+
+
+def _beside_conv(s: Sketch) -> Value:
+    """A convolution's result may be in the chip's layout, and the other operand is in PyTorch's."""
+    inner = layers.conv(s, layers.image(s, 2), same=True)
+    other = s.tensor(inner.shape, s.pick((False, False, True)), like=inner if s.flag() else None)
+    op = s.pick((*(ops.OPS[name]() for name in ("add", "add", "mul", "sub", "maximum")), ops.Concat(1)))
+    return s.add(op, *s.pick(((inner, other), (other, inner))))
+
+
+def _gated(s: Sketch, convolve: bool) -> Value:
+    """A batch of images times a factor for each channel, as in squeeze-and-excite, or for each position."""
+    x = layers.conv(s, layers.image(s, 2), same=True) if convolve else layers.image(s, 2)
+    kept = s.pick(((0, 1), (0, 1), (1,), (0, 2, 3), (1, 3)))
+    gate = s.tensor([size if axis in kept else 1 for axis, size in enumerate(x.shape)], s.pick((False, False, True)))
+    return s.add(ops.OPS["mul"](), *s.pick(((x, gate), (gate, x))))
+
+
 def _mlp(s: Sketch) -> list[Value]:
     hidden = _activation(s, layers.linear(s, layers.rows(s)))
     # Few backends take a cumsum, so this puts a host step between two regions.
@@ -114,6 +136,11 @@ CHAINS: dict[str, Recipe] = {
     **LINEAR_CHAINS,
     "conv+activation": lambda s: _layer_activation(s, convolve=True),
     "conv+residual": lambda s: _residual(s, convolve=True),
+    "linear+clamp": lambda s: _bounded(s, convolve=False),
+    "conv+clamp": lambda s: _bounded(s, convolve=True),
+    "conv+operand": _beside_conv,
+    "conv+gate": lambda s: _gated(s, convolve=True),
+    "mul+broadcast": lambda s: _gated(s, convolve=False),
     "conv+view": _conv_view,
     "conv+pool+linear": _classifier,
     "matmul+softmax": _softmax_product,

@@ -39,9 +39,9 @@ def dynamic_codes(s: Sketch, x: Value) -> tuple[Value, Value, Value]:
     return s.graph.add(ops.QuantizeDynamic(dtype, qmin, qmax), x, scale, zero_point), scale, zero_point
 
 
-def linear(s: Sketch, x: Value, outputs: int | None = None) -> Value:
+def linear(s: Sketch, x: Value, outputs: int | None = None, gain: float = 1) -> Value:
     outputs = outputs or s.pick(WIDTHS)
-    weight = s.weight((outputs, s.least(x.shape[-1])), groups=s.scheme.codes is None)
+    weight = s.weight((outputs, s.least(x.shape[-1])), groups=s.scheme.codes is None, gain=gain)
     if not s.scheme.dynamic:
         return s.add(ops.Linear(), x, weight, s.parameter(outputs))
     codes, scale, zero_point = dynamic_codes(s, x)
@@ -72,7 +72,7 @@ def _per_axis(s: Sketch, count: int, options: tuple[int, ...]) -> tuple[int, ...
     return tuple(s.pick(options) for _ in range(count)) if s.pick((False, False, True)) else (first,) * count
 
 
-def conv(s: Sketch, x: Value, transposed: bool = False, same: bool = False) -> Value:
+def conv(s: Sketch, x: Value, transposed: bool = False, same: bool = False, gain: float = 1) -> Value:
     """With `same`, the result has the shape of `x`."""
     spatial, inputs = x.type.rank - 2, s.least(x.shape[1])
     groups = s.pick([1, 1, 1, inputs, inputs, *(n for n in (2, 3) if inputs % n == 0)])
@@ -83,7 +83,7 @@ def conv(s: Sketch, x: Value, transposed: bool = False, same: bool = False) -> V
     after = before if same or s.pick((True, True, False)) else _per_axis(s, spatial, (0, 1, -transposed))
     op = (ops.ConvTranspose if transposed else ops.Conv)(stride, before, after, dilation, groups)
     shape = (inputs, each, *kernel) if transposed else (each * groups, inputs // groups, *kernel)
-    return s.add(op, x, s.weight(shape, op.weight_axis), s.parameter(each * groups))
+    return s.add(op, x, s.weight(shape, op.weight_axis, gain=gain), s.parameter(each * groups))
 
 
 def pool(s: Sketch, x: Value, average: bool) -> Value:

@@ -1,5 +1,6 @@
 """Recipes for single ops whose operands must fit each other in ways that guessing would rarely find."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -9,6 +10,7 @@ from delegate_sdk.ir.dtypes import DTYPES
 from delegate_sdk.ir.types import BOOL, FLOAT32, INT8, INT64, UINT8, is_float
 from delegate_sdk.ops.movement import resized
 from delegate_sdk.testing import layers, sequences, tables
+from delegate_sdk.testing.generic import guess
 from delegate_sdk.testing.sketch import SMALL, WIDTHS, Sketch
 
 Recipe: TypeAlias = Callable[[Sketch], Value | Sequence[Value]]
@@ -177,6 +179,14 @@ def _from_size(s: Sketch, definition: type[ops.Arange | ops.Size]) -> Value:
     return s.add(ops.OPS["add"](), x, s.add(definition(x.shape[0])))
 
 
+def _reduction(s: Sketch, name: str) -> Value:
+    """Half are global pools, the only kind that many chips have."""
+    if s.flag():
+        return guess(s, ops.OPS[name])
+    x = layers.image(s)
+    return s.add(ops.OPS[name](tuple(range(2, x.type.rank))), x)
+
+
 def _fft(s: Sketch) -> Value:
     """Lengths with small factors, and primes."""
     return s.add(ops.Fft(s.flag()), s.tensor((*s.shape((0, 1, 2)), s.size((8, 1, 2, 12, 7, 60, 64, 67)), 2)))
@@ -194,6 +204,7 @@ def _bitcast(s: Sketch) -> Value:
 
 
 RECIPES: dict[str, Recipe] = {
+    **{name: functools.partial(_reduction, name=name) for name in ("mean", "sum", "max")},
     "fft": _fft,
     "random": _random,
     "bitcast": _bitcast,

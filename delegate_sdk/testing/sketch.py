@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from delegate_sdk import ops
+from delegate_sdk.hooks import QuantizationNeeds
+from delegate_sdk.hooks.scales import spanning
 from delegate_sdk.ir import Array, Dim, DType, Graph, Op, Quantization, Shape, TensorType, Value, dims, symbol
 from delegate_sdk.ir.dtypes import DTYPES
 from delegate_sdk.ir.types import FLOAT32, INT8, UINT8, is_float
@@ -35,6 +37,7 @@ PLAIN = tuple(
     for name in ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8", "uint8", "bool")
 )
 STATIC = (Scheme("static int8", FLOAT32, INT8, 8), Scheme("static uint8", FLOAT32, UINT8, 8))
+STATIC_INT16 = Scheme("static int16", FLOAT32, DTYPES["int16"], 8)  # only for a backend that asks for it
 WEIGHT_ONLY = tuple(Scheme(f"{bits}-bit weights", FLOAT32, None, bits) for bits in (8, 4))
 DYNAMIC = tuple(Scheme(f"dynamic with {bits}-bit weights", FLOAT32, None, bits, True) for bits in (8, 4))
 
@@ -42,7 +45,16 @@ DYNAMIC = tuple(Scheme(f"dynamic with {bits}-bit weights", FLOAT32, None, bits, 
 class Sketch:
     """Every decision goes through `pick`, simplest option first, so replaying lower `choices` gives a smaller case."""
 
-    def __init__(self, scheme: Scheme, seed: int, replay: Sequence[int] | None, finite: bool, static: bool) -> None:
+    def __init__(
+        self,
+        scheme: Scheme,
+        seed: int,
+        replay: Sequence[int] | None,
+        finite: bool,
+        static: bool,
+        needs: QuantizationNeeds | None = None,
+        family: str = "",
+    ) -> None:
         self.scheme, self.graph = scheme, Graph()
         self.choices: list[int] = []
         self.calls: list[list[Array]] = [[] for _ in range(CALLS)]
@@ -50,7 +62,11 @@ class Sketch:
         self._replay, self._chooser, self.random = replay, random.Random(seed), np.random.default_rng(seed)
         self._finite, self._extremes = finite, ""
         self._symbolic = not static and self.pick((False, False, True))
-        self._float_inputs = scheme.codes is not None and self.pick((False, False, True))
+        # Most cases are as `quantize` would make them for the backend. It must get the others right too, or decline.
+        self._needs = needs if needs and self.pick((True,) * 5 + (False,)) else None
+        self._integer_only = bool(self._needs and self._needs.ops is not None and not self._needs.float_kernels)
+        self._float_inputs = scheme.codes is not None and not self._integer_only and self.pick((False, False, True))
+        self._shared: list[Quantization] | None = [] if self._needs and family in self._needs.shared_scales else None
 
     def pick(self, options: Sequence[T]) -> T:
         at = len(self.choices)
@@ -79,7 +95,7 @@ class Sketch:
         return symbol(name, min(options), max(options))
 
     def batch(self) -> Dim:
-        return self.size((1, 2, 3) * 4 + (0,))
+        return self.size((1, 2, 3) * 4 + (0,) * (not self._needs))
 
     def shape(self, ranks: Sequence[int] = (1, 2, 3, 4)) -> Shape:
         """One axis is wide, and the first and last may be named dimensions."""
@@ -103,12 +119,24 @@ class Sketch:
     def quantization(self, low: float, high: float, dtype: DType | None = None) -> Quantization:
         """Per-tensor parameters that cover [low, high]: asymmetric, symmetric, or with a reduced range."""
         limits = np.iinfo(dtype or self.scheme.codes or INT8)
+        if self._needs:
+            return self._suited(min(low, 0), max(high, 1e-2), np.dtype(limits.dtype))
         low, high, kind = min(low, 0), max(high, 1e-2), self.pick(("full", "full", "full", "symmetric", "reduced"))
         qmin, qmax = (limits.min // 2, limits.max // 2) if kind == "reduced" else (limits.min, limits.max)
         if kind == "symmetric":
-            return Quantization(np.float32(max(-low, high) / 127), qmin + 128, qmin, qmax)
+            half = (qmax - qmin) // 2
+            return Quantization(np.float32(max(-low, high) / half), qmax - half, qmin, qmax)
         scale = np.float32((high - low) / (qmax - qmin))
         return Quantization(scale, int(np.clip(qmin - np.rint(low / scale), qmin, qmax)), qmin, qmax)
+
+    def _suited(self, low: float, high: float, dtype: DType, fixed: bool = False) -> Quantization:
+        assert self._needs is not None
+        scale, zero_point = spanning(low, high, dtype.name, self._needs, past=fixed)
+        return Quantization(np.float32(scale), int(zero_point), np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+    def other_codes(self) -> DType | None:
+        """The dtype that a rescale gives: the scheme's, or any that the backend takes."""
+        return DTYPES[self.pick(self._needs.activation_dtypes)] if self._needs else self.scheme.codes
 
     def tensor(
         self, shape: Sequence[Dim], constant: bool = False, domain: Domain = "any", like: Value | None = None
@@ -117,6 +145,9 @@ class Sketch:
         if self.scheme.codes is None:
             return self.plain(shape, self.scheme.dtype, constant, domain)
         quant = (like and like.quant) or self.quantization(0 if domain == "positive" else self.pick((-2, -4, 0)), 3)
+        if self._shared is not None:
+            self._shared = self._shared or [quant]
+            quant = self._shared[0]
         type_ = TensorType(self.scheme.codes, tuple(shape), quant)
         if self._float_inputs and not constant and domain == "any":
             return self.graph.add(ops.Quantize(), self.plain(shape, FLOAT32), like=type_)
@@ -162,18 +193,21 @@ class Sketch:
         limit, type_ = max(self.least(size), 1), TensorType(DTYPES[self.pick(("int64", "int32"))], tuple(shape))
         return self.operand(type_, lambda shape: self.random.integers(-limit * negative, limit, shape), self.flag())
 
-    def weight(self, shape: tuple[int, ...], axis: int = 0, groups: bool = False, spread: float | None = None) -> Value:
-        """A weight with output channels on `axis`, scaled so that sums over the other axes stay near 1."""
-        bits, spread = self.scheme.weight_bits, spread or (math.prod(shape) / shape[axis]) ** -0.5
+    def weight(
+        self, shape: tuple[int, ...], axis: int = 0, groups: bool = False, spread: float | None = None, gain: float = 1
+    ) -> Value:
+        """A weight with output channels on `axis`, scaled so that sums over the other axes stay near `gain`."""
+        bits, spread = self.scheme.weight_bits, spread or gain * (math.prod(shape) / shape[axis]) ** -0.5
         if bits is None:
             return self.plain(shape, self.scheme.dtype, self.pick((True,) * 5 + (False,)), spread=spread)
         blocks, top = [1] * len(shape), 2 ** (bits - 1)
-        if self.pick((False, True, True, True)):
+        if self.pick((False, True, True, True)) and (not self._needs or self._needs.per_channel_weights):
             blocks[axis] = shape[axis]
             if groups:
                 blocks[-1] = shape[-1] // self.pick([shape[-1], *(n for n in (32, 16, 64, 8) if shape[-1] % n == 0)])
         scale = (self.random.uniform(1, 2, blocks) * spread / top).astype(FLOAT32)
-        kind = self.pick(("symmetric",) * 3 + ("full", "full", "asymmetric", "unsigned"))
+        scale = np.exp2(np.rint(np.log2(scale))) if self._needs and self._needs.power_of_two_scales else scale
+        kind = self.pick(("symmetric",) * 3 + ("full", "full", "asymmetric", "unsigned") * (not self._needs))
         shift = top * (kind == "unsigned")
         zero_point = shift + (self.random.integers(-3, 4, blocks) if kind in ("asymmetric", "unsigned") else 0)
         quant = Quantization(scale, zero_point, shift - top + (kind == "symmetric"), shift + top - 1)
@@ -183,7 +217,7 @@ class Sketch:
 
     def parameter(self, *shape: Dim) -> Value:
         """A bias, or a norm's weight, which no scheme quantizes."""
-        return self.plain(shape, self.scheme.dtype, self.pick((True,) * 7 + (False,)))
+        return self.plain(shape, self.scheme.dtype, self.pick((True,) * 7 + (False,) * (not self._needs)))
 
     def operand(self, type_: TensorType, make: Any, constant: bool) -> Value:
         """A constant or an input, filled by `make(shape)`."""
@@ -201,9 +235,13 @@ class Sketch:
             return value
         assert value.producer is not None
         keeps = op.moves or op.updates or op.name in ("relu", "clamp", "max_pool", "pad")
-        if keeps and inputs[0].quant and self.pick((True, True, True, False)):
+        if self._needs and op.name in self._needs.output_ranges:
+            value.type = value.type.with_dtype(codes, self._suited(*self._needs.output_ranges[op.name], codes, True))
+        elif inputs[0].quant and (
+            (self._needs and op.name in self._needs.shared_scales) or (keeps and self.pick((True, True, True, False)))
+        ):
             value.type = value.type.with_dtype(codes, inputs[0].quant)
-        elif len(value.producer.outputs) == 1 and self.pick((True,) * 5 + (False,)):
+        elif len(value.producer.outputs) == 1 and self.pick((True,) * 5 + (False,) * (not self._integer_only)):
             self.graph.outputs = [value]
             (sample,) = ops.interpreter(self.graph.copy(self.sizes[0]))(*self.calls[0])
             sample = sample[np.isfinite(sample)] * self.pick((1, 1, 0.5))
@@ -215,12 +253,13 @@ class Sketch:
         """Makes `results` the outputs: a quantized one as codes, dequantized, both, or rescaled."""
         outputs = []
         for value in results:
-            edge = self.pick(("codes",) * 3 + ("float", "float", "both", "rescaled")) if value.quant else "codes"
+            edges = ("codes",) * 3 + ("float", "float", "both") * (not self._integer_only) + ("rescaled",)
+            edge = self.pick(edges) if value.quant else "codes"
             if edge in ("codes", "both") or self.scheme.codes is None:
                 outputs.append(value)
             if edge in ("float", "both"):
                 outputs.append(self.graph.add(ops.Dequantize(), value))
-            elif edge == "rescaled" and self.scheme.codes:
-                like = value.type.with_dtype(self.scheme.codes, self.quantization(-3, 2))
+            elif edge == "rescaled" and (dtype := self.other_codes()):
+                like = value.type.with_dtype(dtype, self.quantization(-3, 2, dtype))
                 outputs.append(self.graph.add(ops.Rescale(), value, like=like))
         self.graph.outputs = outputs

@@ -34,6 +34,9 @@ class Failure:
     problem: str
     script: str  # raises AssertionError for as long as the fault is there
 
+    def __str__(self) -> str:
+        return f"FAILED {self.op}, {self.scheme}: {self.problem}"
+
 
 @dataclass
 class Verdict:
@@ -59,6 +62,7 @@ class Verdict:
     def table(self) -> str:
         """The support table, as a Markdown page."""
         tolerance, lines, refused = self.tolerance, [], []
+        wide = "" if tolerance.wide_steps is None else f" ({tolerance.wide_steps} for 16 bits)"
         for op, group in itertools.groupby(self.support, lambda row: row.op):
             rows = list(group)
             if taken := [row for row in rows if row.taken or row.failed]:
@@ -71,7 +75,7 @@ class Verdict:
                 f"# What {self.backend} takes\n",
                 f"Written by `delegate verify {self.backend} --table FILE`. {self._summary()}",
                 f"The tolerance is rtol {tolerance.rtol:g}, atol {tolerance.atol:g} and {tolerance.steps} in "
-                f"quantization steps{', on finite values only' * tolerance.finite_only}."
+                f"quantization steps{wide}{', on finite values only' * tolerance.finite_only}."
                 f"{' It takes static shapes only, so no case has a named dimension.' * self.static_shapes}\n",
                 'A count says how many of the generated cases it took, where that is not all. "In float" means between '
                 "`dequantize` and `quantize`. A name with `+` is a chain of ops.\n",
@@ -89,11 +93,11 @@ class Verdict:
         return f"It ran {self.ran} of {offered} generated cases. {outcome if self.ran or self.failures else ''}".strip()
 
     def __str__(self) -> str:
-        lines = [f"FAILED {failure.op}, {failure.scheme}: {failure.problem}" for failure in self.failures]
-        if self.failures:
-            shortest = min(self.failures, key=lambda failure: len(failure.script))
+        lines = list(map(str, self.failures))
+        if scripted := [failure for failure in self.failures if failure.script]:
+            shortest = min(scripted, key=lambda failure: len(failure.script))
             lines.append(f"\n# The shortest failure, {shortest.op} in {shortest.scheme}:\n{shortest.script}")
-        elif not self.ran:
+        elif not self.ran and not self.failures:
             reason = next((row.reason for row in self.support if row.reason), "none")
             lines.append(f"FAILED: nothing was checked, since it took no case; its first reason: {reason}")
         return "\n".join([*lines, f"{self.backend}: {self._summary()}"])

@@ -6,8 +6,14 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 
+from delegate_sdk.api import require_torch
+from delegate_sdk.api.lowering import lower
 from delegate_sdk.errors import FormatError
 from delegate_sdk.format.container import MAGIC
+from delegate_sdk.format.limits import LoadLimits
+from delegate_sdk.format.program import Program
+from delegate_sdk.format.reader import read_program
+from delegate_sdk.progress import stage
 
 _EXPORT = "make a .pt2 file with torch.export.save(torch.export.export(model, example_inputs), path)"
 _NOT_EXPORTED = f"not an exported program; from the PyTorch model, {_EXPORT}"
@@ -69,3 +75,15 @@ def serialized_graphs(path: str) -> bytes:
         return graphs
     table, found = (_BY_ENTRIES, "\n".join(names).encode()) if names else (_BY_HEAD, head)
     raise FormatError(f"{path} {next(what for pattern, what in table.items() if re.search(pattern, found, re.DOTALL))}")
+
+
+def read_model(path: str, limits: LoadLimits) -> Program:
+    """A .dlg file; or a .pt2 file, lowered for the host."""
+    if not path.lower().endswith(".pt2"):
+        return read_program(path, limits=limits)
+    serialized_graphs(path)
+    require_torch("reading a .pt2 file")
+    with stage(f"reading {path}"):
+        from delegate_sdk.tools.exported_files import read_exported
+
+        return lower(read_exported(path))

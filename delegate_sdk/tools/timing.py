@@ -131,6 +131,33 @@ def profile(
     return calls[warmup:]
 
 
+def device_ms(
+    program: Program, name: str, inputs: Sequence[Array], loader: StepLoader, limits: LoadLimits, seed: int, runs: int
+) -> dict[str, dict[str, float]]:
+    """For each backend that times its device: the median in a call of that time, and of all the time in its steps."""
+    calls: list[dict[str, Array]] = [{}]
+
+    def watch(step: Step, executable: Executable, graph: Graph) -> Run:
+        run = executable.plan(graph)
+
+        def timed(operands: Sequence[Array], results: Sequence[Array]) -> None:
+            start = time.perf_counter_ns()
+            run(operands, results)
+            whole = time.perf_counter_ns() - start
+            if step.backend and (own := executable.device_ns(run)) is not None:
+                calls[-1][step.backend] = calls[-1].get(step.backend, 0) + np.array([own, whole]) / 1e6
+
+        return timed
+
+    with watched_session(program, name, loader, limits, seed, watch) as session:
+        for _ in _calls(session, name, program.methods[name], inputs):
+            if not calls[0] or len(calls) == runs:
+                break
+            calls.append({})
+    medians = {backend: np.median([call[backend] for call in calls if backend in call], 0) for backend in calls[0]}
+    return {backend: {"device_ms": float(own), "step_ms": float(whole)} for backend, (own, whole) in medians.items()}
+
+
 def _covered(spans: Iterable[Span]) -> int:
     """Wall time, so that threads working at once count once."""
     total = reached = 0

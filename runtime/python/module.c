@@ -433,7 +433,23 @@ static PyObject *plan_shortcut(Plan *self, PyObject *args) {
     return function;
 }
 
+static PyObject *plan_device_ns(Plan *self, PyObject *unused) {
+    if (!enter(self->step)) return raise_closed();
+    Backend *backend = backend_of(self->step);
+    int64_t ns = -1;
+    if (backend->table.device_ns) {
+        Py_BEGIN_ALLOW_THREADS
+        take_lock(backend->lock);
+        ns = backend->table.device_ns(self->step->executable, self->plan);
+        drop_lock(backend->lock);
+        Py_END_ALLOW_THREADS
+    }
+    leave(self->step);
+    return ns < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(ns);
+}
+
 static PyMethodDef plan_methods[] = {{"run", (PyCFunction)plan_run, METH_VARARGS, NULL},
+                                     {"device_ns", (PyCFunction)plan_device_ns, METH_NOARGS, NULL},
                                      {"shortcut", (PyCFunction)plan_shortcut, METH_VARARGS, NULL},
                                      {NULL}};
 static PyMemberDef plan_members[] = {{"workspace_bytes", T_PYSSIZET, offsetof(Plan, workspace_bytes), READONLY, NULL}, {NULL}};

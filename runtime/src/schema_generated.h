@@ -109,6 +109,7 @@ static inline dlg_vector Step_updates(dlg_table t) { return dlg_field_vector(t, 
 static inline dlg_table Step_arithmetic(dlg_table t) { return dlg_field_table(t, 9); }
 static inline dlg_vector Step_dimensions(dlg_table t) { return dlg_field_vector(t, 10, 4); }
 static inline dlg_table Step_control(dlg_table t) { return dlg_field_table(t, 11); }
+static inline const char *Step_rounding(dlg_table t) { return dlg_field_string(t, 12); }
 
 static inline const char *Declined_node(dlg_table t) { return dlg_field_string(t, 0); }
 static inline const char *Declined_op(dlg_table t) { return dlg_field_string(t, 1); }
@@ -261,6 +262,7 @@ enum {
         {NULL, TABLE, Literal_TABLE}, \
         {NULL, STRINGS, 4}, \
         {NULL, TABLE, Control_TABLE}, \
+        {NULL, STRING, 1}, \
         {0}}}, \
     {"Declined", (const Row[]){ \
         {"node", STRING, 1}, \

@@ -18,13 +18,14 @@ static const char USAGE[] =
     "  --seed N            for the model's random numbers (default: 0)\n"
     "  --max-iterations N  of all the loops in one call (default: 10000000)\n"
     "  --no-check-weights  skip the weights' checksum\n"
-    "  --list              only list the methods, with their inputs and outputs\n";
+    "  --list              only list the methods, with their inputs and outputs\n"
+    "  --pipe              take models from standard input, for `delegate verify --target`\n";
 
 typedef struct {
     const char *model, *method, *output;
     char **backends, **files;
     size_t backend_count, file_count;
-    int runs, lists;
+    int runs, lists, pipes;
     uint64_t seed;
     dlg_options options;
 } Arguments;
@@ -43,6 +44,8 @@ static void *items(size_t count, size_t bytes) {
     if (!memory) quit(1, "", "out of memory");
     return memory;
 }
+
+#include "pipe.h"
 
 static int positive(const char *flag, const char *text) {
     char *end;
@@ -66,6 +69,7 @@ static Arguments parse(int count, char **words) {
         const char *flag = words[i];
         if (!strcmp(flag, "--help") || !strcmp(flag, "-h")) fputs(USAGE, stdout), exit(0);
         else if (!strcmp(flag, "--list")) a.lists = 1;
+        else if (!strcmp(flag, "--pipe")) a.pipes = 1;
         else if (!strcmp(flag, "--no-check-weights")) a.options.skip_weight_check = 1;
         else if (*flag != '-' && !a.model) a.model = flag;
         else if (*flag != '-') a.files[a.file_count++] = words[i];
@@ -79,7 +83,8 @@ static Arguments parse(int count, char **words) {
         else if (!strcmp(flag, "--max-iterations")) a.options.max_iterations = natural(flag, words[i], 1);
         else quit(2, flag, "there is no such option; see --help");
     }
-    if (!a.model) fputs(USAGE, stderr), exit(2);
+    if (a.model && a.pipes) quit(2, "--pipe", "it takes no file; see --help");
+    if (!a.model && !a.pipes) fputs(USAGE, stderr), exit(2);
     return a;
 }
 
@@ -174,14 +179,16 @@ int main(int count, char **words) {
     const Arguments a = parse(count, words);
     const double start = now_ms();
     dlg_runtime *runtime;
-    dlg_model *model;
+    dlg_model *model = NULL;
+    if (a.pipes) pipe_open();
     check(dlg_runtime_create(&a.options, &runtime));
 #if defined(DLG_LINKED_BACKEND)
     check(dlg_runtime_add_backend(runtime, dlg_backend_entry));
 #endif
     for (size_t i = 0; i < a.backend_count; i++) load_backend(runtime, a.backends[i]);
-    check(dlg_model_open(runtime, a.model, &model));
-    if (a.lists) list_methods(model);
+    if (!a.pipes) check(dlg_model_open(runtime, a.model, &model));
+    if (a.pipes) pipe_serve(runtime);
+    else if (a.lists) list_methods(model);
     else run(&a, model, now_ms() - start);
     dlg_model_free(model), dlg_runtime_free(runtime), free(a.backends), free(a.files);
     if (fflush(stdout)) quit(1, "standard output", strerror(errno));

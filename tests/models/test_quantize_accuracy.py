@@ -14,6 +14,7 @@ from torch.export import export
 
 import delegate_sdk
 from delegate_sdk import DelegateError, progress
+from delegate_sdk.toolkit import integer_bias
 
 
 def decibels(quantized, net, *args):
@@ -320,4 +321,40 @@ def test_a_mask_is_not_rounded_with_the_scores(fill):
 
     net = module(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8), mask=torch.full((8, 8), fill).triu(1))
     quantized, _ = reported(net, calls := samples(8, 8), backend=integer_chip(("linear", "add", "softmax")))
+    assert decibels(quantized, net, *calls[0]) > 35
+
+
+def test_the_squares_in_a_norm_are_not_rounded_unless_its_root_is():
+    def forward(m, x):
+        y = m.a(x)
+        return m.b(y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+    net = module(forward, a=nn.Linear(8, 8, bias=False), b=nn.Linear(8, 8))
+    calls = [(x * torch.logspace(-1.3, 0, 16)[:, None],) for (x,) in samples(16, 8)]
+    quantized, _ = reported(net, calls, backend=integer_chip(("linear", "add", "mul")))
+    rounded = [node.op.name for node in nodes_of(quantized) if node.output.quant and node.op.name != "quantize"]
+    assert rounded == ["linear", "mul", "linear"]
+    assert decibels(quantized, net, *calls[0]) > 20
+
+
+def test_a_listed_op_between_float_ones_is_not_rounded():
+    net = module(lambda m, x: m.b((m.a(x).exp() + 1).log()), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    quantized, _ = reported(net, samples(16, 8), backend=integer_chip(("linear", "add")))
+    assert [node.output.quant for node in nodes_of(quantized) if node.op.name == "add"] == [None]
+
+
+def test_a_ruined_result_gets_a_warning_without_a_report():
+    net, calls = module(lambda m, x: (1000 * m.layer(x)).sin(), layer=nn.Linear(8, 8)), samples(16, 8)
+    with pytest.warns(UserWarning, match=r"an output has only -?\d.\d dB .* min_snr=") as found:
+        delegate_sdk.quantize(export(net, calls[0]), "static", calls)
+    assert found[-1].filename == __file__
+
+
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_the_bias_of_tiny_weights_fits_32_bits(per_channel):
+    net, calls = nn.Linear(8, 8), samples(16, 8)
+    net.weight.data[: 1 if per_channel else None] *= 1e-9
+    quantized, _ = reported(net, calls, per_channel=per_channel)
+    (layer,) = [node for node in nodes_of(quantized) if node.op.name == "linear"]
+    assert 2**29 < abs(integer_bias(layer)).max() < 2**31
     assert decibels(quantized, net, *calls[0]) > 35

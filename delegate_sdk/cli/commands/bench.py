@@ -62,10 +62,11 @@ def run(arguments: argparse.Namespace) -> Report:
         report |= timing.measure(
             program, name, inputs, loader(), limits, arguments.seed, arguments.runs, arguments.warmup
         )
+        runs = min(report["runs"], _PROFILED_RUNS)
+        report["devices"] = timing.device_ms(program, name, inputs, loader(), limits, arguments.seed, runs)
     parts = [_latency(report)]
     if arguments.profile or arguments.trace:
         with stage(f"profiling {name}"):
-            runs = min(report["runs"], _PROFILED_RUNS)
             profiled = timing.profile(program, name, inputs, loader(), limits, arguments.seed, runs, arguments.warmup)
         described = program.describe()["steps"]
         report["profile"] = _placed(timing.summarize(profiled), described)
@@ -121,6 +122,11 @@ def _latency(report: dict[str, Any]) -> str:
             f"{text.plural(report['runs'], 'call')} on {text.plural(report['threads'], 'thread')}; loading took "
             f"{text.duration(report['load_ms'])}, and the first call {text.duration(report['first_call_ms'])}",
             text.table([f">{key}" for key in latency], [[*map(text.duration, latency.values())]]),
+            *(
+                f"{backend} reports {text.duration(times['device_ms'])} on its device; "
+                f"with its link or simulator, its steps took {text.duration(times['step_ms'])}"
+                for backend, times in report["devices"].items()
+            ),
         ]
     )
 

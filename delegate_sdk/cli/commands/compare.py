@@ -7,12 +7,9 @@ import argparse
 import functools
 from typing import Any
 
-import delegate_sdk
-from delegate_sdk.api import require_torch
 from delegate_sdk.cli import Report, comparison, flags
 from delegate_sdk.errors import DelegateError, InputError
-from delegate_sdk.format.limits import LoadLimits
-from delegate_sdk.format.program import Program, Step
+from delegate_sdk.format.program import Step
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Executable
 from delegate_sdk.hooks.options import check_option_owners
@@ -24,7 +21,7 @@ from delegate_sdk.tools.compare import reports
 from delegate_sdk.tools.compare.baseline import Baseline
 from delegate_sdk.tools.compare.measures import real
 from delegate_sdk.tools.compare.tapping import Subject, observe
-from delegate_sdk.tools.files import serialized_graphs
+from delegate_sdk.tools.files import read_model
 
 EXAMPLE = "delegate compare model.dlg image.npy\n  delegate compare int8.dlg image.npy --against float.dlg"
 
@@ -73,18 +70,7 @@ class _BaselineLoader(StepLoader):
     """Plugins run only what the reference runtime cannot."""
 
     def __call__(self, step: Step) -> Executable:
-        return Reference() if step.payload.keep_graph else super().__call__(step)
-
-
-def _read_baseline(path: str, limits: LoadLimits) -> Program:
-    if not path.lower().endswith(".pt2"):
-        return read_program(path, limits=limits)
-    serialized_graphs(path)
-    require_torch("reading a .pt2 file")
-    with stage(f"reading {path}"):
-        from delegate_sdk.tools.exported_files import read_exported
-
-        return delegate_sdk.lower(read_exported(path))
+        return Reference(step.rounding) if step.payload.keep_graph else super().__call__(step)
 
 
 def _baseline(subject: Subject) -> Baseline:
@@ -96,7 +82,7 @@ def _mismatch(arguments: argparse.Namespace, how: object) -> InputError:
 
 
 def _other_model(arguments: argparse.Namespace, subject: Subject) -> Baseline:
-    other = _read_baseline(arguments.against, subject.limits)
+    other = read_model(arguments.against, subject.limits)
     name = next(iter(other.methods)) if len(other.methods) == 1 else calls.choose_method(other, subject.method)
     methods = subject.program.methods[subject.method], other.methods[name]
     ours, theirs = map(calls.input_slots, methods)

@@ -4,16 +4,17 @@ Each case that the backend claims is lowered, saved, loaded and run. A failure i
 """
 
 import argparse
-import faulthandler
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
-from delegate_sdk.cli import Report
+from delegate_sdk.cli import Report, flags, text
 from delegate_sdk.errors import DelegateError
+from delegate_sdk.runtime.cpus import thread_count
+from delegate_sdk.tools.samples import step_samples
 
 EXAMPLE = "delegate verify xnnpack_like --op linear --op conv --table support.md"
+_MOST_JOBS = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag, action="append", default=[], type=_option, metavar="NAME=VALUE", help=f"an option for {stage}"
         )
+    add = parser.add_argument
+    model = "also cut cases from this .pt2 or .dlg file, with the values that it has on generated inputs; repeatable"
+    add("--model", action="append", default=[], metavar="FILE", help=model)
+    add(
+        "--target",
+        metavar="COMMAND",
+        help="run the cases where this starts delegate-run, as through ssh or an emulator",
+    )
+    add(
+        "--jobs",
+        type=flags.positive,
+        metavar="N",
+        help="processes at once (default: one a CPU, up to 8; 1 with --target)",
+    )
     parser.add_argument("--table", type=Path, metavar="FILE", help="write the support table here, as Markdown")
     parser.add_argument("--scripts", type=Path, metavar="FOLDER", help="write a script for each failure here")
 
@@ -42,8 +57,11 @@ def _option(text: str) -> tuple[str, Any]:
 def run(arguments: argparse.Namespace) -> Report:
     from delegate_sdk.testing import verify
 
-    if sys.__stderr__ and not faulthandler.is_enabled():
-        faulthandler.enable(sys.__stderr__)  # a native kernel that crashes then leaves a traceback
+    def found(failure: Any) -> None:
+        text.note(str(failure))
+        if arguments.scripts and failure.script:
+            _write(arguments.scripts / f"{failure.op}_{failure.scheme}.py".replace(" ", "_"), failure.script, failure)
+
     verdict = verify(
         arguments.backend,
         arguments.op,
@@ -51,14 +69,19 @@ def run(arguments: argparse.Namespace) -> Report:
         seed=arguments.seed,
         options=dict(arguments.option),
         load_options=dict(arguments.load_option),
+        models=(sample for path in arguments.model for sample in step_samples(path)),
+        target=arguments.target,
+        jobs=arguments.jobs or (1 if arguments.target else min(thread_count(None), _MOST_JOBS)),
+        on_failure=found,
     )
-    files = {arguments.table: verdict.table()} if arguments.table else {}
-    if arguments.scripts:
-        files |= {arguments.scripts / f"{f.op}_{f.scheme}.py".replace(" ", "_"): f.script for f in verdict.failures}
-    for path, text in files.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise DelegateError(f"cannot write {path}: {error.strerror}; choose another place.\n{verdict}") from None
+    if arguments.table:
+        _write(arguments.table, verdict.table(), verdict)
     return Report(verdict.describe(), str(verdict), int(not verdict.passed))
+
+
+def _write(path: Path, contents: str, findings: object) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(contents, encoding="utf-8")
+    except OSError as error:
+        raise DelegateError(f"cannot write {path}: {error.strerror}; choose another place.\n{findings}") from None

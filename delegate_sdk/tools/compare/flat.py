@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from delegate_sdk.hooks.answers import Rounding
 from delegate_sdk.ir import Array, Graph, Node, Value
 from delegate_sdk.ops import Fused
+from delegate_sdk.runtime.reference import kernel_of
 from delegate_sdk.tools.compare.frames import Observed
 
 
@@ -55,6 +57,6 @@ class Flat:
         return values
 
 
-def run_node(node: Node, values: Mapping[Value, Array]) -> Sequence[Array]:
+def run_node(node: Node, values: Mapping[Value, Array], rounding: Rounding | None = None) -> Sequence[Array]:
     with np.errstate(all="ignore"):
-        return node.op.kernel(node)(*(v.data if v.is_constant else values[v] for v in node.inputs))
+        return kernel_of(node, rounding)(*(v.data if v.is_constant else values[v] for v in node.inputs))

@@ -13,6 +13,7 @@ from delegate_sdk.ir import Array, Node, Value
 from delegate_sdk.ir.signature import GENERATOR
 from delegate_sdk.ir.types import is_float
 from delegate_sdk.ops import interpreter
+from delegate_sdk.runtime.reference import kernel_of
 from delegate_sdk.tools.compare.baseline import Baseline
 from delegate_sdk.tools.compare.excuses import excused, members
 from delegate_sdk.tools.compare.findings import Findings, Row
@@ -25,7 +26,7 @@ from delegate_sdk.tools.compare.tapping import Call, Options, Subject, observe, 
 # A code that rounds the other way inside a chain leaves the noise below this, so more noise has no excuse.
 _INNER_ROUNDING_DB = 30.0
 ROUNDED_SNR_DB, FLOAT_SNR_DB = 12.0, 60.0
-# Layers of a sound int8 ResNet-50 dip to 8 dB, and its logits are at 32. So a dip that heals counts only below this.
+# Layers of a sound int8 ResNet-50 dip under 10 dB, with its logits at 33. So a dip that heals counts only below this.
 _RUINED_DB = 6.0
 
 
@@ -102,7 +103,8 @@ def _own_errors(seen: Observed, tolerance: Tolerance) -> Iterator[tuple[Value, N
     graph, wanted = seen.graph, dict[Value, Array]()
     excuses = functools.lru_cache(1)(functools.partial(excused, values=seen.values, tolerance=tolerance))
     if seen.untapped:
-        wanted.update(zip(graph.outputs, interpreter(graph)(*(seen.values[v] for v in graph.inputs)), strict=True))
+        compute = interpreter(graph, lambda node: kernel_of(node, seen.step.rounding))
+        wanted.update(zip(graph.outputs, compute(*(seen.values[v] for v in graph.inputs)), strict=True))
     for value, node in _visible(seen):
         if node and value not in wanted:
             wanted = dict(zip(node.outputs, _rerun(node, seen), strict=False))
@@ -119,7 +121,7 @@ def _own_errors(seen: Observed, tolerance: Tolerance) -> Iterator[tuple[Value, N
 
 def _rerun(node: Node, seen: Observed) -> Sequence[Array]:
     try:
-        return run_node(node, seen.values)
+        return run_node(node, seen.values, seen.step.rounding)
     except InputError:  # an index that a wrong layer above made; that layer is reported
         return ()
 

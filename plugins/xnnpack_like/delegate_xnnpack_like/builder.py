@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate_sdk.hooks import Payload, Schema
-from delegate_sdk.ir import Array, Dim, DType, Expr, Graph, Node, Shape, Value
+from delegate_sdk.ir import Array, Dim, DType, Graph, Node, Shape, Value
+from delegate_sdk.toolkit import size_tree
 
 SCHEMA = Schema("".join(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.fbs"))))
 VERSION = 1
@@ -34,26 +35,14 @@ class Builder:
         self.tensors = {value: self._new(value.dtype, value.shape) for value in graph.inputs}
 
     def size(self, dim: Dim) -> int:
-        if not isinstance(dim, Expr):
-            return self._size("number", int(dim))
         if dim not in self._size_numbers:
-            terms = []
-            for atoms, factor in dim.terms.items():
-                factors = [*map(self._atom, atoms), *[self.size(factor)] * (factor != 1 or not atoms)]
-                terms.append(self._folded("mul", factors))
-            self._size_numbers[dim] = self._folded("add", terms)
+            self._size_numbers[dim] = self._tree(size_tree(dim))
         return self._size_numbers[dim]
 
-    def _atom(self, atom: Any) -> int:
-        if hasattr(atom, "function"):
-            return self._size(atom.function, self.size(atom.left), self.size(atom.right))
-        return self._size("dimension", name=atom.name)
-
-    def _folded(self, function: str, sizes: Sequence[int]) -> int:
-        result = sizes[0]
-        for size in sizes[1:]:
-            result = self._size(function, result, size)
-        return result
+    def _tree(self, tree: Any) -> int:
+        if isinstance(tree, tuple):
+            return self._size(tree[0], *map(self._tree, tree[1:]))
+        return self._size("dimension", name=tree) if isinstance(tree, str) else self._size("number", tree)
 
     def _size(self, function: str, left: int = 0, right: int = 0, name: str | None = None) -> int:
         number = self._size_numbers.setdefault((function, left, right, name), len(self._sizes))

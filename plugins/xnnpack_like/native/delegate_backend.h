@@ -155,6 +155,8 @@ typedef struct {
     int (*reset)(void *executable, void *state); /* gives new state, which is zeros, its first contents */
     void (*destroy)(void *executable);           /* without it, the host releases the executable */
     void (*forget)(void *executable, void *plan); /* without it, the host releases the plan */
+    /* The nanoseconds that the device itself took for the plan's last run; negative if that is not known. */
+    int64_t (*device_ns)(void *executable, void *plan);
 } dlg_backend;
 
 /* Given the host's version, returns a table that lasts for ever; or NULL, if that host is too old for it.
