@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+ALL_PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+PLUGINS := $(filter-out plugins/tosa,$(ALL_PLUGINS))# it has an environment of its own
 # Enough to run the examples; and that with the tools for tests and lint.
 INSTALLED := $(VENV)/.core $(PLUGINS:plugins/%=$(VENV)/.plugin-%)
 READY := $(INSTALLED) $(VENV)/.tools
@@ -19,7 +20,8 @@ demo: $(INSTALLED) ## Quantize, lower and run an image classifier (downloads the
 	$(BIN)/python examples/classify.py $(ARGS)
 
 test: $(READY) ## Run the tests
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 --ignore plugins/tosa $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-tosa)
 
 setup: $(READY) ## Make the development environment, which other targets do as needed
 
@@ -51,7 +53,7 @@ $(VENV)/.plugin-%: | $(VENV)/.core
 lint: $(READY) ## Check style, types and the import layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy delegate_sdk $(foreach plugin,$(PLUGINS),$(plugin)/delegate_$(notdir $(plugin)))
+	$(BIN)/mypy delegate_sdk $(foreach plugin,$(ALL_PLUGINS),$(plugin)/delegate_$(notdir $(plugin)))
 	$(BIN)/lint-imports --no-cache
 
 format: $(READY) ## Fix what ruff can

@@ -1,6 +1,6 @@
 .PHONY: support api-docs tutorial
 
-SUPPORT_TABLES := $(addprefix support-,$(notdir $(PLUGINS)))
+SUPPORT_TABLES := $(addprefix support-,$(notdir $(ALL_PLUGINS)))
 
 # Runs the whole conformance kit on each plugin, and writes docs/support/. One plugin: make support-NAME
 support: $(SUPPORT_TABLES) ## Write each plugin's table of supported ops

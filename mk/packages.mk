@@ -1,9 +1,9 @@
 .PHONY: dist check-install api-snapshot bench-footprint
 
 # Each wheel is built from its sdist, which shows that the sdist is whole.
-dist: $(VENV)/.tools ## Build the wheels and sdists of all four distributions, in dist/
+dist: $(VENV)/.tools ## Build the wheels and sdists of every distribution, in dist/
 	rm -rf dist
-	$(foreach source,. $(PLUGINS),$(BIN)/pyproject-build --quiet --no-isolation --outdir dist $(source) &&) ls dist
+	$(foreach source,. $(ALL_PLUGINS),$(BIN)/pyproject-build --quiet --no-isolation --outdir dist $(source) &&) ls dist
 
 check-install: dist ## Install them outside the checkout, and from git (HEAD), and use them
 	$(BIN)/pytest -q tests/packaging/installs.py $(ARGS)

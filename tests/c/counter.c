@@ -36,11 +36,12 @@ static int run(void *executable, const dlg_call *call) {
 static int reset(void *executable, void *state) { return *(float *)state = 100, DLG_OK; }
 static void destroy(void *executable) { live_executables--; }
 static void forget(void *executable, void *plan) { live_plans--; }
+static int64_t device_ns(void *executable, void *plan) { return 1500000; }
 
 const dlg_backend *dlg_backend_entry(uint32_t abi_major, uint32_t abi_minor) {
     static const struct {
         dlg_backend table;
         const char *later; /* what a newer minor version might add */
-    } whole = {{SIZE, MAJOR, DLG_ABI_MINOR, NAME, 0, create, reshape, run, reset, destroy, forget}, "unknown"};
+    } whole = {{SIZE, MAJOR, DLG_ABI_MINOR, NAME, 0, create, reshape, run, reset, destroy, forget, device_ns}, "unknown"};
     return abi_major < OLDEST_HOST ? NULL : &whole.table;
 }

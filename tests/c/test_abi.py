@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +18,7 @@ import delegate_sdk
 from delegate_sdk import DelegateError, PluginError, ops
 from delegate_sdk.cli import main
 from delegate_sdk.hooks import Backend, Payload, hookimpl
+from delegate_sdk.hooks.plugins import find_plugin
 from delegate_sdk.ir import Graph, symbol
 from delegate_sdk.runtime import c_files
 from delegate_sdk.testing.c_runtime import CSession
@@ -192,3 +194,12 @@ def test_upgrade_keeps_a_file_whose_payload_the_library_cannot_read(tmp_path, ca
     before = path.read_bytes()
     assert main(["upgrade", str(path)]) == 1 and path.read_bytes() == before
     assert "install xnnpack_like '9.0', which wrote it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("size", "found"), [("sizeof(dlg_backend)", [1.5]), ("offsetof(dlg_backend, device_ns)", [])])
+def test_bench_shows_the_time_that_a_library_reports_for_its_device(build, size, found, monkeypatch, capsys):
+    plugin = build(f"SIZE={size}")
+    lowered(chain(floats(2), NEG), [plugin]).save(path := plugin.library.with_suffix(".dlg"))
+    monkeypatch.setattr("delegate_sdk.runtime.loader._installed_plugin", lambda step: find_plugin(plugin))
+    assert main(["bench", str(path), "--runs", "3"]) == 0
+    assert list(map(float, re.findall(r"counter reports ([\d.]+) ms on its device", capsys.readouterr().out))) == found

@@ -19,6 +19,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PLUGINS = {f"delegate_{path.parent.name}": path.parent for path in sorted(ROOT.glob("plugins/*/pyproject.toml"))}
 SOURCES = {"delegate_sdk": ROOT, **PLUGINS}
+del PLUGINS["delegate_tosa"]  # Arm's tools pin other versions of our dependencies; `make test-tosa` installs it
 NATIVE_MODULES = ("delegate_sdk._native", "delegate_nnpi_like._native", "delegate_cuda_dq._native")
 EXTRAS = "[torch,distributed,text]"
 

@@ -41,7 +41,7 @@ class Builder:
 
     def _tree(self, tree: Any) -> int:
         if isinstance(tree, tuple):
-            return self._size(tree[0], *map(self._tree, tree[1:]))
+            return self._size(tree[0], self._tree(tree[1]), self._tree(tree[2]))
         return self._size("dimension", name=tree) if isinstance(tree, str) else self._size("number", tree)
 
     def _size(self, function: str, left: int = 0, right: int = 0, name: str | None = None) -> int:
