@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ALL_PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 PLUGINS := $(filter-out plugins/tosa,$(ALL_PLUGINS))# it has an environment of its own
+BRIDGES := $(patsubst %/pyproject.toml,%,$(wildcard bridges/*/pyproject.toml))
 # Enough to run the examples; and that with the tools for tests and lint.
 INSTALLED := $(VENV)/.core $(PLUGINS:plugins/%=$(VENV)/.plugin-%)
 READY := $(INSTALLED) $(VENV)/.tools
@@ -53,7 +54,7 @@ $(VENV)/.plugin-%: | $(VENV)/.core
 lint: $(READY) ## Check style, types and the import layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy delegate_sdk $(foreach plugin,$(ALL_PLUGINS),$(plugin)/delegate_$(notdir $(plugin)))
+	$(BIN)/mypy delegate_sdk $(foreach part,$(ALL_PLUGINS) $(BRIDGES),$(part)/delegate_$(notdir $(part)))
 	$(BIN)/lint-imports --no-cache
 
 format: $(READY) ## Fix what ruff can
@@ -74,4 +75,4 @@ check-generated: ## Check that those are current
 	@cd build/generated && for file in $$(find . -type f); do \
 		cmp "$$file" "$(CURDIR)/$$file" || { echo "$$file is stale; run make generate"; exit 1; }; done
 
-include $(wildcard mk/*.mk plugins/*/targets.mk)
+include $(wildcard mk/*.mk plugins/*/targets.mk bridges/*/targets.mk)

@@ -1,12 +1,8 @@
 .PHONY: test-tosa support-tosa check-tosa
 
-# Arm's tools pin numpy and flatbuffers, so they get an environment of their own, which borrows the rest.
-TOSA_VENV := $(VENV)-tosa
-SITE_PACKAGES = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+TOSA_VENV := $(VENV)-tosa# Arm's tools pin numpy and flatbuffers
 
-$(TOSA_VENV)/.ready: plugins/tosa/pyproject.toml | $(READY)
-	$(BIN)/python -m venv $(@D)
-	echo "import site; site.addsitedir('$(call SITE_PACKAGES,$(VENV))')" > "$(call SITE_PACKAGES,$(@D))/borrowed.pth"
+$(TOSA_VENV)/.ready: plugins/tosa/pyproject.toml $(TOSA_VENV)/.borrows
 	$(@D)/bin/pip install --quiet --no-warn-conflicts -e 'plugins/tosa[vela]'
 	@touch $@
 
