@@ -5,10 +5,10 @@
 
 int dlg_keep(const dlg_host *host, Kept **list, uint64_t count, size_t item_bytes, void *result) {
     Kept *block;
-    TRY(dlg_zeros(host, count >> 60 || count > (UINT64_MAX >> 4) / item_bytes ? UINT64_MAX : DLG_ALIGNMENT + count * item_bytes, 1,
-                  &block));
+    const int overflows = count > (UINT64_MAX >> 4) / item_bytes;
+    TRY(dlg_zeros(host, overflows ? UINT64_MAX : sizeof *block + count * item_bytes, 1, &block));
     block->next = *list, *list = block;
-    const char *memory = (char *)block + DLG_ALIGNMENT;
+    const void *memory = block + 1;
     memcpy(result, &memory, sizeof memory);
     return DLG_OK;
 }

@@ -12,7 +12,7 @@ enum { FORMAT_VERSION = 2, NONE = -1 };
 
 /* Memory that is freed all at once. */
 typedef struct Kept {
-    struct Kept *next;
+    _Alignas(max_align_t) struct Kept *next; /* the items follow; DLG_ALIGNMENT would waste a small chip's RAM */
 } Kept;
 int dlg_keep(const dlg_host *host, Kept **list, uint64_t count, size_t item_bytes, void *result); /* zeros */
 void dlg_release_kept(const dlg_host *host, Kept *list);

@@ -32,6 +32,9 @@ static const char *warning_for(const Plan *plan, const int64_t *dimensions) {
 }
 
 int dlg_check_arena(const dlg_model *model, uint64_t bytes) {
+    if (sizeof(size_t) < sizeof bytes && bytes > SIZE_MAX / 2) /* backends count in size_t, which would wrap */
+        return dlg_fail(DLG_ERROR_MEMORY, "a call at these sizes needs %llu bytes, more than this CPU can address; "
+                        "use smaller inputs", (unsigned long long)bytes);
     const int status = dlg_check_limit(bytes, model->runtime->options.max_arena_bytes, "max_arena_bytes",
                                        "the bytes that it holds at once");
     return status ? dlg_fail_within(status, "a call at these sizes ") : DLG_OK;
