@@ -7,8 +7,15 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-# A block after "`FILE`:" is written there, one after "From `FILE`:" quotes it, and any other is run.
+# A block after "`FILE`:" is written there, or applied if it is a diff. One after "From `FILE`:" quotes it.
+# Any other is run.
 BLOCK = re.compile(r"(?:^(From )?`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.M | re.S)
+
+
+def patched(text, diff):
+    old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != left_out) for left_out in "+-")
+    assert text.count(old) == 1, f"this diff does not apply:\n{diff}"
+    return text.replace(old, new)
 
 
 def test_the_tutorial_works(tmp_path):
@@ -20,6 +27,8 @@ def test_the_tutorial_works(tmp_path):
     for quotes, name, language, code in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
         if quotes:
             assert code in (tmp_path / name).read_text()
+        elif language == "diff":
+            (tmp_path / name).write_text(patched((tmp_path / name).read_text(), code))
         elif name:
             (tmp_path / name).write_text(code)
         else:
