@@ -11,17 +11,31 @@ import numpy as np
 
 from delegate_sdk.hooks import Tolerance
 from delegate_sdk.hooks.drift import allowance, drift, magnitudes
-from delegate_sdk.ir import Array, Graph, Node
-from delegate_sdk.ir.types import FLOAT64, is_float
+from delegate_sdk.ir import Array, Graph, Node, Value
+from delegate_sdk.ir.op import Kernel, to_stored
+from delegate_sdk.ir.types import FLOAT32, FLOAT64, is_float
 from delegate_sdk.ops import interpreter
 from delegate_sdk.passes.qdq import CLAMPS
 
-_FEWEST_CODES, _MOST_BIAS = 24, 0.3  # rounding ties upward can give a quarter of a step
+_FEWEST_CODES, _MOST_BIAS = 24, 0.3
+_NEAR_A_TIE = 0.26  # in steps: rounding twice, as TFLite does, moves the tie by up to a quarter
+_CHANCE = 3.5  # in standard deviations
 
 
 def _rounds(node: Node) -> bool:
     chooses = node.op.moves or node.op.name in (*CLAMPS, "max_pool", "pad")
     return bool(node.output.quant) and not (chooses and node.inputs[0].quant == node.output.quant)
+
+
+def _shifted_kernel(node: Node, steps: float) -> Kernel:
+    """The reference's, with `steps` added to the result before it is rounded."""
+    type_ = node.output.type
+    is_plain = len(node.outputs) == 1 and not node.op.sees_quantization and node.op.name != "reinterpret"
+    if not (is_plain and _rounds(node) and type_.quant and type_.quant.per_tensor):
+        return node.op.kernel(node)
+    real = node.op.kernel(Node(node.op, node.inputs, [Value("", type_.with_dtype(FLOAT32))], (), 0))
+    shift = steps * float(type_.quant.scale)
+    return lambda *operands: [to_stored(real(*operands)[0] + shift, type_)]
 
 
 def _difference(index: int, wrong: Array, got: Array, want: Array, source: str) -> str:
@@ -68,14 +82,25 @@ class Expectation:
         codes, groups = np.unique(want[inside], return_inverse=True)
         if len(codes) < _FEWEST_CODES or not value.quant.per_tensor or sum(map(_rounds, self._graph.nodes)) > 1:
             return None
-        errors = np.bincount(groups, (got - want)[inside]) / np.bincount(groups)
+
+        def errors(near: Array) -> Array:
+            return np.asarray(np.bincount(groups, (got - near)[inside]) / np.bincount(groups))
+
+        def shifted(steps: float) -> Array:
+            results = interpreter(self._graph, lambda node: _shifted_kernel(node, steps))(*self._inputs)
+            return np.asarray(results[index], FLOAT64)
+
         directions = {
             "up": 1,
             "away from 0": np.sign(codes),
             "away from the zero point": np.sign(codes - value.quant.zero_point),
         }
         for name, signs in directions.items():
-            if abs(mean := np.mean(errors * signs)) > _MOST_BIAS * max(allowance(value, 0, self._tolerance), 1):
+            if abs(mean := np.mean(errors(want) * signs)) <= _MOST_BIAS * max(allowance(value, 0, self._tolerance), 1):
+                continue
+            # What no way of rounding explains must lean one way by more than chance.
+            rest = errors(np.clip(got, shifted(-_NEAR_A_TIE), shifted(_NEAR_A_TIE))) * signs
+            if np.sign(mean) * rest.sum() > _CHANCE * np.linalg.norm(rest):
                 return f"output {index} is off by {mean:+.2f} steps on average, counting {name}; does it truncate?"
         return None
 

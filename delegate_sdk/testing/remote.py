@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import select
 import shlex
 import signal
 import subprocess
@@ -15,6 +17,7 @@ from delegate_sdk.ir import Array
 from delegate_sdk.testing.c_runtime import DTYPES_BY_CODE, Tensor
 
 _GREETING, _MOST_BEFORE_IT = b"DLGPIPE1", 65536  # a login may print something first
+_START_SECONDS = 45.0  # of silence
 
 
 class Remote:
@@ -35,7 +38,7 @@ class Remote:
             self._process = subprocess.Popen(self._words, stdin=pipe, stdout=pipe, stderr=self._messages)
             seen = b""
             while not seen.endswith(_GREETING) and len(seen) < _MOST_BEFORE_IT:
-                seen += self._read(1)
+                seen += self._first_byte()
             if seen.endswith(_GREETING):
                 return
             cause = "it printed something else"
@@ -43,7 +46,10 @@ class Remote:
             cause = error.strerror or str(error)
         except EOFError:
             cause = self._ending()
-        self.close()
+        except BaseException:
+            self._abandon()
+            raise
+        self._abandon()
         raise DelegateError(
             f"`{shlex.join(self._words)}` did not start delegate-run: {cause}. "
             "Give a command that runs it on the target, as in `ssh board delegate-run --backend ./libmychip.so`"
@@ -64,6 +70,9 @@ class Remote:
             cause = self._ending()
             self.close()
             raise DelegateError(f"on the target, delegate-run stopped: {cause}") from None
+        except (KeyboardInterrupt, SystemExit):  # it may be in a kernel that never ends
+            self._abandon()
+            raise
 
     def close(self) -> None:
         if (process := self._process) is not None:
@@ -74,6 +83,20 @@ class Remote:
                 finally:
                     process.kill()
             self._stack.close()
+
+    def _abandon(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+        self.close()
+
+    def _first_byte(self) -> bytes:
+        """Past the buffer, which `select` cannot see into."""
+        assert self._process and self._process.stdout
+        if not select.select([self._process.stdout], [], [], _START_SECONDS)[0]:
+            raise TimeoutError(f"it gave no answer in {_START_SECONDS:g} seconds")
+        if not (byte := os.read(self._process.stdout.fileno(), 1)):
+            raise EOFError
+        return byte
 
     def _call(self, inputs: Sequence[Array]) -> list[Array]:
         self._send(_numbers(len(inputs)), *(part for array in inputs for part in _parts(array)))

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
@@ -28,6 +29,7 @@ def _serve(work: Callable[[Any], Any], connection: Connection, others: Iterable[
     for other in others:
         other.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that they end what they have started
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             task = connection.recv()
@@ -52,6 +54,8 @@ class _Worker:
         self.connection.send(task)
 
     def end(self) -> Crash:
+        self.process.terminate()
+        self.process.join(1)
         self.process.kill()
         self.process.join()
         self.connection.close()

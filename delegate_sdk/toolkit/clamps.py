@@ -7,6 +7,7 @@ import numpy as np
 
 from delegate_sdk.hooks import Claim
 from delegate_sdk.ir import Graph, Node
+from delegate_sdk.ir.types import require
 from delegate_sdk.passes.qdq import CLAMPS
 from delegate_sdk.toolkit.layout import core_nodes
 
@@ -30,6 +31,7 @@ def clamp_range(node: Node) -> tuple[Any, Any]:
     It takes in the range of the result's type, and the bounds of a relu or clamp that the node is or ends with.
     """
     ends, quant = np.array([-math.inf, math.inf], np.float32), node.output.quant
+    require(not quant or quant.per_tensor, f"{node.name} is {node.output.type}; one range needs one scale")
     for member in core_nodes(node):
         ends = member.op.evaluate(ends) if member.op.name in CLAMPS else np.array([-math.inf, math.inf], np.float32)
     low, high = (quant.quantize(ends, node.output.dtype) if quant else ends).tolist()

@@ -87,9 +87,10 @@ def _addition(node: Node, rounding: Rounding) -> _Exact:
 
 def _sum(node: Node, rounding: Rounding) -> _Exact:
     (x,), axes = node.inputs, node.op.attributes["axes"]
+    scale = result_scale(node)
     reach = _reach(x) * math.prod(x.type.with_shape([x.shape[axis] for axis in axes]).static_shape)
     require(reach < 2**31, "its sums can overflow 32 bits")
-    finish = _finisher(result_scale(node), reach, node.output, rounding)
+    finish = _finisher(scale, reach, node.output, rounding)
     return lambda codes: finish(_centered(codes, x).sum(axes, keepdims=True))
 
 

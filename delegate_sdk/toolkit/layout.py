@@ -175,14 +175,20 @@ class _Rewriter:
             if not _is_plain_permute(node):
                 with self.result.deriving(node.name, node.sources):
                     self._add(node, node in wanted, node in last)
-        self.result.outputs = [self._output(value) for value in graph.outputs]
+        outputs = dict(zip(graph.inputs, self.result.inputs, strict=True))
+        for value in graph.outputs:
+            if value not in outputs:
+                outputs[value] = self._output(value, set(outputs.values()))
+        self.result.outputs = [outputs[value] for value in graph.outputs]
 
     def _define(self, old: Value, new: Value, order: Order) -> None:
         self._forms.setdefault(old, {})[_in_memory(old, order)] = new, order
 
-    def _output(self, value: Value) -> Value:
+    def _output(self, value: Value, taken: set[Value]) -> Value:
+        """Where permutes cancel, it still gets a value of its own: a backend may rely on one external id for each."""
         with self.result.deriving(value.name, value.producer.sources if value.producer else ()):
-            return self._form(value, _order(value.type.rank, False), value.name)
+            new = self._form(value, _order(value.type.rank, False), value.name)
+            return self.result.add_node(ops.Reshape(new.shape), [new], [new.type]).output if new in taken else new
 
     def _form(self, value: Value, order: Order, name: str = "") -> Value:
         """A new value that is the old one with its axes in this order."""

@@ -136,6 +136,15 @@ def test_most_cases_of_its_ops_reach_a_sound_chip():
         assert rows["mean", scheme].taken
 
 
+@pytest.mark.parametrize("rounding", ["tosa", "tflite"])
+@pytest.mark.parametrize(("scale", "codes"), [(2, range(-127, 128, 4)), (2.5, range(1, 127, 5))])
+def test_another_way_to_round_is_not_taken_for_truncation(scale, codes, rounding):
+    """Each code is a tie, or so near one that rounding twice crosses it."""
+    graph = chain(coded(1, 0, len(codes)), (ops.Rescale(), coded(scale)))
+    program = check(chip(lambda node, _: toolkit.exact_kernel(node, rounding)), graph, [np.array(codes, np.int8)])
+    assert program.payloads("fake")
+
+
 def test_a_named_rounding_is_held_to_the_last_bit():
     graph, x = chain(coded(1, 0, 3), (ops.Rescale(), coded(4))), np.array([-2, 0, 1], np.int8)
     check(chip(rounding="tosa"), graph, [x])
@@ -174,6 +183,13 @@ def test_a_kernel_that_crashes_or_hangs_is_one_failure(message, monkeypatch):
     assert [(failure.op, failure.scheme) for failure in found] == [("relu", "static int16")]
     assert found[0].problem == message.replace("\\", "") and "check(backend" in found[0].script
     assert all(row.ran for row in verdict.support if row.op == "add" and row.taken)
+
+
+def test_the_command_can_do_without_workers(monkeypatch, capsys):
+    monkeypatch.delattr(os, "fork")
+    assert main(["verify", "xnnpack_like", "--op=erf", "--cases=1", "--jobs=0"]) == 0
+    assert main(["verify", "xnnpack_like", "--jobs=-1"]) == 1
+    assert "jobs must be a positive integer, or 0" in capsys.readouterr().err
 
 
 def test_failures_are_reported_before_the_run_ends():
@@ -228,6 +244,21 @@ def test_a_target_may_print_first_and_may_die(tmp_path):
     dying = ["sh", "-c", "printf DLGPIPE1; head -c 8 >/dev/null; echo overheated >&2; exit 7"]
     failures = verify("xnnpack_like", ["erf"], cases=1, target=dying).failures
     assert {f.problem for f in failures} == {"on the target, delegate-run stopped: its status was 7; overheated"}
+
+
+def test_a_target_that_hangs_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("delegate_sdk.testing.remote._START_SECONDS", 1)
+    monkeypatch.setattr("delegate_sdk.testing.conformance.families", lambda *_: [])
+    note, model = f"echo $$ >> {tmp_path}/ids", (chain(floats(4), ops.OPS["tanh"]()), [np.ones(4, F32)])
+    with pytest.raises(DelegateError, match="did not start delegate-run: it gave no answer in 1 seconds"):
+        verify("xnnpack_like", target=["sh", "-c", f"{note}; exec sleep 60"])
+    stuck = ["sh", "-c", f"{note}; printf DLGPIPE1; [ $(head -c 8 | wc -c) = 0 ] || exec sleep 60"]
+    (failure,) = verify("xnnpack_like", models=[model], target=stuck, jobs=1).failures
+    assert "it gave no result" in failure.problem
+    for process in (tmp_path / "ids").read_text().split():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(process), 0)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ from fractions import Fraction
 import fake_backends
 import numpy as np
 import pytest
-from small_graphs import I8, chain, coded, linear, samples
+from small_graphs import I8, chain, coded, floats, linear, samples
 
 import delegate_sdk
 from delegate_sdk import GraphError, ops, toolkit
 from delegate_sdk.hooks import QuantizationNeeds
-from delegate_sdk.ir import Graph, Quantization
+from delegate_sdk.ir import Graph, Quantization, TensorType
 from delegate_sdk.testing.cases import families
 from delegate_sdk.toolkit import FixedScale
 
@@ -134,3 +134,15 @@ def test_a_layer_is_claimed_with_its_clamps():
     np.testing.assert_array_equal(toolkit.exact_kernel(node, "tosa")(*inputs)[0], whole)
     graph.outputs = [*graph.outputs, y]
     assert toolkit.claim_with_clamp(y.producer, graph) is True
+
+
+@pytest.mark.parametrize("name", ["mean", "sum"])
+def test_a_sum_of_floats_is_declined(name):
+    (node,) = chain(floats(2, 3), (ops.OPS[name]((1,)), coded(1))).nodes
+    assert "needs one scale" in toolkit.check_integer(node).reason
+
+
+def test_a_result_with_several_scales_has_no_one_range():
+    per_row = TensorType(np.dtype("int8"), (2,), Quantization(np.array([1, 2], np.float32), 0))
+    with pytest.raises(GraphError, match="one range needs one scale"):
+        toolkit.clamp_range(chain(floats(2), (ops.Clamp(0.0, 6.0), per_row)).nodes[0])

@@ -68,6 +68,14 @@ def test_few_permutes_are_left(name):
     assert permutes(checked(graph)) == count
 
 
+def test_outputs_stay_apart_where_permutes_cancel():
+    graph, turn = Graph(), ops.Permute((0, 1, 3, 2))
+    y = conv(graph, x := graph.input("x", floats(2, 4, 1, 1)))
+    graph.outputs = [y, graph.add(turn, y), graph.add(turn, x)]
+    new = checked(graph)
+    assert len({*new.inputs, *new.outputs}) == 4
+
+
 def test_a_fused_layer_keeps_its_parts_and_absorbs_a_flatten():
     graph = Graph()
     y = pointwise(graph, "relu", first := conv(graph, graph.input("x", floats(*SHAPE))))

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from delegate_sdk.cli import Report, flags, text
+from delegate_sdk.cli import Report, text
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.runtime.cpus import thread_count
 from delegate_sdk.tools.samples import step_samples
@@ -36,9 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--jobs",
-        type=flags.positive,
+        type=int,
         metavar="N",
-        help="processes at once (default: one a CPU, up to 8; 1 with --target)",
+        help="processes at once (default: one a CPU, up to 8; 1 with --target); 0 forks none",
     )
     parser.add_argument("--table", type=Path, metavar="FILE", help="write the support table here, as Markdown")
     parser.add_argument("--scripts", type=Path, metavar="FOLDER", help="write a script for each failure here")
@@ -62,6 +62,7 @@ def run(arguments: argparse.Namespace) -> Report:
         if arguments.scripts and failure.script:
             _write(arguments.scripts / f"{failure.op}_{failure.scheme}.py".replace(" ", "_"), failure.script, failure)
 
+    usual_jobs = 1 if arguments.target else min(thread_count(None), _MOST_JOBS)
     verdict = verify(
         arguments.backend,
         arguments.op,
@@ -71,7 +72,7 @@ def run(arguments: argparse.Namespace) -> Report:
         load_options=dict(arguments.load_option),
         models=(sample for path in arguments.model for sample in step_samples(path)),
         target=arguments.target,
-        jobs=arguments.jobs or (1 if arguments.target else min(thread_count(None), _MOST_JOBS)),
+        jobs=usual_jobs if arguments.jobs is None else arguments.jobs,
         on_failure=found,
     )
     if arguments.table:
