@@ -35,8 +35,8 @@ def import_methods(
     for name, program in given.items():
         if not isinstance(name, str) or not isinstance(program, torch.export.ExportedProgram):
             raise DelegateError(
-                f"lower takes the result of torch.export.export(model, example_inputs), or a dict of those by "
-                f"method name, and got {type(program).__name__}"
+                f"lower takes the result of torch.export.export(model, example_inputs), a Graph, or a dict of either "
+                f"by method name, and got {type(program).__name__}"
             )
     if not given:
         raise DelegateError("there is no method to lower; pass an exported program")

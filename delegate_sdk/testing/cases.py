@@ -54,10 +54,11 @@ class Family(NamedTuple):
     finite: bool  # whether to keep NaN and infinity out of inputs
     static: bool  # whether to keep named dimensions out of shapes
     needs: QuantizationNeeds | None = None  # what most of its cases suit, if the backend asks for anything
+    ties: bool = False  # whether some cases have scales that make many results exact halves
 
     def build(self, seed: int, replay: Sequence[int] | None = None) -> Case | None:
         """The case, unless the type rules refuse it or it has no defined result."""
-        sketch = Sketch(self.scheme, seed, replay, self.finite, self.static, self.needs, self.name)
+        sketch = Sketch(self.scheme, seed, replay, self.finite, self.static, self.needs, self.name, self.ties)
         with contextlib.suppress(DelegateError, ValueError, IndexError):
             made = self.recipe(sketch)
             whole = made.producer.outputs if isinstance(made, Value) and made.producer else made
@@ -112,7 +113,7 @@ class Family(NamedTuple):
         return next(filter(fails, (case._replace(calls=calls) for group in subsets for calls in group)), case)
 
 
-def families(finite: bool, static: bool, needs: QuantizationNeeds | None = None) -> list[Family]:
+def families(finite: bool, static: bool, needs: QuantizationNeeds | None = None, ties: bool = False) -> list[Family]:
     guessed: dict[str, Recipe] = {name: functools.partial(guess, definition=OPS[name]) for name in sorted(OPS)}
     needs = needs or QuantizationNeeds()
     asks = dataclasses.replace(needs, activation_dtypes=(), float_kernels=False) != QuantizationNeeds(
@@ -125,7 +126,7 @@ def families(finite: bool, static: bool, needs: QuantizationNeeds | None = None)
 
     def suited(scheme: Scheme) -> QuantizationNeeds | None:
         is_taken = scheme.codes is not None and scheme.codes.name in needs.activation_dtypes
-        return needs if is_taken and (asks or scheme is STATIC_INT16) else None
+        return needs if is_taken and (asks or ties or scheme is STATIC_INT16) else None
 
     recipes = (guessed | RECIPES | CHAINS).items()
-    return [Family(name, s, recipe, finite, static, suited(s)) for name, recipe in recipes for s in schemes(name)]
+    return [Family(name, s, recipe, finite, static, suited(s), ties) for name, recipe in recipes for s in schemes(name)]

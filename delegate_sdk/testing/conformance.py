@@ -49,8 +49,10 @@ def verify(
             raise DelegateError(f"{name} must be a positive integer{', or 0' * (not least)}, not {number!r}")
     with Trial(backend, options, load_options, tolerance, target) as trial:
         promises = trial.plugin.backend
-        verdict = Verdict(promises.name, trial.tolerance, promises.limits.static_shapes)
-        every = families(trial.tolerance.finite_only, verdict.static_shapes, promises.quantization)
+        verdict = Verdict(promises.name, trial.tolerance, promises.limits.static_shapes, rounding=promises.rounding)
+        every = families(
+            trial.tolerance.finite_only, verdict.static_shapes, promises.quantization, bool(verdict.rounding)
+        )
         chosen = _selected([*model_cases(models), *every], [ops] if isinstance(ops, str) else ops)
         outcomes = _outcomes(trial, chosen, cases, seed, jobs, lambda: len(verdict.failures) < _FAILURES_TO_SHRINK)
         found = {}

@@ -1,5 +1,6 @@
 """What a recipe builds a case with: a graph, its inputs for each call, and the choices that led to them."""
 
+import dataclasses
 import math
 import random
 from collections.abc import Sequence
@@ -54,6 +55,7 @@ class Sketch:
         static: bool,
         needs: QuantizationNeeds | None = None,
         family: str = "",
+        ties: bool = False,
     ) -> None:
         self.scheme, self.graph = scheme, Graph()
         self.choices: list[int] = []
@@ -64,6 +66,8 @@ class Sketch:
         self._symbolic = not static and self.pick((False, False, True))
         # Most cases are as `quantize` would make them for the backend. It must get the others right too, or decline.
         self._needs = needs if needs and self.pick((True,) * 5 + (False,)) else None
+        if self._needs and ties and self.pick((False, False, True)):
+            self._needs = dataclasses.replace(self._needs, power_of_two_scales=True)
         self._integer_only = bool(self._needs and self._needs.ops is not None and not self._needs.float_kernels)
         self._float_inputs = scheme.codes is not None and not self._integer_only and self.pick((False, False, True))
         self._shared: list[Quantization] | None = [] if self._needs and family in self._needs.shared_scales else None

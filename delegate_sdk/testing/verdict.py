@@ -47,6 +47,7 @@ class Verdict:
     static_shapes: bool
     support: list[Support] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)  # each has `op`, `scheme`, `problem` and `script`
+    rounding: str | None = None
 
     @property
     def ran(self) -> int:
@@ -63,6 +64,7 @@ class Verdict:
         """The support table, as a Markdown page."""
         tolerance, lines, refused = self.tolerance, [], []
         wide = "" if tolerance.wide_steps is None else f" ({tolerance.wide_steps} for 16 bits)"
+        exact = f' Codes must also be exactly those of the rounding "{self.rounding}".' if self.rounding else ""
         for op, group in itertools.groupby(self.support, lambda row: row.op):
             rows = list(group)
             if taken := [row for row in rows if row.taken or row.failed]:
@@ -75,7 +77,7 @@ class Verdict:
                 f"# What {self.backend} takes\n",
                 f"Written by `delegate verify {self.backend} --table FILE`. {self._summary()}",
                 f"The tolerance is rtol {tolerance.rtol:g}, atol {tolerance.atol:g} and {tolerance.steps} in "
-                f"quantization steps{wide}{', on finite values only' * tolerance.finite_only}."
+                f"quantization steps{wide}{', on finite values only' * tolerance.finite_only}.{exact}"
                 f"{' It takes static shapes only, so no case has a named dimension.' * self.static_shapes}\n",
                 'A count says how many of the generated cases it took, where that is not all. "In float" means between '
                 "`dequantize` and `quantize`. A name with `+` is a chain of ops.\n",

@@ -21,6 +21,8 @@ def claim_with_clamp(node: Node, graph: Graph) -> Claim | bool:
     while len(node.outputs) == 1 and (user := graph.sole_user(nodes[-1].output)):
         if user.op.name not in CLAMPS or user.output.type != node.output.type:
             break
+        if np.isnan(user.op.evaluate(np.zeros(1, np.float32))).any():  # a NaN bound, which no range stands for
+            break
         nodes.append(user)
     return Claim(nodes, "clamped") if nodes[1:] else True
 

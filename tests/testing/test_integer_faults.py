@@ -152,6 +152,14 @@ def test_a_named_rounding_is_held_to_the_last_bit():
         check(chip(rounding="tflite"), graph, [x])
 
 
+def test_a_wrong_rule_for_ties_is_caught_if_a_rounding_is_named():
+    def to_even(node, kernel):
+        return node.op.kernel(node) if node.op.name == "mul" and node.output.dtype == np.int8 else kernel
+
+    (failure, *_) = verify(chip(to_even, rounding="tosa"), ["mul"]).failures
+    assert "named rounding" in failure.problem
+
+
 def test_a_neighbour_that_was_declined_is_not_blamed():
     def off(node, kernel):
         return lambda *operands: [kernel(*operands)[0] // 2]

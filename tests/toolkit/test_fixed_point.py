@@ -119,6 +119,13 @@ def test_the_reference_follows_the_rounding_that_a_file_names(tmp_path):
     assert found == {None: [-2, 0, 0, 0, 2, 2], "tosa": [-1, 0, 0, 1, 2, 3], "tflite": [-2, -1, 1, 1, 2, 3]}
 
 
+def test_a_clamp_with_a_nan_bound_is_not_claimed():
+    graph, like = Graph(), coded(0.1, -20)
+    y = linear(graph, rng, graph.input("x", coded(0.05, 3, 2, 8)), 4, like)
+    graph.outputs = [graph.add(ops.Clamp(float("nan"), 6.0), y, like=like)]
+    assert toolkit.claim_with_clamp(y.producer, graph) is True
+
+
 def test_a_layer_is_claimed_with_its_clamps():
     graph, like = Graph(), coded(0.1, -20)
     y = linear(graph, rng, graph.input("x", coded(0.05, 3, 2, 8)), 4, like)

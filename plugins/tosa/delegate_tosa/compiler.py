@@ -44,7 +44,7 @@ def _lower(b: Builder, node: Node, tensor_of: Callable[[Value], Tensor], spatial
         return _SPATIAL.get(node.op.name, layers.pool)(b, node, tensor_of(node.inputs[0]))
     if toolkit.lookup_table(node) is not None:
         return elementwise.table(b, node, tensor_of(_data(node)[0]))
-    require(node.op.name in _OTHERS, f"it has no lowering for {node.op.name}")
+    require(node.op.name in _OTHERS, f"it has no lowering for {node.op.name} of these operands")
     return _OTHERS[node.op.name](b, node, *map(tensor_of, _data(node)))
 
 
@@ -61,6 +61,8 @@ def problem(node: Node) -> Decline | None:
         return Tensor.of(value).shaped((value.shape[0], *value.shape[2:], value.shape[1]))  # type: ignore[arg-type]
 
     try:
+        is_known = node.op.name in (*_SPATIAL, *_OTHERS) or node.op.elementwise  # the last may become a table
+        require(is_known, f"it has no lowering for {node.op.name}")
         for value in (*_data(node), *node.outputs):
             quant = value.quant
             require(quant and value.dtype.name in ("int8", "int16"), f"{value.name} is not quantized to int8 or int16")
