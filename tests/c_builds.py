@@ -1,76 +1,9 @@
-"""Builds test programs with the C runtime and xnnpack_like linked in: under sanitizers, or for another CPU."""
+"""xnnpack_like's test builds, which link the C runtime too: under sanitizers, or for another CPU."""
 
-import fcntl
-import functools
-import hashlib
-import os
-import shlex
-import shutil
-import subprocess
+import runpy
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
-
-import pytest
 
 ROOT = Path(__file__).parents[1]
-RUNTIME, PLUGIN = ROOT / "runtime", ROOT / "plugins" / "xnnpack_like"
-FOREIGN = PLUGIN / "tests" / "foreign"
-KERNEL_FLAGS = shlex.split((PLUGIN / "native" / "flags.txt").read_text(), comments=True)
-SANITIZE = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-
-
-class Build(NamedTuple):
-    command: list[str]  # the compiler and its flags
-    needs: tuple[str, ...] = ()
-    launcher: tuple[str, ...] = ()
-
-
-BUILDS = {
-    "sanitized": Build(["cc", "-O0", *SANITIZE]),
-    "simde": Build(["cc", "-O0", *SANITIZE, "-w", '-DEMULATE_AVX512="simde_avx512.h"'], ("/usr/include/simde",)),
-    "qemu": Build(["aarch64-linux-gnu-gcc", "-O1", "-static"], ("qemu-aarch64",), ("qemu-aarch64", "-cpu", "max")),
-    # Its shadow memory does not fit the wider address randomization of some kernels.
-    "threads": Build(["cc", "-O0", "-g1", "-fsanitize=thread"], ("setarch",), ("setarch", "-R")),
-    "bare": Build(["cc", "-O0", "-DDLG_BARE"]),
-    "fuzzer": Build(["clang", "-O1", "-g1", *SANITIZE, "-fsanitize=fuzzer"], ("setarch",), ("setarch", "-R")),
-}
-
-
-def require(*needs):
-    if missing := [need for need in needs if not (shutil.which(need) or Path(need).exists())]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"install {missing}; see .ci/apt-packages/")
-
-
-@functools.cache
-def _headers():
-    folders = (RUNTIME, PLUGIN / "native", FOREIGN, ROOT / "tests" / "c")
-    return b"".join(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.h")))
-
-
-def _made(name, command, *inputs):
-    """The file that the command makes. Test processes share it, and it lasts until an input changes."""
-    digest = hashlib.sha256(repr(command).encode() + _headers() + b"".join(map(Path.read_bytes, inputs)))
-    target = ROOT / "build" / "c" / f"{digest.hexdigest()[:16]}-{name}"
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{target}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not target.exists():
-            done = subprocess.run([*command, "-o", f"{target}.new"], capture_output=True, text=True)
-            assert done.returncode == 0, done.stderr
-            os.replace(f"{target}.new", target)
-    return target
-
-
-@functools.cache
-def program(name, *sources, flags=()):
-    """The command that runs the program of these sources, which alone get `flags`."""
-    (compiler, *own), needs, launcher = BUILDS[name]
-    require(compiler, *needs)
-    common = [compiler, *KERNEL_FLAGS, *own, "-DCOMPACT", f"-I{RUNTIME / 'include'}", f"-I{FOREIGN}"]
-    objects = []
-    for source in (*sorted(RUNTIME.glob("src/*.c")), *sorted(PLUGIN.glob("native/**/*.c"))):
-        # Tracing the kernels' own branches would slow a fuzzer, and teach it nothing.
-        plain = ["-fno-sanitize=fuzzer"] * (name == "fuzzer" and source.parent.name == "isa")
-        if (name, source.name) != ("simde", "avx2.c"):
-            objects.append(_made(f"{source.stem}.o", [*common, *plain, "-c", source], source))
-    return (*launcher, _made(name, [*common, *flags, *sources, *objects, "-lm", "-pthread", "-ldl"], *sources))
+_builds = runpy.run_path(str(ROOT / "plugins" / "xnnpack_like" / "tests" / "c_builds.py"))
+PLUGIN, RUNTIME, program, require, target = itemgetter("PLUGIN", "RUNTIME", "program", "require", "target")(_builds)

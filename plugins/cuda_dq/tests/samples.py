@@ -3,8 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from delegate_sdk import load
-from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
+from delegate_sdk import load, lower
 from delegate_sdk.ops import rowwise
 
 FLOATS = tuple(map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)))
@@ -56,7 +55,7 @@ def assert_same_bits(got, want):
 
 
 def lowered(graph):
-    return lower_graphs({"forward": (graph, positional_signature(graph))}, {}, find_targets(["cuda_dq"], None), False)
+    return lower(graph, ["cuda_dq"])
 
 
 def sessions(program, folder, **options):

@@ -111,18 +111,18 @@ def test_near_misses_are_declined(scales, middle, final, reason):
 
 
 def test_a_damaged_payload_is_refused_or_harmless():
-    step = three_tensors()[0].methods["forward"].variants[0].steps[0]
-    data, right = step.payload.data, transfer.plan(step.graph)
+    ((graph, payload),) = three_tensors()[0].payloads("cuda_dq")
+    data, right = payload.data, transfer.plan(graph)
     wrong = right._replace(dequantize=(right.dequantize[0]._replace(element=0), *right.dequantize[1:]))
     for bad in (b"", data[:20]):
         with pytest.raises(FormatError, match="payload is damaged"):
-            transfer.read(bad, step.graph)
+            transfer.read(bad, graph)
     for bad in (transfer.write(wrong), transfer.write(right._replace(dequantize=()))):
         with pytest.raises(FormatError, match="does not fit its graph"):
-            transfer.read(bad, step.graph)
+            transfer.read(bad, graph)
     for index in range(len(data)):
         try:
-            assert transfer.read(data[:index] + bytes([data[index] ^ 0xFF]) + data[index + 1 :], step.graph) == right
+            assert transfer.read(data[:index] + bytes([data[index] ^ 0xFF]) + data[index + 1 :], graph) == right
         except FormatError as error:
             assert "lower the model again" in str(error)
 

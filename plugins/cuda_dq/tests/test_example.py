@@ -3,10 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+EXAMPLE = Path(__file__).parents[1].parent.parent / "examples" / "cut_dlrm.py"
+
+
+@pytest.mark.skipif(not EXAMPLE.exists(), reason="the example is in delegate_sdk's repository")
 def test_the_recommender_runs_under_torchrun():
-    example = Path(__file__).parents[3] / "examples" / "cut_dlrm.py"
-    done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=600)
+    done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert dict(re.findall(r"(\d) bits: sent .* ([\d.]+)x fewer", done.stdout)) == {"8": "3.76", "4": "7.53"}
     errors = {bits: float(error) for bits, error in re.findall(r"(\d) bits: .* at most ([\d.]+),", done.stdout)}

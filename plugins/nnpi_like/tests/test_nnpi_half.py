@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from helpers import module, reload
 from torch import nn
 from torch.nn import functional as F
 
-import delegate_sdk
+from .samples import on_chip, opened
 
 
 def hand_written_rms_norm(x):
@@ -30,18 +29,28 @@ LAYERS = {
 }
 
 
+class Sandwich(nn.Module):
+    """Two exact steps on each side, so that the layer's own operand and result are float16."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return -self.layer(-x.abs() * 2).neg() * 0.5
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
 def test_inner_sums_stay_wide(name, dtype):
     torch.manual_seed(0)
-    # Two exact steps on each side, so that the layer's own operand and result are float16.
-    net = module(lambda self, x: -LAYERS[name](-x.abs() * 2).neg() * 0.5)
+    net = Sandwich(LAYERS[name]).eval()
     x = (torch.randn(2, 4, 3, 16) * 200).half().to(dtype)
-    program = delegate_sdk.lower(torch.export.export(net, (x,)), ["nnpi_like"], options={"nnpi_like": {"fp16": True}})
+    program = on_chip(torch.export.export(net, (x,)), strict=False, fp16=True)
     want = net(x.double()).numpy()
     assert np.isfinite(net(x.half()).numpy()).all() and "nnpi_like" in str(program.describe()["steps"])
     # A few roundings to float16's 11 bits.
-    np.testing.assert_allclose(reload(program).run(x), want, rtol=0, atol=2e-3 * np.abs(want).max())
+    np.testing.assert_allclose(opened(program).run(x), want, rtol=0, atol=2e-3 * np.abs(want).max())
 
 
 def test_the_layers_around_a_norm_are_still_half(tmp_path):
@@ -49,9 +58,8 @@ def test_the_layers_around_a_norm_are_still_half(tmp_path):
     net = nn.Sequential(nn.Conv1d(64, 64, 3), nn.GroupNorm(4, 64), nn.Linear(126, 128), nn.ReLU()).eval()
     x, sizes = torch.randn(2, 64, 128) * 1000, []
     for fp16 in (False, True):
-        options = {"nnpi_like": {"fp16": fp16, "chunks": 1}}
-        program = delegate_sdk.lower(torch.export.export(net, (x,)), ["nnpi_like"], options=options)
+        program = on_chip(torch.export.export(net, (x,)), strict=False, fp16=fp16, chunks=1)
         program.save(tmp_path / "m.dlg")
         sizes.append((tmp_path / "m.dlg").stat().st_size)
     want = net.double()(x.double()).detach().numpy()
-    assert 1e-5 < np.abs(reload(program).run(x) - want).max() / want.max() < 2e-3 and sizes[1] < 0.6 * sizes[0]
+    assert 1e-5 < np.abs(opened(program).run(x) - want).max() / want.max() < 2e-3 and sizes[1] < 0.6 * sizes[0]

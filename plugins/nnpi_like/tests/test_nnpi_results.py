@@ -4,39 +4,33 @@ import itertools
 
 import numpy as np
 import pytest
-from small_graphs import (
-    F16,
-    F32,
-    I8,
-    U8,
-    assert_same_bits,
-    chain,
-    coded,
-    evaluate,
-    floats,
-    linear,
-    lowered,
-    names,
-    sample,
-    samples,
-    weight,
-)
 
 import delegate_sdk
 from delegate_sdk import DelegateError, ops
-from delegate_sdk.ir import Graph, Quantization, symbol
-from delegate_sdk.runtime.session import open_program
+from delegate_sdk.ir import Graph, Quantization, TensorType, symbol
 from delegate_sdk.testing import assert_conforms
+
+from .samples import F16, F32, I8, U8, assert_same_bits, coded, evaluate, linear, on_chip, opened, samples, weight
 
 RELU, SIGMOID = ops.OPS["relu"](), ops.OPS["sigmoid"]()
 
 
-def on_chip(graph, strict=True, **options):
-    return lowered(graph, ["nnpi_like"], {"nnpi_like": options}, strict)
+def floats(*shape, dtype=F32):
+    return TensorType(dtype, shape)
+
+
+def chain(type_, *steps):
+    """A graph of one input and these steps: ops, or (op, the quantized type of its result)."""
+    graph = Graph()
+    value = graph.input("x", type_)
+    for op, like in (step if isinstance(step, tuple) else (step, None) for step in steps):
+        value = graph.add(op, value, like=like)
+    graph.outputs = [value]
+    return graph
 
 
 def run(program, *inputs, threads=3):
-    with open_program(program, threads) as session:
+    with opened(program, threads=threads) as session:
         session.run(*(np.ones_like(x) for x in inputs))  # what a call leaves behind must not matter
         return session.run(*inputs)
 
@@ -57,13 +51,13 @@ def test_each_of_six_ops_is_chunked_and_no_bit_changes(chunks, sizes):
     graph = six_ops(*sizes)
     inputs, program = samples(graph, np.random.default_rng(1)), on_chip(graph, chunks=chunks)
     (step,) = program.describe()["steps"]
-    assert [step["ops"].count(name) for name in names(graph)] == [chunks] * 6
+    assert [step["ops"].count(node.op.name) for node in graph.nodes] == [chunks] * 6
     assert step["ops"].count("concat") == 2  # before the linear, and at the end
     whole = run(on_chip(graph, chunks=1), *inputs)
     assert len(np.unique(whole)) > 10
     assert_same_bits(whole, evaluate(graph, *inputs))
     assert_same_bits(run(program, *inputs), whole)
-    assert_same_bits(open_program(program, reference=True).run(*inputs), whole)
+    assert_same_bits(opened(program, reference=True).run(*inputs), whole)
 
 
 @pytest.mark.parametrize(("dtype", "zero_point"), [(I8, 127), (I8, -128), (U8, 0), (U8, 200)])
@@ -162,14 +156,15 @@ def test_it_declines_what_the_chip_lacks_with_reasons():
 def test_buckets_that_split_differently_share_one_weight(tmp_path):
     graph, rng = Graph(), np.random.default_rng(0)
     graph.outputs = [linear(graph, rng, graph.input("x", coded(0.1, 0, symbol("batch"), 1024)), 512)]
-    program = lowered(graph, ["nnpi_like"], buckets={"batch": [1, 8, 64]})
+    program = delegate_sdk.lower(graph, ["nnpi_like"], buckets={"batch": [1, 8, 64]})
     assert len({step["ops"].count("linear") for step in program.describe()["steps"]}) > 2
     program.save(tmp_path / "m.dlg")
     assert (tmp_path / "m.dlg").stat().st_size < 1.15 * 1024 * 512
     session = delegate_sdk.load(tmp_path / "m.dlg")
     for rows in (1, 8, 64):
-        x = sample(coded(0.1, 0, rows, 1024), rng)
-        assert_same_bits(session.run(x), evaluate(graph.copy({"batch": rows}), x))
+        fixed = graph.copy({"batch": rows})
+        (x,) = samples(fixed, rng)
+        assert_same_bits(session.run(x), evaluate(fixed, x))
 
 
 @pytest.mark.parametrize(

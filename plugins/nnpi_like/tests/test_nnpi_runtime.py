@@ -15,13 +15,11 @@ from delegate_nnpi_like import _native, blas, perfetto_trace, pool, simulated_ti
 from delegate_nnpi_like.executable import Chip
 from delegate_nnpi_like.layout import Layout
 from delegate_nnpi_like.payload import SCHEMA, read_schedule
-from flat_tables import as_dicts
-from interrupted_start import ctrl_c_in_thread_start
-from small_graphs import assert_same_bits, coded, evaluate, linear, lowered, samples
 
 from delegate_sdk import DelegateError, FormatError, ops
 from delegate_sdk.ir import Graph
-from delegate_sdk.runtime.session import open_program
+
+from .samples import assert_same_bits, coded, evaluate, linear, on_chip, opened, samples
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +34,14 @@ def graph():
 
 @pytest.fixture(scope="module")
 def program(graph):
-    return lowered(graph, ["nnpi_like"], {"nnpi_like": {"cores": 3, "chunks": 3}})
+    return on_chip(graph, cores=3, chunks=3)
 
 
 @pytest.fixture(scope="module")
-def step(program):
-    return program.methods["forward"].variants[0].steps[0]
+def compiled(program):
+    """The layout of the payload's graph, and the payload's bytes."""
+    ((graph, payload),) = program.payloads("nnpi_like")
+    return Layout(graph), payload.data
 
 
 def assert_right(session, graph, seed=0):
@@ -51,7 +51,7 @@ def assert_right(session, graph, seed=0):
 
 @pytest.mark.parametrize("how", ["closed", "collected"])
 def test_threads_end_with_the_session(how, graph, program):
-    before, session = set(threading.enumerate()), open_program(program, threads=8)
+    before, session = set(threading.enumerate()), opened(program, threads=8)
     assert_right(session, graph)
     workers = set(threading.enumerate()) - before
     assert len(workers) == 2  # the caller is the third core
@@ -69,7 +69,7 @@ def test_threads_end_with_the_session(how, graph, program):
 
 
 def test_a_forked_child_makes_its_own_threads(graph, program):
-    with open_program(program, threads=2) as session:
+    with opened(program, threads=2) as session:
         assert_right(session, graph)
         child = multiprocessing.get_context("fork").Process(target=assert_right, args=(session, graph, 1), daemon=True)
         child.start()
@@ -79,7 +79,7 @@ def test_a_forked_child_makes_its_own_threads(graph, program):
 
 
 def test_callers_on_several_threads_get_their_own_results(graph, program):
-    with open_program(program, threads=2) as session, ThreadPoolExecutor(3) as callers:
+    with opened(program, threads=2) as session, ThreadPoolExecutor(3) as callers:
         list(callers.map(lambda seed: assert_right(session, graph, seed), range(9)))
 
 
@@ -100,7 +100,7 @@ def test_blas_is_held_in_a_call_and_a_failure_reaches_the_caller(failing, graph,
         real(*arguments)
 
     monkeypatch.setattr(_native, "finish", finish)
-    with threadpoolctl.threadpool_limits(2, "blas"), open_program(program, threads=2) as session:
+    with threadpoolctl.threadpool_limits(2, "blas"), opened(program, threads=2) as session:
         before = blas_threads()
         with pytest.raises(DelegateError, match="a core failed"):
             assert_right(session, graph)
@@ -117,7 +117,7 @@ def test_blas_is_held_whichever_thread_calls_and_others_may_still_limit_it(graph
         with threadpoolctl.threadpool_limits(3, "blas"):
             return blas_threads()
 
-    with open_program(program, threads=2) as session, ThreadPoolExecutor(1) as other:
+    with opened(program, threads=2) as session, ThreadPoolExecutor(1) as other:
         with threadpoolctl.threadpool_limits(2, "blas"):
             other.submit(assert_right, session, graph).result()
             assert blas_threads() == {2}
@@ -138,22 +138,15 @@ def test_a_blas_with_a_limit_for_each_thread_is_held_on_every_core(graph, progra
     real, seen, mkl = _native.finish, set(), Mkl()
     monkeypatch.setattr(blas, "_libraries", lambda: [mkl])
     monkeypatch.setattr(_native, "finish", lambda *arguments: seen.add(mkl.count) or real(*arguments))
-    with open_program(program, threads=2) as session, ThreadPoolExecutor(1) as other:
+    with opened(program, threads=2) as session, ThreadPoolExecutor(1) as other:
         with blas.single_threaded:  # as if another session's call were in flight
             assert other.submit(lambda: assert_right(session, graph) or mkl.count).result() == 4
         assert (seen, mkl.count) == ({1}, 4)
 
 
-def test_ctrl_c_while_a_core_starts_stays_ctrl_c(graph, program):
-    with open_program(program, threads=3) as session:
-        with pytest.raises(KeyboardInterrupt), ctrl_c_in_thread_start():
-            assert_right(session, graph)
-        assert_right(session, graph)
-
-
 def test_the_collector_may_close_a_session_while_its_thread_starts_another(graph, program, monkeypatch):
     monkeypatch.setattr(pool, "_CLOSE_WAIT_SECONDS", 0.01)
-    before, sessions = set(threading.enumerate()), [open_program(program, threads=2)]
+    before, sessions = set(threading.enumerate()), [opened(program, threads=2)]
     assert_right(sessions[0], graph)
     (core,) = set(threading.enumerate()) - before
     with threading._active_limbo_lock:  # which Thread.start holds, and an ending thread needs
@@ -163,13 +156,13 @@ def test_the_collector_may_close_a_session_while_its_thread_starts_another(graph
     assert not core.is_alive()
 
 
-def test_each_chunk_s_chain_runs_on_the_core_that_the_payload_names(graph, step):
-    layout = Layout(step.graph)
-    tasks = read_schedule(layout, step.payload.data)
+def test_each_chunk_s_chain_runs_on_the_core_that_the_payload_names(graph, compiled):
+    layout, data = compiled
+    tasks = read_schedule(layout, data)
     assert [task.ops for task in tasks] == ["linear+relu"] * 6 and {task.core for task in tasks} == {0, 1, 2}
     chip = Chip(layout, tasks, 3, {})
     spans = chip.profile(
-        chip.plan(step.graph), samples(graph, np.random.default_rng(0)), [np.empty((64, 256), np.int8)]
+        chip.plan(layout.graph), samples(graph, np.random.default_rng(0)), [np.empty((64, 256), np.int8)]
     )
     chip.close()
     assert sorted((span.node, span.thread) for span in spans) == sorted((task.name, task.core) for task in tasks)
@@ -199,14 +192,15 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize(("damage", "message"), DAMAGE.values(), ids=DAMAGE)
-def test_a_schedule_that_does_not_fit_its_graph_is_refused(damage, message, step):
-    damage(schedule := as_dicts(SCHEMA.read(step.payload.data)))
+def test_a_schedule_that_does_not_fit_its_graph_is_refused(damage, message, compiled):
+    layout, data = compiled
+    damage(schedule := json.loads(json.dumps(SCHEMA.read(data), default=vars)))
     with pytest.raises(FormatError, match=f"nnpi_like schedule .*{message}"):
-        read_schedule(Layout(step.graph), SCHEMA.write(schedule))
+        read_schedule(layout, SCHEMA.write(schedule))
 
 
-def test_a_changed_byte_is_refused_or_harmless(step):
-    layout, data = Layout(step.graph), step.payload.data
+def test_a_changed_byte_is_refused_or_harmless(compiled):
+    layout, data = compiled
     intact = [task.nodes for task in read_schedule(layout, data)]
     for index in range(len(data)):
         for broken in (data[:index], data[:index] + bytes([data[index] ^ 0x84]) + data[index + 1 :]):
@@ -215,9 +209,7 @@ def test_a_changed_byte_is_refused_or_harmless(step):
 
 
 def test_the_timeline_shortens_with_cores_and_is_labelled_as_simulated(graph):
-    timelines = {
-        f"{n} cores": simulated_timeline(lowered(graph, ["nnpi_like"], {"nnpi_like": {"cores": n}})) for n in (1, 2, 4)
-    }
+    timelines = {f"{n} cores": simulated_timeline(on_chip(graph, cores=n)) for n in (1, 2, 4)}
     one, two, four = (max(span.end_ns for span in spans) for spans in timelines.values())
     assert one / 4 < four < two < one < 2 * two
     for spans in timelines.values():

@@ -1,5 +1,6 @@
 """Every kernel against the reference, on every ISA, at sizes around the vector widths and tile shapes."""
 
+import contextlib
 import itertools
 import math
 
@@ -10,6 +11,8 @@ import delegate_sdk
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Quantization, TensorType
 from delegate_sdk.testing import assert_conforms
+
+from . import c_builds
 
 F32, I8, U8 = np.dtype("float32"), np.dtype("int8"), np.dtype("uint8")
 random = np.random.default_rng(0)
@@ -36,11 +39,12 @@ def quantized(dtype, scale, zero_point):
 
 def layer(op, x, weight, *, zero_point=0, result=None, relu=False):
     """A graph of one linear layer or convolution: in integers if `x` is."""
-    graph, outputs = Graph(), weight.shape[op.weight_axis] * (op.groups if op.weight_axis else 1)
+    output_axis = int(isinstance(op, ops.ConvTranspose))
+    graph, outputs = Graph(), weight.shape[output_axis] * (op.groups if output_axis else 1)
     if x.dtype == F32:
         operands, like = (graph.input("x", TensorType(F32, x.shape)), graph.constant(weight)), None
     else:
-        shape = [n if axis == op.weight_axis else 1 for axis, n in enumerate(weight.shape)]
+        shape = [n if axis == output_axis else 1 for axis, n in enumerate(weight.shape)]
         quant = quantized(
             weight.dtype, random.uniform(0.5, 1, shape) / np.sqrt(weight.size / outputs) / 100, zero_point
         )
@@ -357,4 +361,5 @@ OTHERS = """add mul maximum lt where convert quantize dequantize sigmoid gelu ta
 
 
 def test_generated_cases(isa):
-    assert_conforms("xnnpack_like", OTHERS.split(), cases=1)
+    with c_builds.target(isa.build) if isa.build else contextlib.nullcontext() as target:
+        assert_conforms("xnnpack_like", OTHERS.split(), cases=1, target=target)

@@ -6,12 +6,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import check, module
 
 from delegate_sdk import InputError, ops
 from delegate_sdk.ir import Graph, Quantization, TensorType
 from delegate_sdk.ops.rowwise import DequantizeRowwise, QuantizeRowwise
 from delegate_sdk.testing import assert_conforms
+
+from .models import check, module
+from .running import trace
 
 F32, F16, BF16 = np.dtype("float32"), np.dtype("float16"), np.dtype(ml_dtypes.bfloat16)
 LAYOUTS = ((8, "float32"), (8, "float16"), (4, "float16"), (2, "float16"))
@@ -201,7 +203,7 @@ def test_bad_indices_and_offsets_are_refused(best_isa, indices, offsets, words):
 
 
 @pytest.mark.parametrize("word", ["byte", "4bit"])
-def test_pytorchs_quantized_bags_run_as_one_kernel(best_isa, word):
+def test_pytorchs_quantized_bags_run_as_one_kernel(word):
     pool, pack = (getattr(torch.ops.quantized, f"embedding_bag_{word}_{job}") for job in ("rowwise_offsets", "prepack"))
 
     def forward(m, ids, offsets, factors):
@@ -212,8 +214,7 @@ def test_pytorchs_quantized_bags_run_as_one_kernel(best_isa, word):
     table = pack(torch.from_numpy(noise(9, 16)))
     net = module(forward, table=table, mapping=torch.tensor([0, -1, 1, 2, -1, 3, 4, 5, 6], dtype=torch.int32))
     inputs = torch.tensor([1, 8, 3, 4, 0, 3]), torch.tensor([0, 2, 2]), torch.from_numpy(noise(6))
-    program = check(net, *inputs, backends=["xnnpack_like"], strict=True)
-    kernels = best_isa.run(program, [x.numpy() for x in inputs], 1)[1]
+    kernels = trace(check(net, *inputs), inputs).kernels
     assert (kernels.count("pool_bags"), kernels.count("take")) == (3, 1)  # of the mapping
 
 
