@@ -14,7 +14,8 @@ def describe(program: Program) -> dict[str, Any]:
     """`steps`, `control` and `declined` run over every method and variant, in order; each entry says whose it is.
 
     `steps` are those that compute, in bodies too. `control` lists the branches, the loops and the sizes from data.
-    `within` names the bodies that an entry lies in, from the outermost.
+    `within` names the bodies that an entry lies in, from the outermost. A step is `native` if it runs from C, and its
+    `sources` name the exported nodes that it came from, unless its payload keeps no graph.
     """
     places = [
         (item, {"method": name, "sizes": dict(variant.sizes), "within": within})
@@ -75,7 +76,14 @@ def _control(step: ControlStep) -> dict[str, Any]:
 def _step(step: Step) -> dict[str, Any]:
     edges = [{**_value(value), "external_id": i} for i, value in enumerate((*step.inputs, *step.outputs))]
     split = len(step.inputs)
-    return {"backend": step.backend, "ops": list(step.ops), "inputs": edges[:split], "outputs": edges[split:]}
+    return {
+        "backend": step.backend,
+        "native": step.native,
+        "ops": list(step.ops),
+        "sources": list(dict.fromkeys(source.name for node in step.graph.nodes for source in node.sources)),
+        "inputs": edges[:split],
+        "outputs": edges[split:],
+    }
 
 
 def _value(value: Value) -> dict[str, Any]:
