@@ -5,22 +5,15 @@ A session needs only the library, so the hooks import the compiler when they are
 
 import math
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 
 from delegate_sdk.hooks import Backend, Decline, Payload, Qdq, QuantizationNeeds, Tolerance, hookimpl
 from delegate_sdk.ir import Graph, Node
+from delegate_xnnpack_like.options import Options
 
 __all__: list[str] = []
 LIBRARY = Path(__file__).with_name("libxnnpack_like.so")
 _FEW_WEIGHTS = 2**17
-
-
-@dataclass(repr=False, eq=False)
-class Options:
-    """For `lower`."""
-
-    winograd: bool = True  # faster 3x3 convolutions, for more memory and, in float, more rounding
 
 
 @hookimpl
@@ -75,7 +68,7 @@ def delegate_optimize(graph: Graph) -> Graph:
 def delegate_serialize(graph: Graph, options: Options) -> Payload:
     from delegate_xnnpack_like.compiler import compile_graph
 
-    return compile_graph(graph, options.winograd)
+    return compile_graph(graph, options)
 
 
 @hookimpl

@@ -9,6 +9,7 @@ import numpy as np
 from delegate_sdk.hooks import Payload, Schema
 from delegate_sdk.ir import Array, Dim, DType, Graph, Node, Shape, Value
 from delegate_sdk.toolkit import size_tree
+from delegate_xnnpack_like.options import Options
 
 SCHEMA = Schema("".join(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.fbs"))))
 VERSION = 1
@@ -24,8 +25,8 @@ class Tensor(NamedTuple):
 
 
 class Builder:
-    def __init__(self, graph: Graph, winograd: bool) -> None:
-        self.graph, self.winograd = graph, winograd
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph, self.options = graph, options
         self.node: Node | None = None
         self._sizes: list[Table] = []
         self._size_numbers: dict[Hashable, int] = {}

@@ -9,6 +9,7 @@ from delegate_xnnpack_like.builder import Builder, Tensor
 from delegate_xnnpack_like.fusion import Chain, chain_in
 from delegate_xnnpack_like.lowerings import lowering_for
 from delegate_xnnpack_like.lowerings.rules import Lowering
+from delegate_xnnpack_like.options import Options
 
 
 def chain_of(node: Node) -> tuple[Chain, Lowering]:
@@ -20,8 +21,8 @@ def chain_of(node: Node) -> tuple[Chain, Lowering]:
     return chain, lowering
 
 
-def compile_graph(graph: Graph, winograd: bool) -> Payload:
-    b = Builder(graph, winograd)
+def compile_graph(graph: Graph, options: Options) -> Payload:
+    b = Builder(graph, options)
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             chain, lowering = chain_of(node)

@@ -8,7 +8,7 @@
 
 typedef int64_t i64;
 _Static_assert(sizeof(void *) == 8, "sizes are i64 throughout");
-enum { MAX_RANK = 8, MAX_ISAS = 4 };
+enum { MAX_RANK = 8, MAX_ISAS = 5 };
 
 #define SMALL static inline __attribute__((always_inline, unused))
 SMALL i64 min(i64 a, i64 b) { return a < b ? a : b; }
@@ -21,6 +21,7 @@ SMALL i64 type_bytes(i64 type) {
     return type == TYPE_int64 ? 8 : type == TYPE_float32 || type == TYPE_int32 ? 4 : is_half(type) ? 2 : 1;
 }
 
+enum { PAIRED_ROWS = 8 };   /* see kernels/paired_floats.h */
 enum { GROUP_CHUNK = 32 }; /* see kernels/gemm_grouped.h */
 SMALL i64 grouped_chunk_bytes(i64 panel, i64 bits) { return panel * (2 + GROUP_CHUNK * bits / 8); }
 
@@ -57,16 +58,17 @@ typedef struct { EPILOGUE_FIELDS } Epilogue;
 typedef struct {
     void *x, *out, *residual, *row_scale, *row_zero;
     void *weight, *bias, *scale, *weight_zero, *initial, *sums, *column_factor;
+    void *balance; /* each input's factor, if the panels are those of kernels/paired_floats.h */
     i64 rows, columns, depth, x_stride, out_stride, down, across, row_unit, layers;
     i64 x_batch, weight_batch_bytes, column_batch, out_batch;
-    i64 x_type, weight_type, x_zero, per_row, bits, group, gathers, channels;
+    i64 x_type, weight_type, x_zero, per_row, bits, group, gathers, channels, rounds_operands;
     GROUP(Geometry, geometry, GEOMETRY_FIELDS);
     GROUP(Epilogue, epilogue, EPILOGUE_FIELDS);
 } gemm_args;
 
 typedef struct {
     void *x, *out, *residual, *weight, *original, *bias, *scale, *initial;
-    i64 images, columns, channels, tile, down, across, x_type, x_zero;
+    i64 images, columns, channels, tile, down, across, x_type, x_zero, pairs;
     GROUP(Geometry, geometry, GEOMETRY_FIELDS);
     GROUP(Epilogue, epilogue, EPILOGUE_FIELDS);
 } winograd_args;
@@ -76,7 +78,7 @@ typedef struct {
     i64 channels, group, down, across, x_type, x_zero, ring, refill, ring_zero;
     GROUP(Geometry, geometry, GEOMETRY_FIELDS);
     GROUP(Epilogue, epilogue, EPILOGUE_FIELDS);
-    void *first_weight, *first_bias, *first_scale, *first_initial, *first_sums;
+    void *first_weight, *first_bias, *first_scale, *first_initial, *first_sums, *first_balance;
     i64 first_depth, first_activation;
     double first_low, first_high;
     i64 counts_padding, fixed_divisor, divisor;
@@ -135,8 +137,8 @@ typedef struct {
 } bags_args;
 
 typedef struct {
-    void *out, *sums, *own, *x, *matrix;
-    i64 columns, channels, taps, flip, side;
+    void *out, *sums, *own, *x, *matrix, *scale;
+    i64 columns, channels, taps, flip, side, pairs;
 } pack_args;
 
 /* Name, arguments, and the function beside the kernel that says how much scratch a task needs. */
@@ -153,7 +155,9 @@ typedef struct {
     X(grouped_gemm, gemm, grouped_gemm_scratch) X(recur, recur, recur_scratch)                                       \
     X(pool_bags, bags, pool_bags_scratch) X(pack_rows, bags, no_scratch)                                             \
     X(pack_codes, pack, pack_bytes_scratch) X(pack_qs8_winograd, pack, pack_bytes_scratch)                           \
-    X(pack_floats, pack, pack_floats_scratch) X(pack_f32_winograd, pack, pack_floats_scratch)
+    X(pack_floats, pack, pack_floats_scratch) X(pack_f32_winograd, pack, pack_floats_scratch)                       \
+    X(few_winograd, winograd, few_winograd_scratch) X(pack_few_winograd, pack, no_scratch)                           \
+    X(pack_paired, pack, pack_floats_scratch) X(pack_bfloats, pack, pack_floats_scratch)
 
 /* The first index out of range that a run met. */
 typedef struct {
@@ -188,6 +192,7 @@ typedef struct {
 #define KERNEL_FIELD(name, list, scratch) Kernel name;
 typedef struct {
     const char *name;
+    int spare_adders; /* whether trading a multiply for two additions pays even where the instructions do not need it */
     int lanes, panel, tile_rows, code_tile_rows;
     int slice, query_run; /* see kernels/ring.h and kernels/attention.h */
     enum { PAIRED_CODES, UNSIGNED_DOTS, SIGNED_DOTS } codes; /* how qs8_gemm takes activations */
@@ -199,3 +204,4 @@ typedef struct {
 /* The best that this CPU has, up to the one that the environment names; NULL if it names none of them. */
 #define ISA_VARIABLE "DELEGATE_XNNPACK_ISA"
 const Isa *xnnpack_like_choose(void);
+int xnnpack_like_has_bfloat_products(const Isa *isa);

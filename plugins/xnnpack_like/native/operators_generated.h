@@ -275,6 +275,9 @@ static inline int64_t Layer_out_zero_point(dlg_table t) { return dlg_field_int(t
 static inline double Layer_low(dlg_table t) { return dlg_field_real(t, 5, 8, -INFINITY); }
 static inline double Layer_high(dlg_table t) { return dlg_field_real(t, 6, 8, INFINITY); }
 static inline int64_t Layer_activation(dlg_table t) { return dlg_field_uint(t, 7, 1, 0); }
+static inline int64_t Layer_input_sizes(dlg_table t) { return dlg_field_int(t, 8, 4, -1); }
+static inline int64_t Layer_column_sizes(dlg_table t) { return dlg_field_int(t, 9, 4, -1); }
+static inline int64_t Layer_rounds_operands(dlg_table t) { return dlg_field_uint(t, 10, 1, 0); }
 
 static inline dlg_vector Window_size(dlg_table t) { return dlg_field_vector(t, 0, 8); }
 static inline dlg_vector Window_stride(dlg_table t) { return dlg_field_vector(t, 1, 8); }

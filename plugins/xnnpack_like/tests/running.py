@@ -16,7 +16,7 @@ from delegate_sdk import InputError, hookimpl, load, lower, ops
 
 from . import c_builds
 
-LANES = {"avx512": 16, "avx512bw": 16, "avx2": 8, "neon": 4, "portable": 4}
+LANES = {"zen": 16, "avx512": 16, "avx512bw": 16, "avx2": 8, "neon": 4, "portable": 4}
 
 
 def opened(program, **options):

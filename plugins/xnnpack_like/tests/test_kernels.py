@@ -256,7 +256,7 @@ def test_a_pointwise_convolution_runs_inside_the_depthwise_one_that_alone_reads_
 
 @pytest.mark.parametrize("tile", [2, 4])
 def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkeypatch):
-    monkeypatch.setattr("delegate_xnnpack_like.lowerings.convolutions._tiles", lambda b, *_: [tile * b.winograd])
+    monkeypatch.setattr("delegate_xnnpack_like.lowerings.convolutions._tiles", lambda b, *_: [tile * b.options.winograd])
     for dtype, result, padding in ((I8, I8, 1), (U8, None, 0)):
         x = codes(dtype, 2, 36, 9, 7)
         got, want, kernels = isa.compare(
@@ -271,6 +271,40 @@ def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkey
     assert "f32_winograd" in kernels
     assert_near(got, want)
     assert "f32_winograd" not in isa.compare(graph, x, winograd=False)[2]
+
+
+def test_winograd_on_few_channels(isa, monkeypatch):
+    monkeypatch.setattr("delegate_xnnpack_like.lowerings.convolutions._tiles", lambda *_: [4])
+    x = noise(1, isa.lanes - 1, 9, 13)
+    got, want, kernels = isa.compare(layer(conv(), x, noise(5, isa.lanes - 1, 3, 3)), x)
+    assert "f32_winograd" in kernels
+    assert_near(got, want)
+
+
+@pytest.mark.parametrize("shape", [(1, 48, 7, 7), (2, 80, 3, 7)])
+def test_a_small_image_s_weights_are_transformed_as_they_are_used(isa, shape, monkeypatch):
+    monkeypatch.setattr("delegate_xnnpack_like.lowerings.convolutions._tiles", lambda *_: [4])
+    x = noise(*shape)
+    x[-1, 3, 0, 0] = np.inf
+    graph = layer(conv(), x, noise(70, shape[1], 3, 3), relu=True)
+    got, want, kernels = isa.compare(graph, x)
+    assert "few_winograd" in kernels or isa.lanes < 8
+    assert_near(got, want)
+    np.testing.assert_array_equal(isa.compare(graph, x, threads=1)[0][0], got[0])
+
+
+@pytest.mark.parametrize("name", ["mul", "add"])
+@pytest.mark.parametrize("dtype", [F32, I8, U8])
+def test_an_operand_that_repeats_along_the_other(isa, name, dtype):
+    for rows, period, swapped in ((50, 3, False), (9, 24, True), (5, 300, False)):
+        shapes, graph = ((2, rows, period), (2, 1, period)), Graph()
+        inputs = [noise(*shape) if dtype == F32 else codes(dtype, *shape) for shape in shapes]
+        a, b, like = (None if dtype == F32 else quantized(dtype, *q) for q in ((0.02, 9), (0.01, 100), (0.03, 20)))
+        operands = [graph.input(n, TensorType(dtype, s, q)) for n, s, q in zip("ab", shapes, (a, b), strict=True)]
+        result = like and TensorType(dtype, (), like)
+        graph.outputs = [graph.add(ops.OPS[name](), *operands[:: -1 if swapped else 1], like=result)]
+        got, want, _ = isa.compare(graph, *inputs)
+        np.testing.assert_array_equal(got[0], want[0])
 
 
 def test_sums_too_large_for_the_4x4_transform_stay_exact(best_isa):

@@ -9,6 +9,7 @@ import numpy as np
 from delegate_sdk import ops
 from delegate_sdk.ir import Decline, Node, Value
 from delegate_xnnpack_like import weights
+from delegate_xnnpack_like.balance import balance
 from delegate_xnnpack_like.builder import Builder, Table, Tensor
 from delegate_xnnpack_like.fusion import FLOAT32, Chain, is_bytes
 from delegate_xnnpack_like.lowerings.codes import narrowed, real
@@ -70,6 +71,10 @@ def add_layer(b: Builder, chain: Chain, kind: str, operands: Sequence[Tensor], *
         layer["bias"] = b.blob(
             bias.quant.dequantize(bias.data) if bias.quant else bias.data.astype(FLOAT32, copy=False)
         )
+    if weight.dtype == FLOAT32 and kind != "ConvTranspose" and options.get("groups", 1) == 1:
+        layer["rounds_operands"] = b.options.bfloat16_products
+        if b.options.winograd and (sizes := balance(weight)):
+            layer["input_sizes"], layer["column_sizes"] = map(b.blob, sizes)
     operands = [*operands, *([residual.tensor] if residual else [])]
     if result.dtype != FLOAT32 and not (integer and is_bytes(result)):  # float results, which are then narrowed
         floats = Term(b, b.add(kind, operands, FLOAT32, shape, layer=layer, **options))

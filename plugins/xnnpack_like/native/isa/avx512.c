@@ -3,7 +3,11 @@
 #define EXTENSIONS ",avx512vnni"
 #define CODE_TILE_ROWS 6
 #define PAIRED 0
+#define SPARE_ADDERS 1
 #define UNSIGNED_CODES 1
+#if !defined(EMULATE_AVX512)
+#define BFLOAT_PRODUCTS 1
+#endif
 #include "avx512.h"
 
 INLINE vi pair_products(vi sums, vh a, vh b) { return (vi)_mm512_dpwssd_epi32((raw)sums, (raw)a, (raw)b); }
@@ -14,5 +18,6 @@ INLINE vi small_products(vi partial, vi weights, vi codes) { return quad_product
 INLINE vi small_total(vi partial) { return partial; }
 
 #include "../kernels/all.h"
+DEFINE_ISA(zen, 1)
 END_TARGET
 #endif

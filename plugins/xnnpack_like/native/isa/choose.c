@@ -9,16 +9,18 @@
 #endif
 
 extern const Isa xnnpack_like_portable, xnnpack_like_avx2, xnnpack_like_avx512bw, xnnpack_like_avx512, xnnpack_like_neon;
+extern const Isa xnnpack_like_zen;
 
 /* Those that this CPU has, best first. Returns their number. */
 static int available_isas(const Isa **found) {
     int count = 0;
 #if defined(EMULATE_AVX512)
+    found[count++] = &xnnpack_like_zen;
     found[count++] = &xnnpack_like_avx512, found[count++] = &xnnpack_like_avx512bw;
 #elif defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2")) {
-        if (__builtin_cpu_supports("avx512vnni")) found[count++] = &xnnpack_like_avx512;
+        if (__builtin_cpu_supports("avx512vnni")) found[count++] = &xnnpack_like_zen, found[count++] = &xnnpack_like_avx512;
         found[count++] = &xnnpack_like_avx512bw;
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found[count++] = &xnnpack_like_avx2;
@@ -36,10 +38,14 @@ static int level_of(const char *name) {
     static const struct {
         const char *name;
         int level;
-    } LEVELS[] = {{"portable", 0}, {"neon", 1}, {"avx2", 1}, {"avx512bw", 2}, {"avx512", 3}, {"", 3}};
+    } LEVELS[] = {{"portable", 0}, {"neon", 1}, {"avx2", 1}, {"avx512bw", 2}, {"avx512", 3}, {"zen", 4}};
     while (isspace((unsigned char)*name)) name++;
     size_t length = strlen(name);
     while (length && isspace((unsigned char)name[length - 1])) length--;
+#if defined(__x86_64__)
+    if (!length && __builtin_cpu_is("amd")) return level_of("zen"); /* elsewhere it runs too, but more slowly */
+#endif
+    if (!length) return level_of("avx512");
     for (size_t i = 0; i < sizeof LEVELS / sizeof *LEVELS; i++)
         if (strlen(LEVELS[i].name) == length && !strncasecmp(LEVELS[i].name, name, length)) return LEVELS[i].level;
     return -1;
@@ -51,6 +57,14 @@ const Isa *xnnpack_like_choose(void) {
     for (int i = 0, count = available_isas(found); i < count; i++)
         if (level_of(found[i]->name) <= level_of(cap ? cap : "")) return found[i];
     return NULL;
+}
+
+int xnnpack_like_has_bfloat_products(const Isa *isa) {
+#if defined(__x86_64__) && !defined(EMULATE_AVX512)
+    return (isa == &xnnpack_like_avx512 || isa == &xnnpack_like_zen) && __builtin_cpu_supports("avx512bf16");
+#else
+    return 0;
+#endif
 }
 
 /* These two are for tests and benchmarks. */

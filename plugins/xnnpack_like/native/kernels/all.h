@@ -4,6 +4,9 @@
 #include "tiles.h"
 #include "staging.h"
 #include "byte_tiles.h"
+#include "packing.h"
+#include "paired_floats.h"
+#include "bfloat_products.h"
 #include "pools.h"
 #include "ring.h"
 /* The rest build on those, and on those listed before them. */
@@ -15,14 +18,15 @@
 #include "gemm_low_bit.h"
 #include "indexed.h"
 #include "map.h"
+#include "gates.h"
 #include "copy.h"
-#include "packing.h"
 #include "state_products.h"
 #include "recurrent.h"
 #include "rows.h"
 #include "bags.h"
 #include "rowwise.h"
 #include "winograd.h"
+#include "winograd_few.h"
 
 /* The multiplier's own limit: one multiply-add instruction, or multiply and add, after another. */
 static double peak(int codes, i64 rounds) {
@@ -61,8 +65,8 @@ KERNELS(ENTRY_POINTS)
 #else
 #define CODES SIGNED_DOTS
 #endif
-#define DEFINE_ISA(name)                                                                                         \
-    const Isa xnnpack_like_##name = {#name, LANES, PANEL, TILE_ROWS, CODE_TILE_ROWS, SLICE, QUERY_RUN, CODES, staged_row_bytes, \
-                            peak, KERNELS(TABLE_ROW)};
-#define EXPAND_AND_DEFINE_ISA(name) DEFINE_ISA(name)
+#define DEFINE_ISA(name, spare_adders)                                                                          \
+    const Isa xnnpack_like_##name = {#name, spare_adders, LANES, PANEL, TILE_ROWS, CODE_TILE_ROWS, SLICE, QUERY_RUN, \
+                                     CODES, staged_row_bytes, peak, KERNELS(TABLE_ROW)};
+#define EXPAND_AND_DEFINE_ISA(name) DEFINE_ISA(name, 0)
 EXPAND_AND_DEFINE_ISA(ISA)

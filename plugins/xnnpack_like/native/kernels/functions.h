@@ -3,22 +3,43 @@
 INLINE vf magnitude(vf x) { return (vf)((vi)x & INT32_MAX); }
 INLINE vf with_sign(vf size, vf sign) { return (vf)((vi)size | ((vi)sign & INT32_MIN)); }
 
+/* A long chain of dependent steps leaves the multiplier idle. So some functions take up to CHAINED vectors, in place,
+ * and do each step for all of them. */
+enum { CHAINED = VECTOR_BYTES == 32 ? 3 : 4 };
+#define EACH_CHAIN UNROLL for (int v = 0; v < count; v++)
+
+/* c[0] + c[1] x + ... */
+#define POLYNOMIALS(p, x, ...) \
+    polynomials(p, x, count, (const float[]){__VA_ARGS__}, sizeof(const float[]){__VA_ARGS__} / sizeof(float))
+INLINE void polynomials(vf *p, const vf *x, const int count, const float *c, const int terms) {
+    EACH_CHAIN p[v] = splat(c[terms - 1]);
+    UNROLL for (int i = terms - 2; i >= 0; i--) EACH_CHAIN p[v] = multiply_add(p[v], x[v], splat(c[i]));
+}
+
 /* e^r - 1 for |r| <= ln(2) / 2, by Taylor's series; the first term left out is under 1.3e-7 of e^r. */
-INLINE vf small_expm1(vf r) {
-    vf p = multiply_add(r, splat(1.0f / 720), splat(1.0f / 120));
-    p = multiply_add(p, r, splat(1.0f / 24));
-    p = multiply_add(p, r, splat(1.0f / 6));
-    p = multiply_add(p, r, splat(0.5f));
-    return multiply_add(p, r * r, r);
+INLINE void small_expm1s(vf *r, const int count) {
+    vf p[CHAINED];
+    POLYNOMIALS(p, r, 0.5f, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720);
+    EACH_CHAIN r[v] = multiply_add(p[v], r[v] * r[v], r[v]);
 }
 
 /* For x <= 0. Gives 0 where the result would be subnormal. */
-INLINE vf exp_of_negative(vf x) {
-    const vf shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f + 127)), n = shifted - (0x1.8p23f + 127);
-    const vf r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
-    const vf power = (vf)((vu)shifted << 23);
-    return (vf)((vi)multiply_add(small_expm1(r), power, power) & ~(x < -87.3f));
+INLINE void exps_of_negatives(vf *x, const int count) {
+    vf shifted[CHAINED], r[CHAINED];
+    EACH_CHAIN shifted[v] = multiply_add(x[v], splat(1.44269504f), splat(0x1.8p23f + 127));
+    EACH_CHAIN {
+        const vf n = shifted[v] - (0x1.8p23f + 127);
+        r[v] = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x[v]));
+    }
+    small_expm1s(r, count);
+    EACH_CHAIN {
+        const vf power = (vf)((vu)shifted[v] << 23);
+        x[v] = (vf)((vi)multiply_add(r[v], power, power) & ~(x[v] < -87.3f));
+    }
 }
+
+INLINE vf small_expm1(vf r) { return small_expm1s(&r, 1), r; }
+INLINE vf exp_of_negative(vf x) { return exps_of_negatives(&x, 1), x; }
 
 INLINE vf exponential(vf x) {
     /* The power of two is applied in halves, so that overflow and subnormal results come out right. */
@@ -56,26 +77,23 @@ INLINE vf error_function(vf x) {
     return choose(s < 0.16f, series, with_sign(1 - erfc_of_positive(magnitude(x)), x));
 }
 
-/* c[0] + c[1] x + ... */
-#define POLYNOMIAL(x, ...) \
-    polynomial(x, (const float[]){__VA_ARGS__}, sizeof(const float[]){__VA_ARGS__} / sizeof(float))
-INLINE vf polynomial(vf x, const float *c, const int count) {
-    vf p = splat(c[count - 1]);
-    UNROLL for (int i = count - 2; i >= 0; i--) p = multiply_add(p, x, splat(c[i]));
-    return p;
-}
-
 /* The normal distribution's tail is 2^e, which needs no division. Both polynomials are minimax fits: that of e is
  * weighted by the result's size, and falls for ever; that of 2^r is for |r| <= 1/2. */
-INLINE vf gelu(vf x) {
-    const vf e = at_least(POLYNOMIAL(magnitude(x), -1, -1.15110669f, -0.459190748f, -0.0525615442f, 7.17365894e-3f,
-                                     -2.31913082e-4f, -1.42993831e-4f, 2.95627664e-5f, -1.96076115e-6f),
-                          splat(-127));
-    const vf shifted = e + (0x1.8p23f + 127), r = e - (shifted - (0x1.8p23f + 127));
-    const vf tail = POLYNOMIAL(r, 1, 0.693146978f, 0.24022242f, 0.0555073376f, 9.67151798e-3f, 1.32647423e-3f) *
-                    (vf)((vu)shifted << 23);
-    return x * choose(x < 0, tail, 1 - tail);
+INLINE void gelus(vf *x, const int count) {
+    vf e[CHAINED], r[CHAINED], shifted[CHAINED];
+    EACH_CHAIN r[v] = magnitude(x[v]);
+    POLYNOMIALS(e, r, -1, -1.15110669f, -0.459190748f, -0.0525615442f, 7.17365894e-3f, -2.31913082e-4f, -1.42993831e-4f,
+                2.95627664e-5f, -1.96076115e-6f);
+    EACH_CHAIN e[v] = at_least(e[v], splat(-127)), shifted[v] = e[v] + (0x1.8p23f + 127);
+    EACH_CHAIN r[v] = e[v] - (shifted[v] - (0x1.8p23f + 127));
+    POLYNOMIALS(e, r, 1, 0.693146978f, 0.24022242f, 0.0555073376f, 9.67151798e-3f, 1.32647423e-3f);
+    EACH_CHAIN {
+        const vf tail = e[v] * (vf)((vu)shifted[v] << 23);
+        x[v] *= choose(x[v] < 0, tail, 1 - tail);
+    }
 }
+
+INLINE vf gelu(vf x) { return gelus(&x, 1), x; }
 
 INLINE vf round_even(vf x) {
     const vf size = magnitude(x);
@@ -107,12 +125,25 @@ LANE_BY_LANE(cosine, cosf)
     X(expm1, expm1_of(x)) X(log1p, logarithm_past_one(x))                                           \
     X(elu, choose(x > 0, x * beta, expm1_of(x * gamma) * (alpha * beta)))
 
+/* Returns how many it did. */
+INLINE i64 leading_gelus(const float *in, float *out, i64 n) {
+    enum { count = CHAINED };
+    i64 i = 0;
+    for (vf x[count]; i + count * LANES <= n; i += count * LANES) {
+        EACH_CHAIN x[v] = load(in + i + v * LANES);
+        gelus(x, count);
+        EACH_CHAIN store(out + i + v * LANES, x[v]);
+    }
+    return i;
+}
+
 /* out[i] = op(in[i]) for i < n, in rows that are `stride` apart; the two may be the same. */
 static void unary_rows(i64 op, const float *in, float *out, i64 n, i64 rows, i64 stride, const float parameters[3]) {
     const vf alpha = splat(parameters[0]), beta = splat(parameters[1]), gamma = splat(parameters[2]);
 #define UNARY_CASE(name, meaning)                                                        \
     case OP_##name:                                                                      \
         for (i64 i = 0; rows > 0; rows--, in += stride, out += stride, i = 0) {          \
+            if (OP_##name == OP_gelu) i = leading_gelus(in, out, n);                     \
             for (; i + 2 * LANES <= n; i += 2 * LANES) { /* two chains hide latency */   \
                 vf x = load(in + i), next = load(in + i + LANES);                        \
                 const vf y = meaning;                                                    \
@@ -145,11 +176,12 @@ INLINE vi to_codes(vf x, vf low, vf high, int32_t zero) { return (nearest(clamp(
 INLINE float exponentiate(const float *x, float *out, i64 n, float peak) {
     vf sums[2] = {{0}, {0}};
     i64 i = 0;
-    for (; i + 2 * LANES <= n; i += 2 * LANES)
-        UNROLL for (int j = 0; j < 2; j++) {
-            const vf power = exp_of_negative(load(x + i + j * LANES) - peak);
-            store(out + i + j * LANES, power), sums[j] += power;
-        }
+    enum { count = CHAINED };
+    for (vf powers[count]; i + count * LANES <= n; i += count * LANES) {
+        EACH_CHAIN powers[v] = load(x + i + v * LANES) - peak;
+        exps_of_negatives(powers, count);
+        EACH_CHAIN store(out + i + v * LANES, powers[v]), sums[v % 2] += powers[v];
+    }
     for (; i < n; i += LANES) {
         const vf power = (vf)((vi)exp_of_negative(load_n(x + i, n - i) - peak) & first_lanes(n - i));
         store_n(out + i, power, n - i), sums[0] += power;

@@ -52,13 +52,47 @@ INLINE void end_strip(const gemm_args *g, const Strip *s, Block block, i64 colum
     if (column + PANEL >= block.end) activate(g->activation, (float *)s->out - before, 1, before + s->columns, 0);
 }
 
+enum { GATHERED_ROWS = 24 }; /* at a time, where they are then copied again */
+
 INLINE i64 most_rows(const gemm_args *g) { return largest_part(g->down, g->rows, g->row_unit); }
 
-INLINE i64 f32_gemm_scratch(const gemm_args *g) { return g->gathers ? most_rows(g) * gathered_bytes(4 * g->depth) : 0; }
+INLINE int stages_floats(const gemm_args *g) { return g->balance || g->rounds_operands; }
+
+/* Any staged rows, with two words for each; then the gathered ones. */
+INLINE i64 f32_gemm_scratch(const gemm_args *g) {
+    const i64 rows = most_rows(g), window_bytes = g->gathers ? gathered_bytes(4 * g->depth) : 0;
+    if (!stages_floats(g)) return rows * window_bytes;
+    return rows * float_row_bytes(g->depth) + round_up(8 * rows, 64) + GATHERED_ROWS * window_bytes;
+}
+
+static void staged_gemm(const gemm_args *g, Block block, char *scratch) {
+    Strip s = strip_of(g, block);
+    const i64 stride = float_row_bytes(g->depth), run = g->gathers ? GATHERED_ROWS : block.rows;
+    float *terms = (float *)(scratch + block.rows * stride), *scales = terms + block.rows;
+    char *windows = (char *)terms + round_up(8 * block.rows, 64);
+    for (i64 row = 0; row < block.rows; row += run) {
+        FloatRows x = {(const char *)g->x + 4 * (block.row + row) * g->x_stride, 4 * g->x_stride, min(run, block.rows - row), g->depth};
+        if (g->gathers) {
+            gather(g, g->x, block.row + row, x.count, 4, 0, 0, windows);
+            x.first = windows, x.stride_bytes = gathered_bytes(4 * g->depth);
+        }
+        if (g->balance) balance_rows(x, g->balance, scratch + row * stride, terms + row, scales + row);
+        else round_rows(x, scratch + row * stride);
+    }
+    if (g->balance) aim_at_balanced(&s, scratch, terms, scales);
+    else s.a = scratch, s.a_stride_bytes = stride, s.depth = round_up(s.depth, 2);
+    for (i64 column = block.column; column < block.end; column += PANEL) {
+        aim(&s, g, block, column, (g->balance ? 4 : 2) * PANEL * s.depth);
+        if (g->balance) paired_strip(&s);
+        else bfloat_strip(&s);
+        end_strip(g, &s, block, column);
+    }
+}
 
 /* The depth is done in `layers`, each added to the last, so that a deep block of rows still fits the cache. */
 static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     const Block block = block_of(g, task);
+    if (stages_floats(g)) return staged_gemm(g, block, worker->scratch);
     Strip s = strip_of(g, block);
     const char *x = (const char *)g->x + 4 * block.batch * g->x_batch;
     s.a_stride_bytes = g->gathers ? gathered_bytes(4 * g->depth) : 4 * g->x_stride;

@@ -72,6 +72,21 @@ static const float *read_floats(const void *p, i64 first, i64 stride, i64 type, 
     return buffer;
 }
 
+/* to_codes(y * inverse) for four vectors. */
+INLINE void store_four_codes(uint8_t *out, const vf y[4], float inverse, vf low, vf high, int32_t zero, int is_signed) {
+#if PACKS
+    vi codes[4];
+    UNROLL for (int j = 0; j < 4; j++) {
+        const vf x = y[j] * inverse;
+        codes[j] = nearest(at_most(x, high)), codes[j] = (vi)choose(x == x, (vf)codes[j], (vf)splat_int(-zero));
+    }
+    const Packer packer = packer_of(low[0], high[0], zero, is_signed);
+    if (low[0] + (float)zero <= 0) /* or else the lower clamp would move NaN's code */
+        return store(out, (vf)(in_order(pack_bytes(codes, packer.zero, packer.least)) ^ packer.flip));
+#endif
+    UNROLL for (int j = 0; j < 4; j++) narrow(out + j * LANES, to_codes(y[j] * inverse, low, high, zero));
+}
+
 /* Floats out of an integer type's range give its lowest value, as on x86. */
 static void write_floats(const map_args *m, const float *y, i64 first, i64 n) {
     const vf low = splat((float)m->low), high = splat((float)m->high), inverse = splat((float)m->out_inverse);
@@ -93,9 +108,15 @@ static void write_floats(const map_args *m, const float *y, i64 first, i64 n) {
         case TYPE_int64:
             for (i64 i = 0; i < n; i++) ((i64 *)out)[first + i] = fabsf(y[i]) < 0x1p63f ? (i64)y[i] : INT64_MIN;
             break;
-        default:
-            for (i64 i = 0; i < n; i += LANES)
+        default: {
+            i64 i = 0;
+            for (vf four[4]; i + 4 * LANES <= n; i += 4 * LANES) {
+                UNROLL for (int j = 0; j < 4; j++) four[j] = load(y + i + j * LANES);
+                store_four_codes((uint8_t *)out + first + i, four, inverse[0], low, high, zero, m->out_type == TYPE_int8);
+            }
+            for (; i < n; i += LANES)
                 narrow_n((uint8_t *)out + first + i, to_codes(load_n(y + i, n - i) * inverse, low, high, zero), n - i);
+        }
     }
 }
 
@@ -136,7 +157,11 @@ static void add_codes(const map_args *m, const uint8_t *a, const uint8_t *b, uin
     }
 }
 
+static void gate(const map_args *m, i64 task); /* gates.h */
+INLINE int is_gate(const map_args *m);
+
 static void f32_map(const map_args *m, i64 task, const Worker *worker) {
+    if (is_gate(m)) return gate(m, task);
     _Alignas(64) float buffers[4][CHUNK];
     const int floats = m->out_type == TYPE_float32;
     const int adds_codes = m->op == OP_add && m->a_type == TYPE_int8 && m->b_type == TYPE_int8 &&

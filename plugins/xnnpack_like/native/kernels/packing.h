@@ -106,7 +106,7 @@ static void pack_qs8_winograd(const pack_args *p, i64 task, const Worker *worker
             for (i64 point = 0; point < points; point++) {
                 int16_t *to = (int16_t *)p->out + ((task * points + point) * channels + c) * PANEL + 2 * j * LANES;
                 store(to, (vf)u[0][point]), store(to + 2 * PANEL, (vf)u[1][point]);
-                if (PAIRED) own[point][j] = pair_products(own[point][j], u[0][point], -u[1][point]);
+                if (PAIRED || p->pairs) own[point][j] = pair_products(own[point][j], u[0][point], -u[1][point]);
             }
         }
     }

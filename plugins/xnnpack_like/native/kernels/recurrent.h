@@ -4,8 +4,10 @@
 /* tanh within 4e-7 of its size, in half the time of hyperbolic_tangent: a minimax fit of degrees 9 and 8. */
 INLINE vf gate_tanh(vf x) {
     const vf s = x * x;
-    const vf above = POLYNOMIAL(s, 1, 0.134158596f, 3.53707885e-3f, 2.12993909e-5f, 1.43330325e-8f);
-    const vf below = POLYNOMIAL(s, 1, 0.467491865f, 0.026034493f, 3.35377292e-4f, 8.17189175e-7f);
+    enum { count = 1 };
+    vf above, below;
+    POLYNOMIALS(&above, &s, 1, 0.134158596f, 3.53707885e-3f, 2.12993909e-5f, 1.43330325e-8f);
+    POLYNOMIALS(&below, &s, 1, 0.467491865f, 0.026034493f, 3.35377292e-4f, 8.17189175e-7f);
     return choose(s > 64, with_sign(splat(1), x), x * above / below);
 }
 

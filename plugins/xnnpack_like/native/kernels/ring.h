@@ -16,10 +16,12 @@ typedef struct {
     Strip first; /* over all of those rows */
 } Ring;
 
-/* The ring, then a first layer's staged codes, and a word for each of their pixels. */
+/* The ring, then a first layer's staged rows, and one or two words for each of their pixels. */
 INLINE i64 ring_scratch(const window_args *w, i64 reach, i64 item) {
     const i64 rows = min((largest_part(w->down, w->out_height, 1) - 1) * w->stride_y + reach, w->in_height);
-    const i64 pixel_bytes = w->first_weight && w->x_type != TYPE_float32 ? staged_bytes(w->first_depth) + 4 : 0;
+    const i64 pixel_bytes = w->first_balance                               ? float_row_bytes(w->first_depth) + 8
+                            : w->first_weight && w->x_type != TYPE_float32 ? staged_bytes(w->first_depth) + 4
+                                                                           : 0;
     return (w->ring * SLICE * item + rows * pixel_bytes) * w->in_width;
 }
 
@@ -39,14 +41,18 @@ static Ring ring_of(const window_args *w, i64 task, i64 reach, i64 item, char *s
     if (!w->first_weight || r.rows <= 0) return r;
     Strip *s = &r.first;
     s->out_stride = SLICE, s->low = (float)w->first_low, s->high = (float)w->first_high, s->clamps = 1;
+    const i64 pixels = r.rows * w->in_width;
+    char *staged = scratch + w->ring * w->in_width * SLICE * item;
     if (w->x_type == TYPE_float32) {
         s->a = (const char *)w->x + 4 * r.origin * depth, s->a_stride_bytes = 4 * depth, s->depth = depth;
+        if (!w->first_balance) return r;
+        float *terms = (float *)(staged + pixels * float_row_bytes(depth));
+        balance_rows((FloatRows){s->a, 4 * depth, pixels, depth}, w->first_balance, staged, terms, terms + pixels);
+        aim_at_balanced(s, staged, terms, terms + pixels);
         return r;
     }
-    const i64 pixels = r.rows * w->in_width;
     const uint8_t *x = (const uint8_t *)w->x + r.origin * depth;
     const int32_t zero = (int32_t)w->x_zero;
-    char *staged = scratch + w->ring * w->in_width * SLICE * item;
     stage_codes(s, (Codes){x, x + pixels * depth, depth, pixels, depth, w->x_type == TYPE_int8, &zero, 0},
                 r.end - r.begin, staged, (int32_t *)(staged + pixels * staged_bytes(depth)));
     s->rounds = 1, s->out_zero = (int32_t)w->ring_zero, s->out_is_signed = !flip_for(1);
@@ -63,13 +69,15 @@ static void compute_slice(const window_args *w, const Ring *r, i64 pixel, i64 pi
     Strip s = r->first;
     s.a += pixel * s.a_stride_bytes, s.rows = pixels;
     if (s.row_terms) s.row_terms += pixel;
+    if (s.row_scales) s.row_scales += pixel;
     for (i64 c = channel; c < end; c += PANEL) {
         s.b = (const char *)w->first_weight + c * column_bytes, s.next = pixel ? NULL : s.b + SLICE * column_bytes;
         s.bias = (const float *)w->first_bias + c, s.columns = min(PANEL, end - c);
         s.out = to + (c - channel) * r->item;
-        if (codes) s.scale = (const float *)w->first_scale + c, s.initial = (const int32_t *)w->first_initial + c;
+        if (w->first_scale) s.scale = (const float *)w->first_scale + c, s.initial = (const int32_t *)w->first_initial + c;
         if (w->first_sums) s.column_sums = (const int32_t *)w->first_sums + c;
         if (codes) multiply_codes(&s, r->item == 4);
+        else if (w->first_balance) paired_strip(&s);
         else f32_strip(&s);
     }
     if (r->item == 4) activate(w->first_activation, (float *)to, pixels, end - channel, SLICE);

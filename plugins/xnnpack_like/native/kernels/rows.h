@@ -83,20 +83,34 @@ static void softmax(const rows_args *r, i64 task, const Worker *worker) {
     }
 }
 
+/* A pass over a row ends in a long wait for its sum, so each pass is made over a few rows before the next one starts. */
+enum { ROW_RUN = 4 };
+#define FOR_RUNS(first, count, start, end) \
+    for (i64 first = start, count; (count = min(ROW_RUN, (end) - first)) > 0; first += count)
+
 /* A layer norm; without a bias, an RMS norm. */
 static void normalize(const rows_args *r, i64 task, const Worker *worker) {
-    const i64 n = r->size;
+    const i64 n = r->size, whole = n / LANES * LANES;
     const float *weight = r->weight, *bias = r->bias;
-    FOR_BLOCK (i, r, r->rows) {
-        const float *x = (const float *)r->x + i * n;
-        float *out = (float *)r->out + i * n;
+    FOR_RUNS (first, count, task * r->block, min((task + 1) * r->block, r->rows)) {
+        const float *x = (const float *)r->x + first * n;
+        float *out = (float *)r->out + first * n, means[ROW_RUN], rests[ROW_RUN], factors[ROW_RUN];
         /* The mean is found about the first element and kept in two parts, so that a large offset costs no digits. */
-        const double exact = bias ? x[0] + row_sum(x, n, x[0], 0) / (double)n : 0;
-        const float mean = (float)exact, rest = (float)(exact - mean);
-        const float factor = (float)(1 / sqrt(row_sum(x, n, mean, 1) / (double)n - (double)rest * rest + r->eps));
-        for (i64 k = 0; k < n; k += LANES) {
-            const vf y = (load_n(x + k, n - k) - mean - rest) * factor * load_n(weight + k, n - k);
-            store_n(out + k, bias ? y + load_n(bias + k, n - k) : y, n - k);
+        for (i64 i = 0; i < count; i++) {
+            const double exact = bias ? x[i * n] + row_sum(x + i * n, n, x[i * n], 0) / (double)n : 0;
+            means[i] = (float)exact, rests[i] = (float)(exact - means[i]);
+        }
+        for (i64 i = 0; i < count; i++)
+            factors[i] = (float)(1 / sqrt(row_sum(x + i * n, n, means[i], 1) / (double)n - (double)rests[i] * rests[i] + r->eps));
+        for (i64 i = 0; i < count; i++, x += n, out += n) {
+            const float mean = means[i], rest = rests[i], factor = factors[i];
+#define NORMALIZE(k, m)                                                                  \
+    do {                                                                                 \
+        const vf y = (load_n(x + k, m) - mean - rest) * factor * load_n(weight + k, m); \
+        store_n(out + k, bias ? y + load_n(bias + k, m) : y, m);                         \
+    } while (0)
+            for (i64 k = 0; k < whole; k += LANES) NORMALIZE(k, LANES);
+            if (whole < n) NORMALIZE(whole, n - whole);
         }
     }
 }
@@ -119,29 +133,44 @@ static void quantize_groups(const rows_args *r, i64 first) {
         for (i64 k = i * n; k < (i + 1) * n; k += LANES) narrow(out + k, to_codes(load(x + k) * inverses[i], least, most, zero));
 }
 
+static void choose_parameters(const rows_args *r, i64 i) {
+    const float qmin = (float)r->qmin, qmax = (float)r->qmax, eps = (float)r->eps;
+    float low = 0, high = 0;
+    row_range((const float *)r->x + i * r->size, r->size, &low, &high);
+    float scale = r->symmetric ? (-low > high ? -low : high) / ((qmax - qmin) / 2) : (high - low) / (qmax - qmin);
+    scale = scale < eps ? eps : scale;
+    const float shifted = qmin - round_even(splat(low / scale))[0];
+    const float zero = shifted != shifted ? 0 : shifted < qmin ? qmin : shifted > qmax ? qmax : shifted;
+    ((float *)r->scale)[i] = scale;
+    ((int32_t *)r->zero)[i] = r->symmetric ? (int32_t)((r->qmin + r->qmax + 1) / 2) : (int32_t)zero;
+}
+
+static void quantize_row(const rows_args *r, i64 i) {
+    const i64 n = r->size;
+    const int32_t zero = ((const int32_t *)r->zero)[i];
+    const float *x = (const float *)r->x + i * n, scale = ((const float *)r->scale)[i];
+    const vf least = splat((float)r->qmin - (float)zero), most = splat((float)r->qmax - (float)zero), inverse = splat(1 / scale);
+    uint8_t *out = (uint8_t *)r->out + i * n;
+    i64 k = 0;
+#if PACKS
+    if (scale < INFINITY && scale > 0x1p-100f) { /* so every product is finite, and small */
+        const Packer packer = packer_of(least[0], most[0], zero, r->qmin < 0);
+        for (vf reals[4]; k + 4 * LANES <= n; k += 4 * LANES) {
+            UNROLL for (int j = 0; j < 4; j++) reals[j] = load(x + k + j * LANES) * inverse;
+            store(out + k, (vf)in_order(packed_reals(packer, reals, 4)));
+        }
+    }
+#endif
+    for (; k < n; k += LANES) narrow_n(out + k, to_codes(load_n(x + k, n - k) * inverse, least, most, zero), n - k);
+}
+
 /* Chooses each row's scale and zero point and, if there is an `out`, quantizes the row while it is in cache. */
 static void quantize_rows(const rows_args *r, i64 task, const Worker *worker) {
-    const float qmin = (float)r->qmin, qmax = (float)r->qmax, eps = (float)r->eps;
     const i64 n = r->size, end = min((task + 1) * r->block, r->rows);
     i64 i = task * r->block;
     for (; r->out && r->symmetric && n % LANES == 0 && n <= 128 && i + LANES <= end; i += LANES) quantize_groups(r, i);
-    for (; i < end; i++) {
-        const float *x = (const float *)r->x + i * n;
-        float low = 0, high = 0;
-        row_range(x, n, &low, &high);
-        float scale = r->symmetric ? (-low > high ? -low : high) / ((qmax - qmin) / 2) : (high - low) / (qmax - qmin);
-        scale = scale < eps ? eps : scale;
-        const float shifted = qmin - round_even(splat(low / scale))[0];
-        const int32_t zero = r->symmetric         ? (int32_t)((r->qmin + r->qmax + 1) / 2)
-                             : shifted != shifted ? 0
-                                                  : (int32_t)(shifted < qmin   ? qmin
-                                                              : shifted > qmax ? qmax
-                                                                               : shifted);
-        ((float *)r->scale)[i] = scale, ((int32_t *)r->zero)[i] = zero;
-        if (!r->out) continue;
-        const vf least = splat(qmin - (float)zero), most = splat(qmax - (float)zero), inverse = splat(1 / scale);
-        uint8_t *out = (uint8_t *)r->out + i * n;
-        for (i64 k = 0; k < n; k += LANES)
-            narrow_n(out + k, to_codes(load_n(x + k, n - k) * inverse, least, most, zero), n - k);
+    FOR_RUNS (first, count, i, end) {
+        for (i64 row = first; row < first + count; row++) choose_parameters(r, row);
+        for (i64 row = first; r->out && row < first + count; row++) quantize_row(r, row);
     }
 }

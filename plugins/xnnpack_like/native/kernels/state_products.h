@@ -121,7 +121,7 @@ INLINE void few_codes(const gemm_args *g, const Strip *s, float *out, i64 column
     for (const char *a = s->a, *end = a + 2 * s->depth; a < end; a += 8, b += 4 * PANEL)
         UNROLL for (int j = 0; j < FEW_SUMS; j++) {
             const vh word = (vh)load_once(b + j / TILE_VECTORS * panel_bytes + j % TILE_VECTORS * VECTOR_BYTES);
-            sums[j] = four_products(sums[j], (vh)splat_word(a), (vh)splat_word(a + 4), low_bytes_of(word), word >> 8);
+            sums[j] = four_products(sums[j], (vh)splat_word(a), (vh)splat_word(a + 4), low_bytes_of(word), word >> 8, PAIRED);
         }
     UNROLL for (int j = 0; j < FEW_SUMS; j++) {
         const i64 at = column + j * LANES;

@@ -98,8 +98,8 @@ INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const
  * Without a dot-product instruction the multiplier is the limit, and Winograd's inner-product identity halves
  * its work: (a0 + b1)(a1 + b0) = a0 b0 + a1 b1 + a0 a1 + b0 b1. The last two terms each depend on one operand
  * only, so they are taken off in advance, in row_terms and initial. It is exact modulo 2^32. */
-INLINE vi four_products(vi sums, vh a0, vh a1, vh b0, vh b1) {
-    return PAIRED ? pair_products(sums, a0 + b1, a1 + b0) : pair_products(pair_products(sums, a0, b0), a1, b1);
+INLINE vi four_products(vi sums, vh a0, vh a1, vh b0, vh b1, const int pairs) {
+    return pairs ? pair_products(sums, a0 + b1, a1 + b0) : pair_products(pair_products(sums, a0, b0), a1, b1);
 }
 
 /* With their signs. A byte multiply does that in one instruction, where shifts take two. */
@@ -147,27 +147,57 @@ INLINE Packer packer_of(float low, float high, int32_t zero, int is_signed) {
     return (Packer){splat(high), is_signed ? 0 : (int32_t)0x80808080u, (int16_t)zero, (int8_t)((int32_t)low + zero)};
 }
 
-INLINE vi requantized(Packer p, const vi sums[4], const float *scale, const float *bias, const int vectors) {
+INLINE vi packed_reals(Packer p, const vf *reals, const int count) {
     vi x[4] = {{0}};
-    UNROLL for (int j = 0; j < vectors; j++)
-        x[j] = nearest(at_most(fused(to_float(sums[j]), load(scale + j * LANES), load(bias + j * LANES)), p.high));
+    UNROLL for (int j = 0; j < count; j++) x[j] = nearest(at_most(reals[j], p.high));
     return pack_bytes(x, p.zero, p.least) ^ p.flip;
+}
+
+INLINE vi requantized(Packer p, const vi sums[4], const float *scale, const float *bias, const int vectors) {
+    vf reals[4];
+    UNROLL for (int j = 0; j < vectors; j++)
+        reals[j] = fused(to_float(sums[j]), load(scale + j * LANES), load(bias + j * LANES));
+    return packed_reals(p, reals, vectors);
+}
+
+/* One or two of them, from the first on, which is a multiple of their count. */
+INLINE void store_quarters(void *to, vi x, const int first, const int count) {
+    typedef int32_t quarter __attribute__((vector_size(LANES), aligned(1), may_alias));
+    typedef int32_t half __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
+    const union { vi whole; quarter quarters[4]; half halves[2]; } parts = {x};
+    if (count == 1) *(quarter *)to = parts.quarters[first];
+    else *(half *)to = parts.halves[first / 2];
+}
+
+/* Rows of one or two whole vectors share the packing. */
+INLINE void finish_narrow(const Strip *s, Packer packer, vi sums[][TILE_VECTORS], uint8_t *out, const int rows,
+                          const int vectors) {
+    const int together = 4 / vectors;
+    const i64 stride = s->out_stride;
+    vf reals[TILE_ROWS * 2];
+    FOR_TILE reals[i * vectors + j] = fused(to_float(sums[i][j]), load(s->scale + j * LANES), load(s->bias + j * LANES));
+    UNROLL for (int first = 0; first < rows; first += together) {
+        const int count = min(together, rows - first);
+        const vi packed = in_order(packed_reals(packer, reals + first * vectors, count * vectors));
+        UNROLL for (int i = 0; i < count; i++, out = stepped(out, stride)) store_quarters(out, packed, i * vectors, vectors);
+    }
 }
 
 INLINE void finish_codes(const Strip *s, vi sums[][TILE_VECTORS], i64 row, const int rows, const int vectors) {
     const Packer packer = packer_of(s->low, s->high, s->out_zero, s->out_is_signed);
     const i64 stride = s->out_stride, n = s->columns;
     uint8_t *out = (uint8_t *)s->out + row * stride;
+    if (vectors <= 2 && n == vectors * LANES) return finish_narrow(s, packer, sums, out, rows, vectors);
     vi codes[TILE_ROWS];
     UNROLL for (int i = 0; i < rows; i++) codes[i] = in_order(requantized(packer, sums[i], s->scale, s->bias, vectors));
     UNROLL for (int i = 0; i < rows; i++, out = stepped(out, stride)) {
-        if (vectors < 4 && n == vectors * LANES) memcpy(out, codes + i, (size_t)vectors * LANES);
+        if (vectors == 3 && n == vectors * LANES) memcpy(out, codes + i, (size_t)vectors * LANES);
         else store_bytes(out, codes[i], n);
     }
 }
 #endif
 
-enum { WIDE_WEIGHTS = 1, TO_CODES = 2, TO_FLOATS = 4 }; /* without the last two, the sums are stored as they are */
+enum { WIDE_WEIGHTS = 1, TO_CODES = 2, TO_FLOATS = 4, PAIRS = 8 }; /* with neither TO_, the sums are stored as they are */
 
 INLINE void finish_sums(const Strip *s, vi sums[][TILE_VECTORS], i64 row, const int rows, const int vectors,
                         const int form) {
@@ -188,7 +218,8 @@ INLINE void finish_sums(const Strip *s, vi sums[][TILE_VECTORS], i64 row, const 
 INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors,
                          const int form) {
     vi sums[TILE_ROWS][TILE_VECTORS];
-    FOR_TILE sums[i][j] = load_int(s->initial + j * LANES) + (PAIRED ? s->row_terms[row + i] : 0);
+    const int pairs = PAIRED || form & PAIRS;
+    FOR_TILE sums[i][j] = load_int(s->initial + j * LANES) + (pairs ? s->row_terms[row + i] : 0);
     if (!(form & WIDE_WEIGHTS) && s->column_factors)
         FOR_TILE sums[i][j] += load_int(s->column_factors + j * LANES) * s->row_factors[row + i];
     const i64 stride = s->a_stride_bytes, b_step = (form & WIDE_WEIGHTS ? 8 : 4) * PANEL;
@@ -204,6 +235,7 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
 #endif
     for (; b < end; b += b_step, ahead += step) {
         __builtin_prefetch(ahead, 0, 2);
+        if (VECTOR_BYTES == 64 && form & WIDE_WEIGHTS) __builtin_prefetch(ahead + step / 2, 0, 2);
 #if !PAIRED
         if (!(form & WIDE_WEIGHTS)) {
             vi weights[TILE_VECTORS];
@@ -220,10 +252,17 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
             b1[j] = form & WIDE_WEIGHTS ? (vh)load(b + 4 * PANEL + j * VECTOR_BYTES) : word >> 8;
         }
         FOR_TILE sums[i][j] =
-            four_products(sums[i][j], (vh)splat_word(a + i * stride), (vh)splat_word(a + i * stride + 4), b0[j], b1[j]);
+            four_products(sums[i][j], (vh)splat_word(a + i * stride), (vh)splat_word(a + i * stride + 4), b0[j], b1[j], pairs);
         a += 8;
     }
     finish_sums(s, sums, row, rows, vectors, form);
+}
+
+/* Middling tiles beat full ones and a sliver, so the last few share their rows evenly. */
+INLINE i64 next_tile(i64 left, const int most) {
+    UNROLL for (int tiles = 4; tiles > 0; tiles--)
+        if (left > (tiles - 1) * most) return left > tiles * most ? most : (i64)((uint32_t)(left + tiles - 1) / (uint32_t)tiles);
+    return left;
 }
 
 #define TILE_CASE(MOST, ROWS, VECTORS, TILE, ...)                                                   \
@@ -244,8 +283,7 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
         const i64 step = !s->next ? 0 : tiles == 1 ? (step_bytes) : (span + tiles - 1) / tiles;                \
         const char *ahead = !s->next ? s->b : tiles == 1 ? s->b + 1024 : s->next;                              \
         for (i64 row = 0, rows; row < s->rows; row += rows, ahead += step * (steps)) {                         \
-            const i64 left = s->rows - row; /* two middling tiles beat a full one and a sliver */              \
-            rows = left <= MOST ? left : left < 2 * MOST ? (left + 1) / 2 : MOST;                              \
+            rows = next_tile(s->rows - row, MOST);                                                             \
             switch (rows * 8 + vectors) {                                                                      \
                 TILE_CASES(MOST, 1, __VA_ARGS__)                                                               \
                 TILE_CASES(MOST, 2, __VA_ARGS__)                                                               \
@@ -263,3 +301,8 @@ DEFINE_STRIP(bf16_strip, TILE_ROWS, s->depth, 2 * PANEL, f32_tile, TYPE_bfloat16
 DEFINE_STRIP(codes_strip, CODE_TILE_ROWS, s->depth / 4, 4 * PANEL, integer_tile, TO_CODES)
 DEFINE_STRIP(codes_to_floats_strip, CODE_TILE_ROWS, s->depth / 4, 4 * PANEL, integer_tile, TO_FLOATS)
 DEFINE_STRIP(wide_strip, CODE_TILE_ROWS, s->depth / 4, 8 * PANEL, integer_tile, WIDE_WEIGHTS)
+#if SPARE_ADDERS /* both steps' weights stay in registers, which leaves room for fewer rows */
+DEFINE_STRIP(paired_wide_strip, 5, s->depth / 4, 8 * PANEL, integer_tile, WIDE_WEIGHTS | PAIRS)
+#else
+#define paired_wide_strip wide_strip
+#endif

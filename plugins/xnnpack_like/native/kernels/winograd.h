@@ -51,7 +51,7 @@ INLINE Corner corner_of(const winograd_args *w, i64 index, const int tile) {
 }
 
 INLINE void transform_tile(const winograd_args *w, Corner at, const char *padding, char *to, i64 point_bytes,
-                           const int tile, const int codes) {
+                           const i64 channel_bytes, const int tile, const int codes) {
     const char *sources[6][6];
     const i64 channels = w->channels, pixel = channels * (codes ? 1 : 4);
     const int is_signed = w->x_type == TYPE_int8;
@@ -62,10 +62,15 @@ INLINE void transform_tile(const winograd_args *w, Corner at, const char *paddin
             sources[y][x] =
                 inside ? (const char *)w->x + ((at.image * w->in_height + iy) * w->in_width + ix) * pixel : padding;
         }
-    /* The last vector steps back to end with the channels, of which the planner guarantees a vector's worth. */
+    /* The last vector steps back to end with the channels, of which codes have a vector's worth. */
     const i64 width = codes ? 2 * LANES : LANES;
     const int16_t zero = (int16_t)w->x_zero;
-#define TO_POINT(i, value) store(to + (y * (tile + 2) + i) * point_bytes + c * (codes ? 2 : 4), (vf)(value))
+#define TO_POINT(i, value) store(to + (y * (tile + 2) + i) * point_bytes + c * channel_bytes, (vf)(value))
+    if (!codes && channels < width) {
+        const i64 c = 0;
+        BOTH_WAYS(vf, tile + 2, load_tail(sources[y][x], pixel), TO_POINT, TRANSFORM_INPUT);
+        return;
+    }
     for (i64 next = 0; next < channels; next += width) {
         const i64 c = min(next, channels - width);
         if (!codes) BOTH_WAYS(vf, tile + 2, load(sources[y][x] + 4 * c), TO_POINT, TRANSFORM_INPUT);
@@ -116,6 +121,17 @@ INLINE void finish_tile(const winograd_args *w, Corner at, i64 column, const cha
                     results[y][x] = convolve_directly(w, at.image, at.y + y, at.x + x, column) + bias;
     }
     const int to_codes = codes && w->out_type != TYPE_float32;
+#if PACKS
+    if (to_codes && tile == 4 && across == 4 && n >= LANES) { /* a row of the tile is packed at once */
+        const Packer packer = packer_of((float)w->low, (float)w->high, (int32_t)w->out_zero, w->out_type == TYPE_int8);
+        UNROLL for (int y = 0; y < 4; y++) {
+            if (y >= rows) break;
+            const vi packed = in_order(packed_reals(packer, results[y], 4));
+            UNROLL for (int x = 0; x < 4; x++) store_quarters((uint8_t *)out + first + y * line + x * pixel, packed, x, 1);
+        }
+        return;
+    }
+#endif
     const int32_t zero = (int32_t)w->out_zero;
     for (i64 y = 0; y < rows; y++)
         for (i64 x = 0, i = first + y * line; x < across; x++, i += pixel) {
@@ -124,6 +140,24 @@ INLINE void finish_tile(const winograd_args *w, Corner at, i64 column, const cha
                 store_n((float *)out + i,
                         clamp(residual ? results[y][x] + load_n(residual + i, n) : results[y][x], low, high), n);
         }
+}
+
+/* For the identity in tiles.h, of rows of int16. LANES rows share the steps that add up their lanes. */
+static void find_row_terms(const char *rows, i64 row_bytes, i64 count, i64 channels, int32_t *terms) {
+    const i64 last = (channels - 1) / (2 * LANES) * VECTOR_BYTES;
+    const vi used = first_lanes(channels / 2 - last / 4);
+    for (i64 first = 0; first < count; first += LANES) {
+        vi own[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) {
+            own[i] = (vi){0};
+            if (first + i >= count) continue;
+            own[i] = own_products(own[i], (vh)(load_int(rows + last) & used));
+            for (i64 at = 0; at < last; at += VECTOR_BYTES) own[i] = own_products(own[i], (vh)load_once(rows + at));
+            rows = stepped(rows, row_bytes);
+        }
+        FOLD_EACH(own, LANES, PLUS);
+        store_bytes(terms + first, -own[0], 4 * (count - first));
+    }
 }
 
 /* A padding pixel; then for each point the transformed tiles, one panel's products, and the row terms.
@@ -148,18 +182,9 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
     char *inputs = scratch + row_bytes, *products = inputs + points * point_bytes;
     int32_t *terms = (int32_t *)(products + points * product_bytes);
     memset(scratch, codes ? (int)w->x_zero & 255 : 0, (size_t)row_bytes);
-    for (i64 t = 0; t < count; t++) {
-        transform_tile(w, corner_of(w, start + t, tile), scratch, inputs + t * row_bytes, point_bytes, tile, codes);
-        for (int point = 0; PAIRED && codes && point < points; point++) {
-            vi own = {0};
-            const char *row = inputs + point * point_bytes + t * row_bytes;
-            i64 c = 0;
-            for (; c + 2 * LANES <= w->channels; c += 2 * LANES) own = own_products(own, (vh)load(row + 2 * c));
-            if (c < w->channels)
-                own = own_products(own, (vh)(load_int(row + 2 * c) & first_lanes((w->channels - c) / 2)));
-            terms[point * count + t] = -own_sum(own);
-        }
-    }
+    for (i64 t = 0; t < count; t++)
+        transform_tile(w, corner_of(w, start + t, tile), scratch, inputs + t * row_bytes, point_bytes, codes ? 2 : 4, tile, codes);
+    const int pairs = codes && (PAIRED || w->pairs);
     Strip s = {.a_stride_bytes = row_bytes, .depth = w->channels, .rows = count, .out_stride = PANEL};
     for (i64 column = columns.first; column < columns.end; column += PANEL) {
         s.columns = min(PANEL, round_up(w->columns - column, LANES));
@@ -168,7 +193,8 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
             s.a = inputs + point * point_bytes, s.out = products + point * product_bytes;
             s.b = (const char *)w->weight + index * panel_bytes, s.next = s.b + panel_bytes;
             if (codes) s.initial = (const int32_t *)w->initial + index * PANEL, s.row_terms = terms + point * count;
-            (codes ? wide_strip : f32_strip)(&s);
+            if (pairs && column == columns.first) find_row_terms(s.a, row_bytes, count, w->channels, terms + point * count);
+            (pairs ? paired_wide_strip : codes ? wide_strip : f32_strip)(&s);
         }
         for (i64 t = 0; t < count; t++) {
             const Corner at = corner_of(w, start + t, tile);

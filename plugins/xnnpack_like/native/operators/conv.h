@@ -14,7 +14,7 @@ static void pack_direct(Builder *b, const Layer *layer, Packed *result) {
 
 static const Product *direct_product(Builder *b, Conv *conv) {
     const Layer *layer = &conv->layer;
-    const Form form = {layer->multipliers ? CODE_PANELS : FLOAT_PANELS, {(int32_t)layer->groups}};
+    const Form form = {panel_layout(layer), {(int32_t)layer->groups}};
     if (!conv->direct.kernel) conv->direct = dense_product(b, layer, packed(b, layer, form, pack_direct), row_length(&layer->weight));
     return &conv->direct;
 }

@@ -90,7 +90,7 @@ static const Call *feeding_call(Builder *b, View x) {
     if (!call || !call->op || call->op != input->maker || call->op->kind != &Conv_kind || input->readers != 1) return NULL;
     if (call->kernel != (is_code(x.type) ? &b->isa->qs8_gemm : &b->isa->f32_gemm) || call->op->input_count > 1) return NULL;
     const gemm_args *g = &call->args.gemm;
-    return !is_half(g->weight_type) && !g->gathers && !g->column_factor && g->depth == g->x_stride && call->links[call->link_count - 1].buffer == x.buffer
+    return !is_half(g->weight_type) && !g->rounds_operands && !g->gathers && !g->column_factor && g->depth == g->x_stride && call->links[call->link_count - 1].buffer == x.buffer
                ? call : NULL;
 }
 
@@ -103,7 +103,7 @@ static void add_depthwise(Builder *b, const Conv *conv, View x, View out) {
     if (first) {
         const gemm_args *g = &first->args.gemm;
         w->first_weight = g->weight, w->first_bias = g->bias, w->first_scale = g->scale, w->first_initial = g->initial;
-        w->first_sums = g->sums, w->first_depth = g->depth, w->first_activation = g->activation;
+        w->first_sums = g->sums, w->first_balance = g->balance, w->first_depth = g->depth, w->first_activation = g->activation;
         w->first_low = g->low, w->first_high = g->high, w->x_type = g->x_type, w->x_zero = g->x_zero;
         x = image(b, b->views[first->op->inputs[0] - b->program->tensors]); /* its copy, if any, is made already */
         b->last = first->previous;

@@ -23,6 +23,14 @@ static Layer read_layer(Builder *b, dlg_table t, int rank, i64 groups, int trans
                 "integer sums need codes, and one scale for each channel");
         check_code_range(b, 0, 0, layer.x_zero);
     }
+    const int balanced = Layer_input_sizes(t) != -1;
+    require(b, (weight.type == TYPE_float32 && groups == 1 && !transposed) || !(balanced || Layer_rounds_operands(t)),
+            "only a plain float weight is balanced or rounded");
+    layer.rounds_operands = Layer_rounds_operands(t) && xnnpack_like_has_bfloat_products(b->isa);
+    if (balanced && b->isa->spare_adders) {
+        layer.input_sizes = blob_of(b, Layer_input_sizes(t), 4 * row_length(&weight));
+        layer.column_sizes = blob_of(b, Layer_column_sizes(t), 4 * layer.columns);
+    }
     require(b, e->out_type == TYPE_float32 ? e->activation < OP_not
                                            : layer.multipliers && is_code((int)e->out_type) && e->activation == OP_copy,
             "it has no kernel for its result");
@@ -68,16 +76,29 @@ static void pack_halves(const half_args *h, i64 task, const Worker *worker) {
 }
 PLAIN_KERNEL(pack_halves, half_args);
 
+static void pack_balanced(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result) {
+    const i64 columns = padded_columns(b, layer), depth = channels * taps;
+    result->weight = lasting(b, columns, 4 * round_up(depth, 4)), result->own = lasting(b, columns, 4);
+    result->scale = column_vector(b, layer, layer->column_sizes);
+    result->balance = zeros(b, &b->machine->weights, round_up(depth, b->isa->lanes), 4);
+    memcpy(result->balance, layer->input_sizes, 4 * (size_t)depth);
+    const pack_args args = {.out = result->weight, .own = result->own, .x = (void *)filters, .matrix = result->balance,
+                            .scale = result->scale, .columns = layer->columns, .channels = channels, .taps = taps};
+    run_now(b, &b->isa->pack_paired, &args, columns / b->isa->panel);
+}
+
 static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result) {
+    if (result->form.layout == PAIRED_PANELS) return pack_balanced(b, layer, filters, channels, taps, result);
     const int codes = result->form.layout == CODE_PANELS;
     const i64 columns = layer->groups * padded_columns(b, layer), depth = channels * taps;
-    result->weight = lasting(b, columns, codes ? round_up(depth, 4) : type_bytes(panel_type(layer)) * depth);
+    const int rounds = result->form.layout == BFLOAT_PANELS;
+    result->weight = lasting(b, columns, codes ? round_up(depth, 4) : rounds ? 2 * round_up(depth, 2) : type_bytes(panel_type(layer)) * depth);
     if (codes) result->sums = lasting(b, columns, 4), result->own = lasting(b, columns, 4);
     const pack_args args = {.out = result->weight, .sums = result->sums, .own = result->own, .x = (void *)filters,
                             .columns = layer->columns / layer->groups, .channels = channels, .taps = taps,
                             .flip = -signed_shift(layer->weight.type)};
     if (is_half(layer->weight.type)) run_now(b, &pack_halves_kernel, &(half_args){args, b->isa->panel}, columns / b->isa->panel);
-    else run_now(b, codes ? &b->isa->pack_codes : &b->isa->pack_floats, &args, columns / b->isa->panel);
+    else run_now(b, codes ? &b->isa->pack_codes : rounds ? &b->isa->pack_bfloats : &b->isa->pack_floats, &args, columns / b->isa->panel);
 }
 
 /* For activations with a fixed scale. Only the paired kernel takes their zero point off as it stages them. */
@@ -104,6 +125,8 @@ static Product dense_product(Builder *b, const Layer *layer, const Packed *panel
                         .weight_type = panel_type(layer),
                         .weight_batch_bytes = padded_columns(b, layer) * (codes ? round_up(depth, 4) : type_bytes(panel_type(layer)) * depth)}};
     if (layer->multipliers) add_integer_constants(b, layer, panels, &product.args);
+    product.args.rounds_operands = panels->form.layout == BFLOAT_PANELS;
+    if (panels->balance) product.args.balance = panels->balance, product.args.scale = panels->scale, product.args.initial = panels->own;
     return product;
 }
 
@@ -121,7 +144,11 @@ static void add_product(Builder *b, Call *call, i64 rows, i64 columns, i64 depth
     i64 row_bytes = kernel == &isa->qs8_gemm ? isa->staged_bytes(depth) : kernel == &isa->qs4_gemm || kernel == &isa->grouped_gemm ? depth : 4 * depth;
     g->rows = rows, g->columns = columns, g->depth = depth, g->column_batch = round_up(columns, isa->panel);
     g->row_unit = kernel == &isa->qs8_gemm ? isa->code_tile_rows : isa->tile_rows;
-    if (kernel == &isa->f32_gemm) {
+    if (g->balance) {
+        g->row_unit = PAIRED_ROWS;
+    } else if (g->rounds_operands) {
+        row_bytes /= 2;
+    } else if (kernel == &isa->f32_gemm) {
         g->layers = rows > 2 * g->row_unit ? blocks(depth, LAYER_DEPTH) : 1;
         row_bytes /= g->gathers ? 1 : g->layers;
     }

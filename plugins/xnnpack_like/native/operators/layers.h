@@ -31,7 +31,7 @@ static const void *codes_of(Builder *b, const Weight *w);
 
 /* A form of a weight is packed once in a model, whatever the method or the shape. */
 typedef struct {
-    enum { FLOAT_PANELS, CODE_PANELS, GROUP_PANELS, CHUNK_PANELS, DEPTHWISE_FLOATS, DEPTHWISE_CODES, DEPTHWISE_DOTS, TRANSFORMED } layout;
+    enum { FLOAT_PANELS, CODE_PANELS, GROUP_PANELS, CHUNK_PANELS, DEPTHWISE_FLOATS, DEPTHWISE_CODES, DEPTHWISE_DOTS, TRANSFORMED, PAIRED_PANELS, BFLOAT_PANELS } layout;
     int32_t details[7];
 } Form;
 
@@ -39,7 +39,7 @@ struct Packed {
     Packed *next;
     Weight source;
     Form form;
-    void *weight, *scale, *zero;
+    void *weight, *scale, *zero, *balance;
     void *sums; /* of each column's codes, or of its real weights */
     void *own;  /* each column's term in the inner-product identity, negated; zeros on ISAs that do not pair */
 };
@@ -52,6 +52,8 @@ struct Layer {
     Weight weight;
     i64 columns, groups, x_type, x_zero;
     const float *bias, *multipliers; /* with the second, sums are exact integers */
+    const float *input_sizes, *column_sizes; /* if it is for kernels/paired_floats.h */
+    int rounds_operands;                     /* if it is for kernels/bfloat_products.h */
     Epilogue epilogue;
 };
 
@@ -61,6 +63,9 @@ static void *column_vector(Builder *b, const Layer *layer, const void *words); /
 static i64 staged_zero(Builder *b, const Layer *layer); /* x's zero point, once it is of the type that dot products take */
 static const void *filters_of(Builder *b, const Layer *layer, int codes); /* as bytes, 16-bit floats, or else float32 */
 static inline i64 panel_type(const Layer *layer) { return is_half(layer->weight.type) ? layer->weight.type : TYPE_float32; }
+static inline int panel_layout(const Layer *layer) {
+    return layer->multipliers ? CODE_PANELS : layer->rounds_operands ? BFLOAT_PANELS : layer->input_sizes ? PAIRED_PANELS : FLOAT_PANELS;
+}
 /* These pack [group][column][channel][tap] for f32_gemm and qs8_gemm. */
 static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result);
 /* A kernel with its constants and its epilogue, which no shape changes. */
@@ -81,13 +86,13 @@ typedef struct {
     Product direct;
     const Kernel *depthwise_kernel;
     window_args depthwise;
-    winograd_args winograd[2];
+    winograd_args winograd[3];
 } Conv;
 
 static int create_depthwise(Builder *b, Conv *conv); /* returns 0 if it does not take the convolution */
 static void add_depthwise(Builder *b, const Conv *conv, View x, View out);
 static unsigned possible_tiles(Builder *b, const Conv *conv, dlg_vector allowed);
-static i64 choose_tile(Builder *b, const Conv *conv, View out); /* 2 or 4, or 0 for the direct method */
+static i64 choose_tile(Builder *b, const Conv *conv, View out); /* 2, 4 or UNTRANSFORMED, or 0 for the direct method */
 static View add_winograd(Builder *b, Conv *conv, i64 tile, View x, const View *residual, View out);
 
 /* groups.h: weights that stay in 4 or 8 bits */

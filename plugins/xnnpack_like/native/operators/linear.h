@@ -13,7 +13,7 @@ static void pack_matrix(Builder *b, const Layer *layer, Packed *result) {
 }
 
 static Product matrix_product(Builder *b, const Layer *layer, const Packed **panels, int codes) {
-    *panels = packed(b, layer, (Form){codes ? CODE_PANELS : FLOAT_PANELS}, pack_matrix);
+    *panels = packed(b, layer, (Form){codes ? CODE_PANELS : panel_layout(layer)}, pack_matrix);
     return dense_product(b, layer, *panels, layer->weight.size[1]);
 }
 

@@ -82,6 +82,12 @@ static void map(Builder *b, const Operator *op) {
         .a_zero = integer_or_zero(zero_points, 0), .b_zero = integer_or_zero(zero_points, 1), .c_zero = integer_or_zero(zero_points, 2),
         .alpha = real_or(parameters, 0, 0), .beta = real_or(parameters, 1, 0), .gamma = real_or(parameters, 2, 0)};
     map_args *m = &call->args.map;
+    if ((m->op == OP_add || m->op == OP_mul) && count_of(operands[0]) < count_of(operands[1])) { /* see kernels/gates.h */
+        const View small = operands[0];
+        const map_args given = *m;
+        operands[0] = operands[1], operands[1] = small;
+        m->a_scale = given.b_scale, m->b_scale = given.a_scale, m->a_zero = given.b_zero, m->b_zero = given.a_zero;
+    }
     if (m->op == OP_index) m->size = size_at(b, Map_size(t)), m->step = size_at(b, Map_step(t)), m->wraps = 1;
     add_map(b, call, operands, count, out, order);
     give(b, 0, out);
