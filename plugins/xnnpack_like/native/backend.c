@@ -251,7 +251,7 @@ static int create(const dlg_step *step, void **executable, size_t *state_bytes) 
     const Isa *isa = xnnpack_like_choose();
     if (!isa)
         return host->fail(DLG_ERROR_USAGE, ISA_VARIABLE " names no instruction set; unset it, or use one of portable, "
-                          "neon, avx2, avx512bw, avx512, zen");
+                          "neon, i8mm, avx2, avxvnni, avx512bw, avx512, zen");
     Program *p = host->allocate(host, sizeof *p);
     Machine *machine = *step->shared;
     if (p && !machine && (machine = host->allocate(host, sizeof *machine)))

@@ -8,7 +8,7 @@
 
 typedef int64_t i64;
 _Static_assert(sizeof(void *) == 8, "sizes are i64 throughout");
-enum { MAX_RANK = 8, MAX_ISAS = 5 };
+enum { MAX_RANK = 8, MAX_ISAS = 8 };
 
 #define SMALL static inline __attribute__((always_inline, unused))
 SMALL i64 min(i64 a, i64 b) { return a < b ? a : b; }

@@ -13,6 +13,9 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 36")
 #endif
+#if !defined(WIDE_TILE_ROWS) /* of a tile with int16 weights */
+#define WIDE_TILE_ROWS CODE_TILE_ROWS
+#endif
 enum { LANES = VECTOR_BYTES / 4, PANEL = LANES * TILE_VECTORS };
 
 typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
@@ -42,6 +45,12 @@ INLINE vi small_products(vi partial, vi weights, vi codes);
 INLINE vi small_total(vi partial);
 #if !PAIRED
 INLINE vi quad_products(vi sums, vi codes, vi weights); /* each lane += four products with int8 weights */
+#endif
+#if INTERLEAVED /* see kernels/interleaved_tiles.h */
+INLINE vi square_products(vi sums, vi rows, vi columns); /* lane 2i + j += row i's eight products with column j's */
+INLINE vi zip_halves(vi a, vi b, int high); /* the first eight bytes of each, or the second */
+#else
+#define INTERLEAVED 0
 #endif
 #if BYTE_TILE_ROWS /* see kernels/byte_tiles.h */
 INLINE vh byte_products(vi unsigned_bytes, vi signed_bytes); /* sums of two neighbouring products, saturated */

@@ -4,26 +4,66 @@
 #include <strings.h>
 
 #include "../kernels.h"
-#if defined(__aarch64__) && defined(__linux__)
+#include "built.h"
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 extern const Isa xnnpack_like_portable, xnnpack_like_avx2, xnnpack_like_avx512bw, xnnpack_like_avx512, xnnpack_like_neon;
-extern const Isa xnnpack_like_zen;
+extern const Isa xnnpack_like_avxvnni, xnnpack_like_i8mm, xnnpack_like_zen;
+
+#if WITH_AVXVNNI && !defined(EMULATE_AVX512)
+/* Clang's __builtin_cpu_supports learned the name years after the instructions. A hypervisor makes CPUID slow, so
+ * it is asked once. */
+static int has_avxvnni(void) {
+    static atomic_int known = -1;
+    unsigned a, b, c, d;
+    if (known < 0) known = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI;
+    return known;
+}
+#endif
+
+#if WITH_I8MM
+static inline int has_i8mm(void) {
+#if defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP && getauxval(AT_HWCAP2) & 1 << 13; /* HWCAP2_I8MM, which older headers lack */
+#elif defined(__APPLE__)
+    int has = 0;
+    return !sysctlbyname("hw.optional.arm.FEAT_I8MM", &has, &(size_t){sizeof has}, NULL, 0) && has;
+#else
+    return 0;
+#endif
+}
+#endif
 
 /* Those that this CPU has, best first. Returns their number. */
 static int available_isas(const Isa **found) {
     int count = 0;
+#if WITH_I8MM
+    if (has_i8mm()) found[count++] = &xnnpack_like_i8mm;
+#endif
 #if defined(EMULATE_AVX512)
     found[count++] = &xnnpack_like_zen;
     found[count++] = &xnnpack_like_avx512, found[count++] = &xnnpack_like_avx512bw;
+#if WITH_AVXVNNI
+    found[count++] = &xnnpack_like_avxvnni;
+#endif
 #elif defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2")) {
         if (__builtin_cpu_supports("avx512vnni")) found[count++] = &xnnpack_like_zen, found[count++] = &xnnpack_like_avx512;
         found[count++] = &xnnpack_like_avx512bw;
     }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found[count++] = &xnnpack_like_avx2;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#if WITH_AVXVNNI
+        if (has_avxvnni()) found[count++] = &xnnpack_like_avxvnni;
+#endif
+        found[count++] = &xnnpack_like_avx2;
+    }
 #elif defined(__aarch64__) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found[count++] = &xnnpack_like_neon;
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -38,7 +78,8 @@ static int level_of(const char *name) {
     static const struct {
         const char *name;
         int level;
-    } LEVELS[] = {{"portable", 0}, {"neon", 1}, {"avx2", 1}, {"avx512bw", 2}, {"avx512", 3}, {"zen", 4}};
+    } LEVELS[] = {{"portable", 0}, {"neon", 1}, {"avx2", 1}, {"i8mm", 2}, {"avxvnni", 2},
+                  {"avx512bw", 3}, {"avx512", 4}, {"zen", 5}};
     while (isspace((unsigned char)*name)) name++;
     size_t length = strlen(name);
     while (length && isspace((unsigned char)name[length - 1])) length--;

@@ -3,6 +3,7 @@
 #include "halves.h"
 #include "tiles.h"
 #include "staging.h"
+#include "interleaved_tiles.h"
 #include "byte_tiles.h"
 #include "packing.h"
 #include "paired_floats.h"
@@ -40,11 +41,13 @@ static double peak(int codes, i64 rounds) {
         UNROLL for (int i = 0; i < CHAINS; i++)
 #if PAIRED
             sums[i] = (vf)pair_products((vi)sums[i], (vh)sums[(i + CHAINS / 2) % CHAINS], (vh)b);
+#elif INTERLEAVED
+            sums[i] = (vf)square_products((vi)sums[i], (vi)a, (vi)b);
 #else
             sums[i] = (vf)quad_products((vi)sums[i], (vi)a, (vi)b);
 #endif
     UNROLL for (int i = 0; i < CHAINS; i++) seed = 0 * sums[i][0] == 1;
-    return 2.0 * (double)rounds * CHAINS * LANES * (!codes ? 1 : PAIRED ? 2 : 4);
+    return 2.0 * (double)rounds * CHAINS * LANES * (!codes ? 1 : PAIRED ? 2 : INTERLEAVED ? 8 : 4);
 }
 
 INLINE i64 no_scratch(const void *args) { return 0; }

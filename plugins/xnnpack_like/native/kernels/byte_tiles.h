@@ -158,6 +158,8 @@ static void stage_codes(Strip *s, Codes c, i64 columns, char *to, int32_t *terms
 #if PAIRED
     if (c.is_signed) stage_pairs(c, 1, to, terms);
     else stage_pairs(c, 0, to, terms);
+#elif INTERLEAVED
+    stage_interleaved(c, to);
 #else
     stage_flipped(s, c, to);
 #endif

@@ -124,7 +124,7 @@ static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
 /* Three words for each row, the staged rows, then the gathered ones. */
 INLINE i64 qs8_gemm_scratch(const gemm_args *g) {
     const i64 row_bytes = staged_bytes(g->depth) + (g->gathers ? gathered_bytes(g->depth) : 0);
-    return 3 * 4 * round_up(most_rows(g), 16) + most_rows(g) * row_bytes + VECTOR_BYTES;
+    return 3 * 4 * round_up(most_rows(g), 16) + (most_rows(g) + INTERLEAVED) * row_bytes + VECTOR_BYTES;
 }
 
 /* Exact int32 sums of 8-bit codes and int8 weights.
@@ -143,7 +143,7 @@ static void qs8_gemm(const gemm_args *g, i64 task, const Worker *worker) {
     Codes c = {.rows = block.rows, .depth = g->depth, .is_signed = g->x_type == TYPE_int8, .zero_step = g->per_row};
     c.zeros = g->row_zero ? (const int32_t *)g->row_zero + block.row * g->per_row : &zero;
     if (g->gathers) {
-        char *windows = staged + (PAIRED ? block.rows * staged_bytes(g->depth) : 0);
+        char *windows = staged + (PAIRED || INTERLEAVED ? (block.rows + INTERLEAVED) * staged_bytes(g->depth) : 0);
         const int32_t flip = flip_for(c.is_signed);
         c.first = (const uint8_t *)windows, c.stride = gathered_bytes(g->depth);
         c.limit = c.first + block.rows * c.stride;

@@ -62,6 +62,9 @@ static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
         store((int32_t *)p->sums + task * PANEL + j * LANES, (vf)sum);
         store((int32_t *)p->own + task * PANEL + j * LANES, (vf)-own);
     }
+#if INTERLEAVED
+    interleave_panel((char *)p->out + task * round_up(depth, 4) * PANEL, depth);
+#endif
 }
 
 /* G g G^T for one vector of 3x3 filters, where `matrix` is G, with `side` rows. */

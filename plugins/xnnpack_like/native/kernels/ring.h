@@ -4,7 +4,7 @@
  * With `first_weight`, x is the input of a 1x1 convolution, which fills the ring; its results are never stored.
  * Codes are held as floats with the zero point off, or as bytes of the type that the dot product takes. */
 
-enum { SLICE = PANEL > 16 ? PANEL : 16 };
+enum { SLICE = !PAIRED ? VECTOR_BYTES : PANEL > 16 ? PANEL : 16 }; /* depthwise_dot.h takes a vector of codes */
 
 typedef struct {
     i64 begin, end; /* the task's channels */
@@ -22,7 +22,7 @@ INLINE i64 ring_scratch(const window_args *w, i64 reach, i64 item) {
     const i64 pixel_bytes = w->first_balance                               ? float_row_bytes(w->first_depth) + 8
                             : w->first_weight && w->x_type != TYPE_float32 ? staged_bytes(w->first_depth) + 4
                                                                            : 0;
-    return (w->ring * SLICE * item + rows * pixel_bytes) * w->in_width;
+    return (w->ring * SLICE * item + rows * pixel_bytes) * w->in_width + INTERLEAVED * pixel_bytes;
 }
 
 static Ring ring_of(const window_args *w, i64 task, i64 reach, i64 item, char *scratch) {
@@ -67,7 +67,7 @@ static void compute_slice(const window_args *w, const Ring *r, i64 pixel, i64 pi
     const int codes = w->x_type != TYPE_float32;
     const i64 end = min(channel + SLICE, round_up(w->channels, LANES)), column_bytes = r->first.depth * (codes ? 1 : 4);
     Strip s = r->first;
-    s.a += pixel * s.a_stride_bytes, s.rows = pixels;
+    s.a += pixel * s.a_stride_bytes, s.rows = pixels, s.starts_odd = INTERLEAVED && pixel % 2;
     if (s.row_terms) s.row_terms += pixel;
     if (s.row_scales) s.row_scales += pixel;
     for (i64 c = channel; c < end; c += PANEL) {

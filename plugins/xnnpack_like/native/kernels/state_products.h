@@ -82,8 +82,9 @@ INLINE float stage_state(const float *x, i64 depth, char *to, i64 low_bytes, int
         typedef int16_t words __attribute__((vector_size(VECTOR_BYTES / 2), aligned(1), may_alias));
         *(words *)(to + 2 * k) = __builtin_convertvector(whole, words);
 #else
-        narrow(to + k, ((whole + 128) >> 8) ^ 128 * UNSIGNED_CODES);
-        narrow(to + low_bytes + k, whole ^ 128 * UNSIGNED_CODES);
+        const i64 at = INTERLEAVED ? k + k / 8 * 8 : k;
+        narrow(to + at, ((whole + 128) >> 8) ^ 128 * UNSIGNED_CODES);
+        narrow(to + low_bytes + at, whole ^ 128 * UNSIGNED_CODES);
 #endif
     }
 #if PAIRED
@@ -136,7 +137,9 @@ INLINE void few_codes(const gemm_args *g, const Strip *s, float *out, i64 column
     const char *b = (const char *)g->weight + column * s->depth;
     vi sums[2][TILE_VECTORS];
     FOR_TILE sums[i][j] = load_int((const int32_t *)g->column_factor + column + j * LANES) * *s->row_factors;
-    for (const char *a = s->a, *end = a + s->depth; a < end; a += 4, b += 4 * PANEL)
+    const i64 done = dots_in_turns(s, sums, s->a, b, b, 0, rows, vectors);
+    b += done * PANEL;
+    for (const char *a = s->a + done, *end = s->a + s->depth; a < end; a += 4, b += 4 * PANEL)
         UNROLL for (int j = 0; j < vectors; j++) {
             const vi weights = (vi)load_once(b + j * VECTOR_BYTES);
             UNROLL for (int i = 0; i < rows; i++)
@@ -158,6 +161,8 @@ INLINE void codes_panel(Strip *s, const gemm_args *g, Rows r, i64 column) {
     if (!r.widened) return codes_to_floats_strip(s);
     s->b = r.widened + 2 * column * s->depth, s->next = stepped(s->b, (r.backward ? -2 : 2) * PANEL * s->depth);
     wide_to_floats_strip(s);
+#elif INTERLEAVED
+    state_strip(s);
 #else
     s->column_factors = (const int32_t *)g->column_factor + column;
     codes_to_floats_strip(s);
@@ -177,13 +182,13 @@ static void state_by_codes(const gemm_args *g, Rows r, char *scratch) {
     char *staged = (char *)(scales + 2 * round_up(r.rows, 16));
     const i64 stride = (1 + PAIRED) * spaced(g->depth);
     for (i64 i = 0; i < r.rows; i++) {
-        const float scale =
-            stage_state(r.x + i * r.x_stride, g->depth, staged + i * stride, r.rows * stride, terms + i);
+        char *to = staged + (1 + INTERLEAVED) * i * stride;
+        const float scale = stage_state(r.x + i * r.x_stride, g->depth, to, INTERLEAVED ? 8 : r.rows * stride, terms + i);
         scales[i] = PAIRED ? scale : 256 * scale, scales[r.rows + i] = scale;
     }
     Strip s = {.a = staged, .a_stride_bytes = stride, .depth = round_up(g->depth, 4), .rows = r.rows, .columns = PANEL,
                .out_stride = r.out_stride, .row_terms = terms, .row_factors = terms, .row_scales = scales};
-    const i64 count = r.rows > 1 ? 0 : PAIRED ? FEW_SUMS / TILE_VECTORS : 1;
+    const i64 count = r.rows > 1 || INTERLEAVED ? 0 : PAIRED ? FEW_SUMS / TILE_VECTORS : 1;
     FOR_PANELS(g, r, count, few_codes(g, &s, r.out, column), codes_panel(&s, g, r, column))
 }
 

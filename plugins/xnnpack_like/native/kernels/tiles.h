@@ -18,6 +18,7 @@ typedef struct {
     const int32_t *initial, *row_terms, *row_factors, *column_factors;
     const int32_t *column_sums; /* of the weights */
     int bytes; /* see byte_tiles.h */
+    int starts_odd; /* with the second row of a pair; see interleaved_tiles.h */
     const float *scale, *row_scales;
     int32_t out_zero, out_is_signed;
 } Strip;
@@ -215,6 +216,30 @@ INLINE void finish_sums(const Strip *s, vi sums[][TILE_VECTORS], i64 row, const 
     }
 }
 
+#if !PAIRED
+/* One or two rows of a narrow panel have too few sums to hide a dot product's latency, so steps take turns among
+ * eight. Returns the depth that is done, which is 0 for any other tile. */
+INLINE i64 dots_in_turns(const Strip *s, vi sums[][TILE_VECTORS], const char *a, const char *b, const char *ahead,
+                         i64 step, const int rows, const int vectors) {
+    if (TILE_VECTORS != 2 || vectors != 2 || rows > 2) return 0;
+    const int turns = 4 / rows;
+    const i64 stride = s->a_stride_bytes, depth = s->depth / (4 * turns) * (4 * turns);
+    vi parts[4][2];
+    UNROLL for (int p = 0; p < 4; p++) parts[p][0] = parts[p][1] = (vi){0};
+    for (const char *end = a + depth; a < end; a += 4 * turns, b += 4 * turns * PANEL, ahead += turns * step) {
+        UNROLL for (int p = 0; p < 4; p++) {
+            const int turn = p / rows;
+            const vi codes = splat_word(a + p % rows * stride + 4 * turn);
+            if (p % rows == 0) __builtin_prefetch(ahead + turn * step, 0, 2);
+            UNROLL for (int j = 0; j < 2; j++)
+                parts[p][j] = quad_products(parts[p][j], codes, load_int(b + 4 * turn * PANEL + j * VECTOR_BYTES));
+        }
+    }
+    UNROLL for (int p = 0; p < 4; p++) sums[p % rows][0] += parts[p][0], sums[p % rows][1] += parts[p][1];
+    return depth;
+}
+#endif
+
 INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors,
                          const int form) {
     vi sums[TILE_ROWS][TILE_VECTORS];
@@ -232,6 +257,8 @@ INLINE void integer_tile(const Strip *s, i64 row, const char *ahead, i64 step, c
                 quad_products(CHAIN(k), splat_word(a + i * stride + 4 * k), load_int(b + k * b_step));
         FOR_TILE CHAIN(0) += CHAIN(1);
     }
+    const i64 done = form & WIDE_WEIGHTS ? 0 : dots_in_turns(s, sums, a, b, ahead, step, rows, vectors);
+    a += done, b += done * PANEL, ahead += done / 4 * step;
 #endif
     for (; b < end; b += b_step, ahead += step) {
         __builtin_prefetch(ahead, 0, 2);
@@ -298,9 +325,11 @@ INLINE i64 next_tile(i64 left, const int most) {
 DEFINE_STRIP(f32_strip, TILE_ROWS, s->depth, 4 * PANEL, f32_tile, TYPE_float32)
 DEFINE_STRIP(f16_strip, TILE_ROWS, s->depth, 2 * PANEL, f32_tile, TYPE_float16)
 DEFINE_STRIP(bf16_strip, TILE_ROWS, s->depth, 2 * PANEL, f32_tile, TYPE_bfloat16)
+#if !INTERLEAVED
 DEFINE_STRIP(codes_strip, CODE_TILE_ROWS, s->depth / 4, 4 * PANEL, integer_tile, TO_CODES)
 DEFINE_STRIP(codes_to_floats_strip, CODE_TILE_ROWS, s->depth / 4, 4 * PANEL, integer_tile, TO_FLOATS)
-DEFINE_STRIP(wide_strip, CODE_TILE_ROWS, s->depth / 4, 8 * PANEL, integer_tile, WIDE_WEIGHTS)
+#endif
+DEFINE_STRIP(wide_strip, WIDE_TILE_ROWS, s->depth / 4, 8 * PANEL, integer_tile, WIDE_WEIGHTS)
 #if SPARE_ADDERS /* both steps' weights stay in registers, which leaves room for fewer rows */
 DEFINE_STRIP(paired_wide_strip, 5, s->depth / 4, 8 * PANEL, integer_tile, WIDE_WEIGHTS | PAIRS)
 #else

@@ -23,23 +23,23 @@ static void pack_passes(Builder *b, const Layer *layer, Packed *result) {
 }
 
 /* The channel that interleaving puts at `lane`. See kernels/depthwise_dot.h. */
-static i64 shuffled(const Layer *layer, i64 panel, i64 lane) {
-    const i64 inside = lane % panel, quarter = panel / 4;
+static i64 shuffled(const Layer *layer, i64 slice, i64 lane) {
+    const i64 inside = lane % slice, quarter = slice / 4;
     return (lane - inside + inside % quarter / 4 * 16 + inside / quarter * 4 + inside % 4) % layer->columns;
 }
 
 static void pack_dots(Builder *b, const Layer *layer, Packed *result) {
-    const i64 panel = b->isa->panel, lanes = round_up(layer->columns, panel);
+    const i64 slice = b->isa->slice, lanes = round_up(layer->columns, slice);
     uint32_t *out = result->weight = lasting(b, lanes, 6 * 4);
     int32_t *sums = result->sums = zeros(b, &b->machine->weights, lanes, 4);
     for (i64 lane = 0; lane < lanes; lane++)
         for (i64 x = 0; x < 3; x++) {
-            uint32_t column = 0, *to = out + (lane / panel * 6 + x) * panel + lane % panel;
+            uint32_t column = 0, *to = out + (lane / slice * 6 + x) * slice + lane % slice;
             for (i64 y = 0; y < 3; y++) {
-                const int code = code_at(&layer->weight, 9 * shuffled(layer, panel, lane) + 3 * y + x);
+                const int code = code_at(&layer->weight, 9 * shuffled(layer, slice, lane) + 3 * y + x);
                 column |= (uint32_t)(code & 255) << 8 * y, sums[lane] += code;
             }
-            to[0] = column, to[3 * panel] = column << 8;
+            to[0] = column, to[3 * slice] = column << 8;
         }
 }
 
@@ -55,12 +55,12 @@ static int takes_dot_products(Builder *b, const Conv *conv) {
 
 static void create_dots(Builder *b, const Layer *layer, window_args *w) {
     const Packed *dots = packed(b, layer, (Form){DEPTHWISE_DOTS}, pack_dots);
-    const i64 panel = b->isa->panel, lanes = round_up(layer->columns, panel);
+    const i64 slice = b->isa->slice, lanes = round_up(layer->columns, slice);
     float *scale = w->scale = lasting(b, lanes, 4), *bias = w->bias = lasting(b, lanes, 4);
     int32_t *initial = w->initial = lasting(b, lanes, 4);
     w->weight = dots->weight, w->ring_zero = staged_zero(b, layer);
     for (i64 lane = 0; lane < lanes; lane++) {
-        const i64 channel = shuffled(layer, panel, lane);
+        const i64 channel = shuffled(layer, slice, lane);
         scale[lane] = layer->multipliers[channel], bias[lane] = layer->bias[channel];
         initial[lane] = (int32_t)(-w->ring_zero * ((const int32_t *)dots->sums)[lane]);
     }

@@ -1,4 +1,4 @@
-/* AVX-512 on any CPU. SIMDe 0.7 lacks some 512-bit conversions, which are put together from its narrower ones. */
+/* AVX-512 and AVX-VNNI on any CPU. SIMDe 0.7 lacks some 512-bit conversions, which are put together from its narrower ones. */
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <math.h>
 #include <simde/x86/avx512.h>
@@ -43,6 +43,16 @@ static inline simde__m512i exact_cvtps(simde__m512 x) {
 }
 #undef _mm512_cvtps_epi32
 #define _mm512_cvtps_epi32 exact_cvtps
+
+/* The same two on 256 bits, and AVX-VNNI's names for the dot products. */
+#define TWICE(x) FROM_HALVES((simde__m256i)(x), (simde__m256i)(x))
+#undef _mm256_fmadd_ps
+#define _mm256_fmadd_ps(a, b, c) \
+    (simde__m256) HALF((simde__m512i)exact_fmadd((simde__m512)TWICE(a), (simde__m512)TWICE(b), (simde__m512)TWICE(c)), 0)
+#undef _mm256_cvtps_epi32
+#define _mm256_cvtps_epi32(x) HALF(exact_cvtps((simde__m512)TWICE(x)), 0)
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 
 /* SIMDe 0.7's aliases of these are wrong or missing. */
 #undef _mm512_madd_epi16
