@@ -1,4 +1,4 @@
-"""The `isa` fixture: this CPU's paths, plain and under sanitizers; AVX-512 through SIMDe; NEON under qemu."""
+"""The `isa` fixture: this CPU's paths, plain and under sanitizers; x86's through SIMDe; Arm's under qemu."""
 
 import ctypes
 import platform
@@ -21,12 +21,24 @@ def chosen_isa(cap):
 
 
 OWN = [name for name in LANES if chosen_isa(name) == name]
-PATHS = [*OWN, *(f"{name}-sanitized" for name in OWN)]
+PATHS = [*OWN, *(f"{name}-sanitized" for name in OWN if name != "avxvnni")]  # its SIMDe build has sanitizers
 if platform.machine() == "x86_64":
-    PATHS += ["avx512-simde", "avx512bw-simde", "neon-qemu"]
+    PATHS += ["avx512-simde", "avx512bw-simde", "avxvnni-simde", "neon-qemu", "i8mm-qemu"]
+# These differ from avx2 and neon only on 8-bit codes, so their slow builds run only the tests that are marked.
+ONLY_FOR_CODES = ("avxvnni-", "i8mm-")
 
 
-@pytest.fixture(params=PATHS)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "codes: runs the kernels for 8-bit codes, so on every build of every path")
+
+
+def pytest_generate_tests(metafunc):
+    if "isa" in metafunc.fixturenames:
+        marked = metafunc.definition.get_closest_marker("codes")
+        metafunc.parametrize("isa", [p for p in PATHS if marked or not p.startswith(ONLY_FOR_CODES)], indirect=True)
+
+
+@pytest.fixture
 def isa(request, monkeypatch):
     chosen = Isa(request.param)
     monkeypatch.setenv(ISA_VARIABLE, chosen.name)
@@ -34,13 +46,15 @@ def isa(request, monkeypatch):
 
 
 @pytest.fixture(params=[OWN[0], f"{OWN[0]}-sanitized"])
-def build(request):
+def build(request, monkeypatch):
     """For plain kernels, which are the same on every path."""
+    monkeypatch.setenv(ISA_VARIABLE, OWN[0])
     return Isa(request.param)
 
 
 @pytest.fixture
-def best_isa():
+def best_isa(monkeypatch):
+    monkeypatch.setenv(ISA_VARIABLE, OWN[0])
     return Isa(OWN[0])
 
 

@@ -16,7 +16,7 @@ from delegate_sdk import InputError, hookimpl, load, lower, ops
 
 from . import c_builds
 
-LANES = {"zen": 16, "avx512": 16, "avx512bw": 16, "avx2": 8, "neon": 4, "portable": 4}
+LANES = {"zen": 16, "avx512": 16, "avx512bw": 16, "avxvnni": 8, "avx2": 8, "i8mm": 4, "neon": 4, "portable": 4}
 
 
 def opened(program, **options):
@@ -35,6 +35,7 @@ class Trace(NamedTuple):
     results: object
     kernels: list[str]
     workspace_bytes: int
+    isa: str
 
 
 def trace(program, inputs, threads=1, build=""):
@@ -50,7 +51,8 @@ def trace(program, inputs, threads=1, build=""):
                 results = session.run(*inputs)
         notes = [line.split() for line in log.read_text().splitlines()]
     workspace_bytes = max(int(value) for what, value in notes if what == "workspace")
-    return Trace(results, [value for what, value in notes if what == "kernel"], workspace_bytes)
+    (isa,) = {value for what, value in notes if what == "isa"}
+    return Trace(results, [value for what, value in notes if what == "kernel"], workspace_bytes, isa)
 
 
 def _run_build(build, path, inputs, threads):
@@ -76,5 +78,6 @@ class Isa:
     def compare(self, graph, *inputs, threads=2, **options):
         """The native results, the reference's, and the kernels that were called."""
         program = lower(graph, ["xnnpack_like"], {"xnnpack_like": options}, strict=True)
-        results, kernels, _ = trace(program, inputs, threads, self.build)
+        results, kernels, _, isa = trace(program, inputs, threads, self.build)
+        assert isa == self.name  # a build that lacks a path would quietly take the next
         return results, ops.interpreter(graph)(*inputs), kernels

@@ -84,6 +84,7 @@ def test_float_linear(isa):
 
 
 @pytest.mark.parametrize(("dtype", "zero_point", "result"), [(I8, 0, I8), (U8, 131, U8), (I8, -5, None)])
+@pytest.mark.codes
 def test_integer_linear_is_exact(isa, dtype, zero_point, result):
     for rows, depth, columns in SHAPES:
         x = codes(dtype, rows, depth)
@@ -93,6 +94,19 @@ def test_integer_linear_is_exact(isa, dtype, zero_point, result):
         got, want, kernels = isa.compare(graph, x)
         assert kernels == ["qs8_gemm"]
         np.testing.assert_array_equal(got[0], want[0])
+
+
+@pytest.mark.codes
+def test_every_height_of_tile_meets_every_end_of_the_depth(isa):
+    """Rows may go in pairs, and the depth 4, 8 or 16 codes at a time."""
+    graph, inputs = Graph(), []
+    for rows, depth in itertools.product(range(1, 10), (3, 8, 20, 29)):
+        x, weight = codes((I8, U8)[rows % 2], rows, depth), codes(I8, int(random.choice([16, 19, 24, 27])), depth)
+        part = layer(ops.Linear(), x, weight, zero_point=len(inputs) % 3, result=(I8, None)[len(inputs) % 5 % 2])
+        graph.outputs = [*graph.outputs, *graph.inline(part, [graph.input("x", part.inputs[0].type)])]
+        inputs.append(x)
+    for got, want in zip(*isa.compare(graph, *inputs, threads=1)[:2], strict=True):
+        np.testing.assert_array_equal(got, want)
 
 
 def mostly_small(dtype, zero_point, spread, *shape):
@@ -116,6 +130,7 @@ def test_products_that_would_saturate_int16_are_exact(isa, spread):
 
 
 @pytest.mark.parametrize(("dynamic", "bits", "group"), [*itertools.product((True, False), (4, 8), (None, 4, 8, 64))])
+@pytest.mark.codes
 def test_low_bit_weights(isa, dynamic, bits, group):
     for (rows, depth, columns), zeros in zip(
         [(1, 128, 17), (5, 64, 70), (2, 64 if group else 37, 8)], (0, 0, 3), strict=True
@@ -139,6 +154,7 @@ def test_low_bit_weights(isa, dynamic, bits, group):
 
 
 @pytest.mark.parametrize("zero_point", [-3, 40000, -(2**30)])
+@pytest.mark.codes
 def test_a_zero_point_that_is_given_at_run_time_may_be_anything(isa, zero_point):
     for bits in (4, 8):
         graph, limit = Graph(), 1 << bits - 1
@@ -162,6 +178,7 @@ CONVS = {
 
 
 @pytest.mark.parametrize("name", CONVS)
+@pytest.mark.codes
 def test_convolutions(isa, name):
     op, x_shape, weight_shape, kernel = CONVS[name]
     x = noise(*x_shape)
@@ -200,6 +217,7 @@ def chained(first, op, weight, result):
     return first
 
 
+@pytest.mark.codes
 def test_convolutions_of_any_geometry(isa, monkeypatch):
     monkeypatch.setattr("delegate_xnnpack_like.builder.LEAST_TASK", 16)  # so that small images are cut too
     for case in range(27 if isa.build else 270):
@@ -244,8 +262,10 @@ def test_an_empty_image_convolves_to_its_bias(isa):
 
 
 @pytest.mark.parametrize(("stride", "shared"), [(1, False), (2, False), (1, True)])
+@pytest.mark.codes
 def test_a_pointwise_convolution_runs_inside_the_depthwise_one_that_alone_reads_it(isa, stride, shared):
-    for x in (noise(2, 5, 9, 26), codes(I8, 2, 5, 9, 26), codes(U8, 1, 35, 3, 24)):
+    odd = codes(I8, 1, 12, 19, 7)  # the ring is refilled from an odd pixel on, which parts a pair of rows
+    for x in (noise(2, 5, 9, 26), codes(I8, 2, 5, 9, 26), codes(U8, 1, 35, 3, 24), odd):
         weights = noise if x.dtype == F32 else lambda *shape: codes(I8, *shape)
         graph = layer(conv(padding=0), x, weights(70, x.shape[1], 1, 1), result=I8, relu=True)
         (middle,) = graph.outputs
@@ -255,6 +275,7 @@ def test_a_pointwise_convolution_runs_inside_the_depthwise_one_that_alone_reads_
 
 
 @pytest.mark.parametrize("tile", [2, 4])
+@pytest.mark.codes
 def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkeypatch):
     monkeypatch.setattr("delegate_xnnpack_like.lowerings.convolutions._tiles", lambda b, *_: [tile * b.options.winograd])
     for dtype, result, padding in ((I8, I8, 1), (U8, None, 0)):
@@ -337,6 +358,7 @@ def test_gelu_is_accurate_everywhere(isa):
 
 
 @pytest.mark.parametrize("name", ["add", "and"])
+@pytest.mark.codes
 def test_the_short_cuts_for_bytes(isa, name):
     for shapes in ([(3, 150), (3, 150)], [(3, 1), (1, 150)], [(150,), (2, 1)]):
         graph, inputs = Graph(), [codes(I8, *shape) if name == "add" else noise(*shape) > 0 for shape in shapes]
@@ -359,6 +381,7 @@ def test_changes_of_layout(isa, dtype):
         np.testing.assert_array_equal(got[1], x.transpose(1, 0, 2))
 
 
+@pytest.mark.codes
 def test_every_entry_of_a_table(isa):
     graph, x = Graph(), random.permutation(300).astype(U8)
     type_ = TensorType(U8, x.shape, quantized(U8, 0.02, 128))

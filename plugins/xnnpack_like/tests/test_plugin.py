@@ -176,6 +176,15 @@ def test_what_it_lacks_is_declined_with_a_reason():
     assert "rank 9" in reasons["tanh"]
 
 
+def test_a_named_isa_is_a_cap_on_any_cpu(monkeypatch):
+    program, allowed = lowered(nn.Tanh(), torch.randn(2)), []
+    for level in (["portable"], ["avx2", "neon"], ["avxvnni", "i8mm"], ["avx512bw"], ["avx512"]):
+        allowed += level
+        for cap in level:
+            monkeypatch.setenv("DELEGATE_XNNPACK_ISA", cap)
+            assert trace(program, [np.zeros(2, np.float32)]).isa in allowed
+
+
 def test_an_unknown_isa_in_the_environment_is_refused(monkeypatch):
     program = lowered(nn.Tanh(), torch.randn(2))
     monkeypatch.setenv("DELEGATE_XNNPACK_ISA", " Portable ")

@@ -85,6 +85,7 @@ def test_recurrent_layers_with_float_weights(isa):
     assert case.compare(isa, 1e-5)[1] == {"recur"}
 
 
+@pytest.mark.codes
 def test_recurrent_layers_with_quantized_weights(isa):
     case, sizes = Case(), itertools.cycle([(1, 1), (7, 2), (67, 1), (20, 7), (131, 1)])
     for op, form in itertools.product(CELLS, (INT8, UINT8, SHIFTED, (4, "int8", 1, False))):
@@ -96,6 +97,7 @@ def test_recurrent_layers_with_quantized_weights(isa):
     case.compare(isa, 1e-4)  # a state in 16 bits is within 2e-5 of its largest element
 
 
+@pytest.mark.codes
 def test_sums_of_the_largest_codes_do_not_overflow(isa):
     case = Case()
     for width, batch in ((1024, 1), (520, 2), (1032, 1)):

@@ -70,6 +70,7 @@ def test_blocks_that_are_wholly_masked_are_not_read(isa, random, queries):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.codes
 def test_a_linear_layer_on_groups(isa, random, bits):
     top = 2 ** (bits - 1)
     for rows, groups, size, columns in [(1, 18, 32, 70), (9, 3, 64, 33), (20, 1, 32, 130)]:

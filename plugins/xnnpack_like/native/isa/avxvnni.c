@@ -27,7 +27,10 @@ INLINE vi pack_bytes(const vi x[4], int16_t zero, int8_t least) {
     const raw high = _mm256_adds_epi16(_mm256_packs_epi32((raw)x[2], (raw)x[3]), _mm256_set1_epi16(zero));
     return (vi)_mm256_max_epi8(_mm256_packs_epi16(low, high), _mm256_set1_epi8(least));
 }
-INLINE vi in_order(vi packed) { return (vi)_mm256_permutevar8x32_epi32((raw)packed, (raw)(vi){0, 4, 1, 5, 2, 6, 3, 7}); }
+INLINE vi in_order(vi packed) {
+    const vi order = {0, 4, 1, 5, 2, 6, 3, 7};
+    return (vi)_mm256_permutevar8x32_epi32((raw)packed, (raw)order);
+}
 /* Sixteen entries at a time. Adding 112 sets the top bit of any other index, for which the shuffle gives 0. */
 INLINE vb looked_up(const uint8_t table[256], vb x) {
     vb result = {0};

@@ -232,7 +232,7 @@ INLINE i64 dots_in_turns(const Strip *s, vi sums[][TILE_VECTORS], const char *a,
             const vi codes = splat_word(a + p % rows * stride + 4 * turn);
             if (p % rows == 0) __builtin_prefetch(ahead + turn * step, 0, 2);
             UNROLL for (int j = 0; j < 2; j++)
-                parts[p][j] = quad_products(parts[p][j], codes, load_int(b + 4 * turn * PANEL + j * VECTOR_BYTES));
+                parts[p][j] = quad_products(parts[p][j], codes, (vi)load_once(b + 4 * turn * PANEL + j * VECTOR_BYTES));
         }
     }
     UNROLL for (int p = 0; p < 4; p++) sums[p % rows][0] += parts[p][0], sums[p % rows][1] += parts[p][1];

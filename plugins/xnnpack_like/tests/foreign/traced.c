@@ -1,5 +1,6 @@
 /* Stands in for the backend's entry. It has the same table, but adds each kernel that runs, and each plan's
- * workspace, to the file that $TRACE_FILE names, if any. With -DPLAIN_LIBRARY, it is a library in front of that one. */
+ * workspace and instruction set, to the file that $TRACE_FILE names, if any. With -DPLAIN_LIBRARY, it is a library in
+ * front of that one. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -10,8 +11,10 @@
 #include <dlfcn.h>
 #define traced_entry dlg_backend_entry
 static dlg_entry plain_entry(void) { return (dlg_entry)dlsym(dlopen(PLAIN_LIBRARY, RTLD_NOW), "dlg_backend_entry"); }
+#define xnnpack_like_isa ((const char *(*)(void))dlsym(dlopen(PLAIN_LIBRARY, RTLD_NOW), "xnnpack_like_isa"))
 #else
 static dlg_entry plain_entry(void) { return dlg_backend_entry; }
+const char *xnnpack_like_isa(void);
 #endif
 
 static const dlg_backend *plain;
@@ -32,6 +35,7 @@ static int reshape(void *executable, const dlg_shapes *shapes, void **plan, size
     char number[24];
     snprintf(number, sizeof number, "%zu", *workspace_bytes);
     note("workspace", number);
+    note("isa", xnnpack_like_isa());
     return status;
 }
 
