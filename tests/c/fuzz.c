@@ -27,7 +27,7 @@ static void seal(uint8_t *file, size_t bytes) {
 }
 
 static int attempt(const uint8_t *file, size_t bytes, const uint8_t how[4]) {
-    static const char *const ISAS[] = {"portable", "avx2", "avx512bw", "avx512"};
+    static const char *const ISAS[] = {"portable", "avx2", "avx512bw", "avx512", "avxvnni", "zen"};
     static const int64_t SIZES[] = {3, 1, 0, 2, 5, 8, 17, 4};
     dlg_options options = counting(1 + how[1] % 8 / 7);
     dlg_runtime *runtime;

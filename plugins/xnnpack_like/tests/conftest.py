@@ -23,19 +23,23 @@ def chosen_isa(cap):
 OWN = [name for name in LANES if chosen_isa(name) == name]
 PATHS = [*OWN, *(f"{name}-sanitized" for name in OWN if name != "avxvnni")]  # its SIMDe build has sanitizers
 if platform.machine() == "x86_64":
-    PATHS += ["avx512-simde", "avx512bw-simde", "avxvnni-simde", "neon-qemu", "i8mm-qemu"]
-# These differ from avx2 and neon only on 8-bit codes, so their slow builds run only the tests that are marked.
-ONLY_FOR_CODES = ("avxvnni-", "i8mm-")
+    PATHS += ["zen-simde", "avx512-simde", "avx512bw-simde", "avxvnni-simde", "neon-qemu", "i8mm-qemu"]
+# These differ from another path in few kernels, so their slow builds run only the tests with one of these marks.
+ONLY_FOR = {"avxvnni-": {"codes"}, "i8mm-": {"codes"}, "zen-": {"pairs", "only_pairs"}}
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "codes: runs the kernels for 8-bit codes, so on every build of every path")
+    config.addinivalue_line("markers", "codes: runs the kernels for 8-bit codes")
+    config.addinivalue_line("markers", "pairs: runs kernels that trade multiplications for additions")
+    config.addinivalue_line("markers", "only_pairs: needs a path that has those in float")
 
 
 def pytest_generate_tests(metafunc):
     if "isa" in metafunc.fixturenames:
-        marked = metafunc.definition.get_closest_marker("codes")
-        metafunc.parametrize("isa", [p for p in PATHS if marked or not p.startswith(ONLY_FOR_CODES)], indirect=True)
+        marks = {mark.name for mark in metafunc.definition.iter_markers()}
+        left_out = tuple(start for start, wanted in ONLY_FOR.items() if not wanted & marks)
+        paths = [p for p in PATHS if not p.startswith(left_out) and (p.startswith("zen") or "only_pairs" not in marks)]
+        metafunc.parametrize("isa", paths, indirect=True)
 
 
 @pytest.fixture

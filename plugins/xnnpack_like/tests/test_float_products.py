@@ -10,10 +10,7 @@ from delegate_xnnpack_like.balance import balance
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph
 
-from .conftest import PATHS
 from .test_kernels import F32, chained, conv, layer, noise
-
-on_zen = pytest.mark.parametrize("isa", [path for path in PATHS if path.startswith("zen")], indirect=True)
 
 
 def spread(count, decades):
@@ -28,7 +25,7 @@ def unbiased(op, x, weight):
     return graph
 
 
-@on_zen
+@pytest.mark.only_pairs
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 32, 64), (2, 35, 130), (9, 147, 81), (23, 1101, 100)])
 def test_each_result_is_accurate_beside_its_own_products(isa, rows, depth, columns):
     """Rows, inputs and columns each range over many decades, and the inputs are all positive."""
@@ -43,7 +40,7 @@ def test_each_result_is_accurate_beside_its_own_products(isa, rows, depth, colum
     assert (error <= 1e-6 * (np.abs(x) @ np.abs(weight.T))).all()
 
 
-@on_zen
+@pytest.mark.only_pairs
 def test_extreme_rows_get_the_plain_result_and_change_no_other(isa):
     x, weight = noise(12, 50), noise(70, 50) / 100
     graph = unbiased(ops.Linear(), x, weight)
@@ -56,7 +53,7 @@ def test_extreme_rows_get_the_plain_result_and_change_no_other(isa):
     np.testing.assert_array_equal(got[[1, 4, 5, 7, 8, 9, 10]], ordinary[[1, 4, 5, 7, 8, 9, 10]])
 
 
-@on_zen
+@pytest.mark.only_pairs
 @pytest.mark.parametrize(("size", "stride", "then_depthwise"), [(3, 2, False), (1, 1, False), (1, 1, True)])
 def test_convolutions_in_pairs(isa, size, stride, then_depthwise):
     x = noise(2, 37, 13, 11)

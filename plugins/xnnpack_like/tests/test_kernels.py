@@ -274,6 +274,7 @@ def test_a_pointwise_convolution_runs_inside_the_depthwise_one_that_alone_reads_
         assert any("gemm" in kernel for kernel in assert_right(isa, graph, x, 2)) == shared
 
 
+@pytest.mark.pairs
 @pytest.mark.parametrize("tile", [2, 4])
 @pytest.mark.codes
 def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkeypatch):
@@ -314,6 +315,7 @@ def test_a_small_image_s_weights_are_transformed_as_they_are_used(isa, shape, mo
     np.testing.assert_array_equal(isa.compare(graph, x, threads=1)[0][0], got[0])
 
 
+@pytest.mark.codes
 @pytest.mark.parametrize("name", ["mul", "add"])
 @pytest.mark.parametrize("dtype", [F32, I8, U8])
 def test_an_operand_that_repeats_along_the_other(isa, name, dtype):
