@@ -34,7 +34,7 @@ static int attempt(const uint8_t *file, size_t bytes, const uint8_t how[4]) {
     dlg_model *model = NULL;
     dlg_session *session = NULL;
     int stage = REFUSED;
-    setenv("DELEGATE_XNNPACK_ISA", ISAS[how[0] % 4], 1);
+    setenv("DELEGATE_XNNPACK_ISA", ISAS[how[0] % (sizeof ISAS / sizeof *ISAS)], 1);
     options.max_arena_bytes = 1 << 20, options.max_iterations = 100;
     EXPECT(!dlg_runtime_create(&options, &runtime) && !dlg_runtime_add_backend(runtime, dlg_backend_entry));
     if (!dlg_model_open_memory(runtime, file, bytes, &model) && !dlg_session_create(model, &session)) {
