@@ -28,6 +28,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from torchao.quantization.pt2e import quantize_pt2e
 
+import delegate_sdk
+
 TOOLS = ("torch", "torchao", "transformers", "executorch", "onnxruntime", "openvino", "nncf")
 VERSIONS = {tool: version(tool) for tool in TOOLS}
 
@@ -62,6 +64,11 @@ def exported_program(model: Model, scheme: str) -> ExportedProgram:
     calibrating = quantize_pt2e.prepare_pt2e(exported.module(), quantizer)
     calibrating(*model.inputs)
     return torch.export.export(quantize_pt2e.convert_pt2e(calibrating), model.inputs)
+
+
+def own_dynamic(model: Model) -> ExportedProgram:
+    """ExecuTorch's graph says one scale for a tensor, but XNNPACK runs it with one for each row. Ours says so."""
+    return delegate_sdk.quantize(torch.export.export(model.module, model.inputs), "dynamic")
 
 
 def write_pte(exported: ExportedProgram, path: Path) -> None:
@@ -121,7 +128,7 @@ def write_row(row: str, folder: Path) -> None:
         np.save(folder / "expected.npy", model.module(*model.inputs).numpy())
     # From a second copy, since quantizing folds batch norm into the weights in place.
     exported = exported_program(latency_models.make_model(name), scheme)
-    torch.export.save(exported, folder / "program.pt2")
+    torch.export.save(own_dynamic(model) if scheme == "dynamic" else exported, folder / "program.pt2")
     facts: dict[str, Any] = {"operations": counter.get_total_flops(), "files": {}}
     for file, write in [("xnnpack.pte", partial(write_pte, exported)), *onnx_writers(model, scheme, folder)]:
         try:

@@ -278,7 +278,9 @@ def test_a_pointwise_convolution_runs_inside_the_depthwise_one_that_alone_reads_
 @pytest.mark.parametrize("tile", [2, 4])
 @pytest.mark.codes
 def test_winograd_is_exact_on_codes_and_keeps_nan_in_its_place(isa, tile, monkeypatch):
-    monkeypatch.setattr("delegate_xnnpack_like.lowerings.convolutions._tiles", lambda b, *_: [tile * b.options.winograd])
+    monkeypatch.setattr(
+        "delegate_xnnpack_like.lowerings.convolutions._tiles", lambda b, *_: [tile * b.options.winograd]
+    )
     for dtype, result, padding in ((I8, I8, 1), (U8, None, 0)):
         x = codes(dtype, 2, 36, 9, 7)
         got, want, kernels = isa.compare(

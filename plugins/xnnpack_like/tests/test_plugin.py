@@ -178,7 +178,7 @@ def test_what_it_lacks_is_declined_with_a_reason():
 
 def test_a_named_isa_is_a_cap_on_any_cpu(monkeypatch):
     program, allowed = lowered(nn.Tanh(), torch.randn(2)), []
-    for level in (["portable"], ["avx2", "neon"], ["avxvnni", "i8mm"], ["avx512bw"], ["avx512"]):
+    for level in (["portable"], ["avx2", "neon"], ["avxvnni", "i8mm"], ["avx512bw"], ["avx512"], ["zen"]):
         allowed += level
         for cap in level:
             monkeypatch.setenv("DELEGATE_XNNPACK_ISA", cap)

@@ -42,7 +42,14 @@ def _geometry_problem(node: Node, op: Convolution) -> Decline | None:
 def _tiles(b: Builder, node: Node, op: ops.Conv) -> list[int]:
     weight = node.inputs[1]
     plain = (weight.shape[2:][-2:], op.stride[-2:], op.dilation[-2:], op.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    return [0, *(weights.safe_tiles(weight) if b.options.winograd and plain and bool(weight.quant) == is_integer(node) else ())]
+    return [
+        0,
+        *(
+            weights.safe_tiles(weight)
+            if b.options.winograd and plain and bool(weight.quant) == is_integer(node)
+            else ()
+        ),
+    ]
 
 
 def _stacked_frames(x: Term, op: Convolution, kernel: Shape, shape: Shape, zero: int = 0) -> Term:
