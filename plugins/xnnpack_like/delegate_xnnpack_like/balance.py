@@ -22,6 +22,24 @@ def _inverse(powers: Array) -> Array:
     return np.asarray(np.divide(1, powers, out=np.zeros_like(powers), where=powers != 0))
 
 
+def _signs(count: int) -> Array:
+    """The Rudin-Shapiro sequence, which follows neither a constant nor any tone for long."""
+    neighbouring_bits = np.arange(count)[:, None] >> np.arange(count.bit_length()) & 3
+    return np.asarray((-1) ** np.count_nonzero(neighbouring_bits == 3, 1), FLOAT32)
+
+
+def _is_sparse(matrix: Array, inputs: Array, outputs: Array) -> bool:
+    """Whether a column ignores many inputs, or many columns ignore an input."""
+    ignoring = np.zeros(len(inputs), int)
+    for first in range(0, len(outputs), _COLUMNS_AT_ONCE):
+        part = slice(first, first + _COLUMNS_AT_ONCE)
+        negligible = np.abs(matrix[part]) < np.outer(outputs[part], inputs * _NEGLIGIBLE)
+        if np.count_nonzero(negligible, 1).max() > _MOST_NEGLIGIBLE * np.count_nonzero(inputs):
+            return True
+        ignoring += np.count_nonzero(negligible, 0)
+    return bool(ignoring.max() > _MOST_NEGLIGIBLE * np.count_nonzero(outputs))
+
+
 def balance(weight: Value) -> tuple[Array, Array] | None:
     """A size for each input, tap by tap, and one for each column; a weight is about their product.
 
@@ -41,11 +59,8 @@ def balance(weight: Value) -> tuple[Array, Array] | None:
         in_range = (sizes > 1 / _EXTREME) & (sizes < _EXTREME)
         if np.compress(~in_range, matrix, axis).any() or sizes[~in_range].any():
             return None
-    for first in range(0, columns, _COLUMNS_AT_ONCE):
-        part = slice(first, first + _COLUMNS_AT_ONCE)
-        negligible = np.abs(matrix[part]) < np.outer(outputs[part], inputs * _NEGLIGIBLE)
-        if np.count_nonzero(negligible, 1).max() > _MOST_NEGLIGIBLE * np.count_nonzero(inputs):
-            return None
+    if _is_sparse(matrix, inputs, outputs):
+        return None
     inputs = inputs.reshape(channels, -1).T.flatten()
-    inputs[1::8] *= -1  # so that the products of neighbouring inputs, which are often all positive, do not pile up
+    inputs[1::4] *= _signs(len(inputs[1::4]))  # so that the products of neighbouring inputs do not pile up
     return inputs, outputs

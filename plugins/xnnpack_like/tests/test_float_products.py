@@ -41,6 +41,25 @@ def test_each_result_is_accurate_beside_its_own_products(isa, rows, depth, colum
 
 
 @pytest.mark.only_pairs
+def test_periodic_rows_are_as_accurate_as_noise(isa):
+    """In a tone, or in a flat image's channels, the products of neighbours repeat."""
+    steps, weight = np.arange(4096), noise(64, 4096)
+    tones = [np.cos(2 * np.pi * steps / period + 0.3) for period in (3, 8, 12, 16, 24, 32, 64)]
+    x = np.array([noise(4096), np.ones(4096), steps % 8 < 4, *tones], F32)
+    (got,), _, _ = isa.compare(unbiased(ops.Linear(), x, weight), x)
+    errors = np.linalg.norm(got - x.astype(float) @ weight.T.astype(float), axis=1) / np.linalg.norm(x, axis=1)
+    assert errors.max() < 3 * errors[0]
+
+
+@pytest.mark.only_pairs
+def test_a_large_input_does_not_spoil_the_many_results_that_ignore_it(isa):
+    x, weight = noise(5, 64), noise(128, 64)
+    x[:, 9], weight[:64, 9] = 1e9, 0
+    (got,), (want,), _ = isa.compare(unbiased(ops.Linear(), x, weight), x)
+    np.testing.assert_allclose(got[:, :64], want[:, :64], rtol=0, atol=1e-6 * np.abs(want[:, :64]).max())
+
+
+@pytest.mark.only_pairs
 def test_extreme_rows_get_the_plain_result_and_change_no_other(isa):
     x, weight = noise(12, 50), noise(70, 50) / 100
     graph = unbiased(ops.Linear(), x, weight)
