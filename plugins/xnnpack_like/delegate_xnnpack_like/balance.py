@@ -10,6 +10,7 @@ from delegate_xnnpack_like.fusion import FLOAT32
 _DEPTHS, _FEWEST_COLUMNS = range(32, 4097), 64  # outside these, staging the rows costs more than it saves
 _EXTREME = 2.0**30
 _NEGLIGIBLE, _MOST_NEGLIGIBLE = 1 / 32, 0.25
+_CHANCE_ZEROS = 1e-5  # more than rounding to 16 bits leaves
 _COLUMNS_AT_ONCE = 1024
 
 
@@ -29,7 +30,9 @@ def _signs(count: int) -> Array:
 
 
 def _is_sparse(matrix: Array, inputs: Array, outputs: Array) -> bool:
-    """Whether a column ignores many inputs, or many columns ignore an input."""
+    """Whether it has zeros by design, a column all but ignores many inputs, or many columns do so to one input."""
+    if np.count_nonzero(matrix) < (1 - _CHANCE_ZEROS) * np.count_nonzero(inputs) * np.count_nonzero(outputs):
+        return True
     ignoring = np.zeros(len(inputs), int)
     for first in range(0, len(outputs), _COLUMNS_AT_ONCE):
         part = slice(first, first + _COLUMNS_AT_ONCE)

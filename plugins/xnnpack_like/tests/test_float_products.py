@@ -54,7 +54,7 @@ def test_periodic_rows_are_as_accurate_as_noise(isa):
 @pytest.mark.only_pairs
 def test_a_large_input_does_not_spoil_the_many_results_that_ignore_it(isa):
     x, weight = noise(5, 64), noise(128, 64)
-    x[:, 9], weight[:64, 9] = 1e9, 0
+    x[:, 9], weight[:64, 9] = 1e9, 1e-12
     (got,), (want,), _ = isa.compare(unbiased(ops.Linear(), x, weight), x)
     np.testing.assert_allclose(got[:, :64], want[:, :64], rtol=0, atol=1e-6 * np.abs(want[:, :64]).max())
 
@@ -94,6 +94,7 @@ def _with(value):
 UNBALANCED = {
     "identity": lambda: np.eye(64, dtype=F32),
     "triangle": lambda: np.tril(noise(64, 64)),
+    "one zero": lambda: _with(0),
     "zeros": lambda: np.zeros((64, 64), F32),
     "tiny": lambda: noise(64, 64) * F32.type(1e-25),
     "huge": lambda: noise(64, 64) * F32.type(1e25),
