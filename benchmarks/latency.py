@@ -1,6 +1,7 @@
 """Milliseconds a call on xnnpack_like, beside ExecuTorch with XNNPACK, ONNX Runtime and OpenVINO.
 
-We and ExecuTorch run one PT2E graph. ONNX Runtime runs its own quantization, with and without its optimizer for
+We and ExecuTorch run one PT2E graph, but for dynamic int8, where each uses its own quantizer.
+ONNX Runtime runs its own quantization, with and without its optimizer for
 transformers; OpenVINO runs that quantization and NNCF's. A peer's figure is that of its fastest file. In a run, all
 take turns in one process; a figure is the median of the runs' medians. The ratio is the fastest peer's time over ours.
 
