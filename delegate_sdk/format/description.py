@@ -15,7 +15,7 @@ def describe(program: Program) -> dict[str, Any]:
 
     `steps` are those that compute, in bodies too. `control` lists the branches, the loops and the sizes from data.
     `within` names the bodies that an entry lies in, from the outermost. A step is `native` if it runs from C, and its
-    `sources` name the exported nodes that it came from, unless its payload keeps no graph.
+    `sources` name the exported nodes that it came from, unless it is `opaque`: then its payload keeps no graph.
     """
     places = [
         (item, {"method": name, "sizes": dict(variant.sizes), "within": within})
@@ -40,10 +40,17 @@ def describe(program: Program) -> dict[str, Any]:
 
 
 def describe_method(method: Method) -> dict[str, Any]:
+    signature = method.signature
+    outputs = _leaves(signature.result, method.variants[-1].outputs)
+    if method.variants[-1].sizes:  # it has only buckets
+        outputs = [leaf | {"shape": _across_buckets(method.variants, index)} for index, leaf in enumerate(outputs)]
     return {
-        "inputs": _leaves(method.signature.arguments, method.inputs),
-        "outputs": _leaves(method.signature.result, method.variants[-1].outputs),
-        "derived": {size.name: formulas.text(formula) for size, formula in method.signature.derived},
+        "inputs": _leaves(signature.arguments, method.inputs),
+        "outputs": outputs,
+        "derived": {size.name: formulas.text(formula) for size, formula in signature.derived},
+        "reads": list(signature.reads),
+        "writes": list(signature.writes),
+        "mutates": [method.inputs[index].name for index in signature.mutates],
     }
 
 
@@ -58,9 +65,20 @@ def nested(variant: Variant, within: tuple[str, ...] = ()) -> Iterator[tuple[Var
 
 
 def _leaves(tree: Tree, values: Sequence[Value]) -> list[dict[str, Any]]:
-    """A complex one is marked, and has the graph's type: real, with a last axis of two."""
+    """A complex tensor or a number is marked as one, and has the graph's type, which `Tree` explains."""
     pairs = zip(tree.leaf_kinds, values, strict=False)
-    return [_value(value) | ({"complex": True} if kind == "complex" else {}) for kind, value in pairs]
+    return [_value(value) | ({} if kind == "tensor" else {kind: True}) for kind, value in pairs]
+
+
+def _across_buckets(buckets: Sequence[Variant], index: int) -> list[int | str | None]:
+    """An output's shape. A size that differs is the dimension that it equals in every bucket, or else None."""
+    names = {tuple(bucket.sizes.get(name) for bucket in buckets): name for name in reversed([*buckets[-1].sizes])}
+    axes = zip(*(_shape(bucket.outputs[index]) for bucket in buckets), strict=False)
+    return [sizes[0] if len(set(sizes)) == 1 else names.get(sizes) for sizes in axes]
+
+
+def _shape(value: Value) -> list[int | str]:
+    return [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
 
 
 def _control(step: ControlStep) -> dict[str, Any]:
@@ -79,6 +97,7 @@ def _step(step: Step) -> dict[str, Any]:
     return {
         "backend": step.backend,
         "native": step.native,
+        "opaque": not step.payload.keep_graph,
         "ops": list(step.ops),
         "sources": list(dict.fromkeys(source.name for node in step.graph.nodes for source in node.sources)),
         "inputs": edges[:split],
@@ -91,7 +110,7 @@ def _value(value: Value) -> dict[str, Any]:
     return {
         "name": value.name,
         "dtype": value.dtype.name,
-        "shape": [dim if isinstance(dim, int) else str(dim) for dim in value.shape],
+        "shape": _shape(value),
         "quantization": str(value.quant) if value.quant else None,
         "scale": only and float(only.scale),
         "zero_point": only and int(only.zero_point),

@@ -68,6 +68,9 @@ class Session:
 
         Its "inputs" and "outputs" list the tensors, flattened, each with a "name", "dtype" and "shape". Quantized
         values stand for `(value - zero_point) * scale`; for other tensors "scale" and "zero_point" are None.
+        A size that varies is a name or a formula, or None if it differs between buckets and equals no dimension.
+        "number" marks an int argument or a result that is a Python number, and "complex" a complex tensor.
+        "reads" and "writes" name the state that the method uses and changes, and "mutates" the inputs that it changes.
         """
         from delegate_sdk.format.description import describe_method  # few sessions need it
 

@@ -136,3 +136,20 @@ def test_dump_writes_each_pass_and_changes_nothing(tmp_path):
     assert program.describe() == lowered(model(4), [Static]).describe()
     with pytest.raises(DelegateError, match="writable folder"):
         lowered(model(4), dump=files[0])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "strict", "shapes"),
+    [
+        ([2, 8], True, [["n", 4], [None]]),
+        ([8], True, [[8, 4], [32]]),
+        ([2, 8], False, [["n", 4], ["4*n"]]),
+    ],
+)
+def test_the_signature_has_no_one_bucket_s_sizes(sizes, strict, shapes):
+    graph, n = Graph(), symbol("n", 1, 64)
+    y = graph.add(ops.OPS["relu"](), graph.input("x", floats(n, 4)))
+    graph.outputs = [y, graph.add(ops.Reshape((n * 4,)), y)]
+    program = delegate_sdk.lower(graph, ["xnnpack_like"], strict=strict, buckets={"n": sizes})
+    with open_program(program, 1, False) as session:
+        assert [output["shape"] for output in session.signature()["outputs"]] == shapes

@@ -67,10 +67,31 @@ def test_each_bucket_has_its_own_output_size(wrapped, open_session, capfd):
     program = export(mlp(), (torch.ones(2, 4),), dynamic_shapes=[{0: Dim("batch", max=64)}])
     path = wrapped(program, buckets={"batch": [2, 8]})
     session = open_session(path)
-    assert not isinstance(session.get_outputs()[0].shape[0], int)
+    assert session.get_outputs()[0].shape == ["batch", 3]
     for batch in (2, 8):
         assert_same(session, path, floats(batch, 4))
     assert not capfd.readouterr().err
+
+
+def test_an_output_size_that_follows_from_the_bucket(wrapped, open_session, capfd):
+    program = exported(lambda x: x.relu().flatten(), floats(2, 4), dynamic_shapes=[{0: Dim("batch", max=64)}])
+    session = open_session(path := wrapped(program, buckets={"batch": [2, 8]}))
+    assert session.get_outputs()[0].shape == [None]
+    for batch in (2, 8):
+        assert_same(session, path, floats(batch, 4))
+    assert not capfd.readouterr().err
+
+
+def test_empty_strided_and_axisless_tensors_and_a_repeated_output(wrapped, open_session):
+    def function(x):
+        return (y := x * 2), y, x.sum(), x.shape[0], torch.ones(2)
+
+    path = wrapped(exported(function, floats(3, 4), dynamic_shapes=[{0: Dim("rows", min=0, max=8)}]))
+    session = open_session(path)
+    for x in (floats(0, 4), floats(4, 3).T, floats(8, 4)[::-2], np.broadcast_to(floats(4), (5, 4))):
+        for got, wanted in zip(session.run(None, {"x": x}), function(torch.from_numpy(x.copy())), strict=True):
+            assert got.shape == np.shape(wanted)
+            np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
 def test_the_runtime_s_warning_is_logged_once(wrapped, open_session, capfd):
