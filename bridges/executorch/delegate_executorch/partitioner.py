@@ -82,6 +82,7 @@ class DelegatePartitioner(Partitioner):  # type: ignore[misc]
                 node.meta["delegation_tag"] = tag
             region.nodes[0].meta[_LOWER] = self._lower
             _log_copies(region, grouping)
+        _log_lost_writes(exported_program, grouping)
         for node in exported_program.graph.nodes:
             if node in grouping.reasons:
                 what = torch_op(node) or getattr(node.target, "__name__", node.target)
@@ -120,10 +121,26 @@ def _unshare_dequantizes(module: Any) -> None:
     module.recompile()
 
 
+def _log_lost_writes(program: Any, grouping: Grouping) -> None:
+    """ExecuTorch takes any buffer among the new values for the old one, changed in place. No region can hold it."""
+    for old, new in grouping.writes.items():
+        if new is not old and new.name in program.graph_signature.inputs_to_buffers:
+            logger.warning(
+                "ExecuTorch 1.4 drops the copy of the buffer %s into %s, so later calls give wrong results; "
+                "compute the new value, as in a.copy_(b * 1)",
+                new.name,
+                old.name,
+            )
+
+
 def _log_copies(region: Region, grouping: Grouping) -> None:
     for node in (*region.inputs, *region.outputs):
         value = node.meta["val"]
         if node in grouping.writes:
-            logger.warning("the buffer %s stays with ExecuTorch, which copies it on each call", node.name)
+            logger.warning(
+                "the buffer %s stays with ExecuTorch, which copies it on each call, and loses its exported value "
+                "unless you add InitializedMutableBufferPass",
+                node.name,
+            )
         elif isinstance(value, torch.Tensor) and not torch._prims_common.is_contiguous_or_false(value):
             logger.warning("%s is not in the contiguous dim order, so it is copied at a region's edge", node.name)

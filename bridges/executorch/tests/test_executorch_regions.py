@@ -151,6 +151,17 @@ def test_other_dtypes_and_tensors_with_no_axes_cross_edges(lowered, module, dtyp
     assert_close(inside.load()(*inputs), list(model(*inputs)), rtol=0, atol=0)
 
 
+def test_empty_tensors_and_repeated_outputs(lowered, module):
+    def forward(self, empty, x):
+        y = torch.cat([empty, x]).relu()
+        return empty * 2, y, y, x, x.clone()
+
+    model, inputs = module(forward), (torch.randn(0, 3), torch.randn(2, 3))
+    inside = lowered(export(model, inputs))
+    assert len(inside.regions) == 1
+    assert_close(inside.load()(*inputs), list(model(*inputs)))
+
+
 def test_a_backend_that_cannot_run_there_is_refused_while_lowering(lowered):
     class InPython:
         @hookimpl

@@ -42,7 +42,27 @@ def test_a_buffer_stays_with_executorch(lowered, cached, declining, caplog, aske
     config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["cache"])])
     inside = lowered(export(cached, (torch.randn(1, 4), torch.tensor([1]))), partitioner, config=config)
     assert "the buffer b_cache stays with ExecuTorch" in caplog.text
+    assert "unless you add InitializedMutableBufferPass" in caplog.text
     follows(inside.load(), cached)
+
+
+def test_a_write_that_executorch_drops_is_told_of_and_the_way_out_works(lowered, module, caplog):
+    def shifting(new_value):
+        def forward(self, x):
+            y = x + self.older + self.newer
+            self.older.copy_(new_value(self.newer))
+            self.newer.add_(x)
+            return y
+
+        return module(forward, older=torch.ones(3), newer=torch.full((3,), 2.0))
+
+    lowered(export(shifting(lambda b: b), (torch.ones(3),)))
+    assert "drops the copy of the buffer b_newer into b_older" in caplog.text
+    caplog.clear()
+    run = lowered(export(model := shifting(lambda b: b * 1), (torch.ones(3),))).load()
+    assert not [record for record in caplog.records if record.name == "delegate_executorch"]
+    for x in torch.randn(3, 3):
+        assert_close(run(x), [model(x)])
 
 
 def test_methods_can_share_a_buffer(lowered, module):
