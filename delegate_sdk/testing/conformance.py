@@ -80,13 +80,16 @@ def _outcomes(
     """A family whose worker crashes is run again, with a process for each case."""
 
     def work(task: tuple[int, bool], careful: bool = False) -> Outcome:
-        return examine(trial.careful() if careful else trial, chosen[task[0]], count, seed, task[1])
+        outcome = examine(trial.careful() if careful else trial, chosen[task[0]], count, seed, task[1])
+        if (problem := trial.close()) and outcome.failure is None:  # so a leak is laid to the family that made it
+            return outcome._replace(failure=Failure(*_row(outcome.support), problem, ""))
+        return outcome
 
     tasks = ((index, shrinks()) for index in range(len(chosen)))
+    trial.close()  # each family starts the target's command for itself
     if not jobs:
         yield from ((task[0], work(task)) for task in tasks)
         return
-    trial.close()  # each worker starts the target's command for itself
     for task, outcome in workers.in_workers(work, tasks, jobs, workers.PATIENCE_SECONDS):
         if isinstance(crash := outcome, workers.Crash):
             outcome = work(task, careful=True)
@@ -127,7 +130,7 @@ def check(
             reasons = "; ".join(f"{entry.node}: {entry.reason}" for entry in variant_of(program).declined)
             share = "only part" if is_delegated(program) else "none"
             raise AssertionError(f"{trial.plugin.name} takes {share} of the graph ({reasons})")
-        if problem := trial.problem(graph, calls, program):
+        if problem := trial.problem(graph, calls, program) or trial.close():
             raise AssertionError(f"{trial.plugin.name}: {problem}")
     return program
 

@@ -74,15 +74,21 @@ class Remote:
             self._abandon()
             raise
 
-    def close(self) -> None:
-        if (process := self._process) is not None:
-            self._process = None
-            with contextlib.suppress(BrokenPipeError), process, contextlib.suppress(subprocess.TimeoutExpired):
-                try:
-                    process.communicate(timeout=5)
-                finally:
-                    process.kill()
-            self._stack.close()
+    def close(self) -> str | None:
+        """What went wrong as the target exited, which is when a sanitizer reports leaks."""
+        if (process := self._process) is None:
+            return None
+        problem = None
+        # Not every link passes on the end of the input, so a command that stays is no fault.
+        with self._stack, contextlib.suppress(BrokenPipeError, subprocess.TimeoutExpired), process:
+            try:
+                process.communicate(timeout=5)
+                if process.returncode:
+                    problem = f"on the target, delegate-run failed as it exited: {self._ending()}"
+            finally:
+                self._process = None
+                process.kill()
+        return problem
 
     def _abandon(self) -> None:
         if self._process is not None:

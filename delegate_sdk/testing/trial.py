@@ -64,9 +64,9 @@ class Trial:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        if self._remote:
-            self._remote.close()
+    def close(self) -> str | None:
+        """Ends the target's command until it is next needed, and says what went wrong in that."""
+        return self._remote.close() if self._remote else None
 
     def careful(self) -> Self:
         """One that does each thing in a process of its own, and reports a crash as a problem."""

@@ -25,7 +25,8 @@ static int64_t pipe_get_number(int64_t least, int64_t most) {
 
 static void *pipe_get_bytes(uint64_t bytes) {
     void *data = NULL;
-    if (bytes >= SIZE_MAX || posix_memalign(&data, DLG_ALIGNMENT, (size_t)bytes + 1)) quit(1, "", "out of memory");
+    /* None to spare, so that a sanitizer sees a read past the end. */
+    if (bytes >= SIZE_MAX || posix_memalign(&data, DLG_ALIGNMENT, (size_t)bytes + !bytes)) quit(1, "", "out of memory");
     return pipe_get(data, (size_t)bytes), data;
 }
 
