@@ -10,7 +10,7 @@ import delegate_sdk
 from delegate_sdk import ops
 from delegate_sdk.format.program import Declined, Method, Program, Step, Variant
 from delegate_sdk.format.reader import read_program
-from delegate_sdk.hooks import Backend, Executable, Payload, hookimpl
+from delegate_sdk.hooks import Backend, Payload, hookimpl
 from delegate_sdk.ir import Graph, Quantization, Source, TensorType, Value, dims, symbol
 from delegate_sdk.ir.dtypes import DTYPES
 from delegate_sdk.ir.signature import Guard, Tree
@@ -145,9 +145,7 @@ def test_a_missing_plugin_names_the_way_out(tmp_path):
 def test_every_executable_is_closed_even_if_one_fails(tmp_path):
     closed = []
 
-    class Stubborn(Executable):
-        plan = Reference.plan
-
+    class Stubborn(Reference):
         def close(self):
             closed.append(self)
             raise RuntimeError("busy")
