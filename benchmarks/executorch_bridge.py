@@ -50,8 +50,8 @@ def minilm():
     lengths = [{1: torch.export.Dim("length", max=512)}] * 2
     ids = torch.cat([ids for ids, _ in calibration], 1)
     calls = {f"MiniLM, {n} tokens": (ids[:, :n].clone(), torch.ones_like(ids[:, :n])) for n in (16, 128)}
-    exported = torch.export.export(model.eval(), calibration[0], dynamic_shapes=lengths)
-    yield exported, exported, calls
+    # ExecuTorch takes the constants out of a program that it lowers, so each partitioner needs its own.
+    yield *(torch.export.export(model.eval(), calibration[0], dynamic_shapes=lengths) for _ in range(2)), calls
 
 
 def pte(exported, partitioner):

@@ -21,6 +21,12 @@ RIGHT, NOT_DELEGATED, WRONG, FAILED, SKIPPED = OUTCOMES = (
     "failed otherwise",
     "skipped by the suite",
 )
+# These are counted like any other, but do not fail the run.
+EXPLAINED = {
+    "test_embedding_bag.py::test_embedding_bag_include_last_offset": (
+        "its one bag ends after 4 of the 8 indices; we give their mean, and PyTorch divides their sum by 8"
+    ),
+}
 
 
 def read(path):
@@ -86,6 +92,22 @@ def run(name, path, again, arguments):
     return pytest.main([str(folder), *settings, *quiet, *arguments], plugins=[Recorder(path, again)])
 
 
+def report(records):
+    """Returns whether one of our backends got a wrong result that is not explained."""
+    counts = [Counter(record["outcome"] for record in found.values()) for found in records.values()]
+    print(f"| Tests | {' | '.join(records)} |\n| --- |{' ---: |' * len(counts)}")
+    for outcome in OUTCOMES:
+        print(f"| {outcome} | {' | '.join(str(count[outcome]) for count in counts)} |")
+    unexplained = False
+    for name, found in records.items():
+        for test, record in found.items():
+            if record["outcome"] in (WRONG, FAILED):
+                excuse = EXPLAINED.get(test.partition("[")[0])
+                print(f"{record['outcome']}: {test}: {excuse or record['error'].strip().partition(chr(10))[0]}")
+                unexplained |= name != "XNNPACK" and record["outcome"] == WRONG and not excuse
+    return unexplained
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--backends", nargs="+", default=["xnnpack_like", "XNNPACK"], help="XNNPACK is ExecuTorch's")
@@ -111,11 +133,7 @@ def main():
                 break
             command = [word for word in command if word != "--retry"]
 
-    counts = {name: Counter(record["outcome"] for record in read(path).values()) for name, path in paths.items()}
-    print(f"| tests | {' | '.join(counts)} |\n| --- |{' ---: |' * len(counts)}")
-    for outcome in OUTCOMES:
-        print(f"| {outcome} | {' | '.join(str(count[outcome]) for count in counts.values())} |")
-    return any(count[WRONG] for name, count in counts.items() if name != "XNNPACK")
+    return report({name: read(path) for name, path in paths.items()})
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ $(EXECUTORCH_VENV)/cpp: | $(EXECUTORCH_VENV)/.ready
 	$(@D)/bin/pip install --quiet --no-deps --target $@ executorch==1.6.0
 
 check-executorch-cpp: $(EXECUTORCH_VENV)/cpp ## Build a C++ program with the bridge and ExecuTorch 1.6, and run a model
-	EXECUTORCH_CPP="$(abspath $<)/executorch" $(MAKE) test-executorch ARGS="-k no_python"
+	EXECUTORCH_CPP="$(abspath $<)/executorch" $(EXECUTORCH_VENV)/bin/python -m pytest -q bridges/executorch/tests -k no_python
 
 bench-executorch: $(EXECUTORCH_VENV)/.ready ## Time ResNet-50 and MiniLM alone, inside ExecuTorch and on XNNPACK (downloads them)
 	$(EXECUTORCH_VENV)/bin/python benchmarks/executorch_bridge.py $(ARGS)
