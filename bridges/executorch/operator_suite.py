@@ -21,12 +21,6 @@ RIGHT, NOT_DELEGATED, WRONG, FAILED, SKIPPED = OUTCOMES = (
     "failed otherwise",
     "skipped by the suite",
 )
-# These are counted like any other, but do not fail the run.
-EXPLAINED = {
-    "test_embedding_bag.py::test_embedding_bag_include_last_offset": (
-        "its one bag ends after 4 of the 8 indices; we give their mean, and PyTorch divides their sum by 8"
-    ),
-}
 
 
 def read(path):
@@ -93,19 +87,18 @@ def run(name, path, again, arguments):
 
 
 def report(records):
-    """Returns whether one of our backends got a wrong result that is not explained."""
+    """Returns whether one of our backends got a wrong result."""
     counts = [Counter(record["outcome"] for record in found.values()) for found in records.values()]
     print(f"| Tests | {' | '.join(records)} |\n| --- |{' ---: |' * len(counts)}")
     for outcome in OUTCOMES:
         print(f"| {outcome} | {' | '.join(str(count[outcome]) for count in counts)} |")
-    unexplained = False
+    any_wrong = False
     for name, found in records.items():
         for test, record in found.items():
             if record["outcome"] in (WRONG, FAILED):
-                excuse = EXPLAINED.get(test.partition("[")[0])
-                print(f"{record['outcome']}: {test}: {excuse or record['error'].strip().partition(chr(10))[0]}")
-                unexplained |= name != "XNNPACK" and record["outcome"] == WRONG and not excuse
-    return unexplained
+                print(f"{record['outcome']}: {test}: {record['error'].strip().partition(chr(10))[0]}")
+                any_wrong |= name != "XNNPACK" and record["outcome"] == WRONG
+    return any_wrong
 
 
 def main():

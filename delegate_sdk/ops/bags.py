@@ -20,6 +20,7 @@ class EmbeddingBag(Op):
     """The "sum", "mean" or "max" of table[indices] in each bag; an empty bag gives zeros.
 
     Bag i starts at offsets[i]. The last ends with the indices or, with `include_last_offset`, at the last offset.
+    That offset must be the number of indices, except in a sum without padding, in 32 bits or fewer.
     Indices equal to `padding_index` are left out. A sum may have a fourth operand: a weight for each index.
     """
 
@@ -63,6 +64,12 @@ class EmbeddingBag(Op):
         self, table: Array, type_: TensorType, indices: Array, offsets: Array, weights: Array | None = None
     ) -> Array:
         edges, (height, width) = self.edges(offsets, len(indices)), table.shape
+        # PyTorch has no one answer for spare indices: it drops them, pools them, or only counts them.
+        may_spare = self.mode == "sum" and self.padding_index is None and type_.dtype != np.float64
+        if self.include_last_offset and edges[-1] != len(indices) and not may_spare:
+            raise InputError(
+                f"the last offset must be the number of indices, {len(indices)}; got {edges[-1]}. Cut the indices there"
+            )
         used = checked(indices[: edges[-1]], height)
         kept = np.arange(len(used)) if self.padding_index is None else np.flatnonzero(used != self.padding_index)
         edges = np.searchsorted(kept, edges)

@@ -5,7 +5,7 @@ from helpers import check, module, steps
 from torch.export import Dim
 from torch.nn import functional as F
 
-from delegate_sdk import InputError, ops
+from delegate_sdk import InputError, load, lower, ops
 
 
 @pytest.mark.parametrize("mode, weighted", [("sum", False), ("sum", True), ("mean", False), ("max", False)])
@@ -38,3 +38,17 @@ def test_bad_offsets_are_an_input_error(offsets):
 def test_a_bad_index_is_an_input_error(index):
     with pytest.raises(InputError, match=f"index {index} is out of range"):
         ops.EmbeddingBag().evaluate(np.ones((4, 2)), np.array([0, index]), np.array([0]))
+
+
+@pytest.mark.parametrize("backends", [[], ["xnnpack_like"]])
+@pytest.mark.parametrize("mode, padding", [("sum", None), ("sum", 4), ("mean", None), ("max", None)])
+def test_indices_past_the_last_offset_get_pytorchs_result_or_an_error(mode, padding, backends, tmp_path):
+    bag = torch.nn.EmbeddingBag(5, 3, mode=mode, padding_idx=padding, include_last_offset=True)
+    inputs = torch.tensor([0, 1, 2, 3]), torch.tensor([0, 2])
+    lower(torch.export.export(bag, inputs), backends).save(tmp_path / "bag.dlg")
+    with load(tmp_path / "bag.dlg") as session:
+        if (mode, padding) == ("sum", None):
+            np.testing.assert_allclose(session.run(*(x.numpy() for x in inputs)), bag(*inputs).detach(), rtol=1e-6)
+        else:
+            with pytest.raises(InputError, match="the number of indices, 4; got 2"):
+                session.run(*(x.numpy() for x in inputs))

@@ -130,17 +130,18 @@ def test_a_nan_stays_in_its_own_sequence(isa):
     assert np.isnan(got[0][1, 0]).all() and np.isfinite(got[0][:, 1:]).all()
 
 
-def bag_operands(case, rows, dtype=np.int64, weighted=False):
+def bag_operands(case, rows, dtype=np.int64, weighted=False, last=66):
     indices = np.concatenate([[rows - 1, 0, 0], random.integers(0, rows, 67)]).astype(dtype)
-    offsets = np.array([0, 1, 3, 3, 40, 66], dtype)
+    offsets = np.array([0, 1, 3, 3, 40, last], dtype)
     return [case.input(indices), case.input(offsets), *([case.input(noise(70))] if weighted else [])]
 
 
 BAGS = [
     (ops.EmbeddingBag("sum"), np.int64, False),
-    (ops.EmbeddingBag("max", True), np.int32, False),
+    (ops.EmbeddingBag("max", True), np.int32, False, 70),
     (ops.EmbeddingBag("mean", False, 0), np.int32, False),
-    (ops.EmbeddingBag("sum", True, 0), np.int64, True),
+    (ops.EmbeddingBag("sum", True, 0), np.int64, True, 70),
+    (ops.EmbeddingBag("sum", True), np.int32, True),
     (ops.EmbeddingBag("max", False, 0), np.int64, False),
 ]
 

@@ -59,7 +59,7 @@ static i64 link_indices(Builder *b, Call *call, i64 first) {
     a->bags = offsets.size[0] - closed, a->index_type = indices.type;
     a->count = Bags_checks_all(op->options) ? indices.size[0] : 0;
     bind(b, call, &a->indices, indices);
-    bind(b, call, &a->edges, checked_edges(b, offsets, indices.size[0], 0, !closed));
+    bind(b, call, &a->edges, checked_edges(b, offsets, indices.size[0], 0, !closed, closed && (a->mode != OP_add || a->padded)));
     if (op->input_count > first + 2) {
         const View weights = float_operand(b, first + 2);
         require_sizes(b, same_shape(weights, indices), "the weights do not fit the indices");

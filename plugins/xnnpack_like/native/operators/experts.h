@@ -112,7 +112,7 @@ static void experts(Builder *b, const Operator *op) {
     require_sizes(b, same_shape(weights, segments ? SHAPE(depth, columns) : SHAPE(count, depth, columns)),
                   "the weights do not fit");
     const View out = fresh(b, TYPE_float32, segments ? SHAPE(count, rows, columns) : SHAPE(rows, columns), NATURAL);
-    const View edges = checked_edges(b, ends, segments ? depth : rows, 1, 0);
+    const View edges = checked_edges(b, ends, segments ? depth : rows, 1, 0, 0);
     give(b, 0, out);
     if (!depth || !count) copy_into(b, scalar(b, &ZERO), out);
     if (!depth || !count || !count_of(out)) return;

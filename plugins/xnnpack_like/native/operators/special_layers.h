@@ -26,7 +26,7 @@ static View integer_vector(Builder *b, i64 index) {
 
 typedef struct {
     void *out, *offsets;
-    i64 type, count, size, omits_first, omits_last;
+    i64 type, count, size, omits_first, omits_last, spares_none;
 } edges_args;
 
 static void check_offsets(const edges_args *e, i64 task, const Worker *worker) {
@@ -35,7 +35,7 @@ static void check_offsets(const edges_args *e, i64 task, const Worker *worker) {
     for (i64 i = 0; i < e->count; i++) {
         const i64 edge = e->type == TYPE_int64 ? ((const i64 *)e->offsets)[i] : ((const int32_t *)e->offsets)[i];
         const i64 most = i || e->omits_first ? e->size : 0;
-        if (edge < last || edge > most) return refuse(worker, e->size, edge);
+        if (edge < last || edge > most || (e->spares_none && i == e->count - 1 && edge != e->size)) return refuse(worker, e->size, edge);
         *out++ = last = edge;
     }
     if (e->omits_last) *out = e->count ? e->size : 0;
@@ -43,12 +43,14 @@ static void check_offsets(const edges_args *e, i64 task, const Worker *worker) {
 PLAIN_KERNEL(check_offsets, edges_args);
 
 /* Where each group of `size` things starts, and the last one ends: int64, from 0, and known to be in order. */
-static View checked_edges(Builder *b, View offsets, i64 size, int omits_first, int omits_last) {
+static View checked_edges(Builder *b, View offsets, i64 size, int omits_first, int omits_last, int spares_none) {
     const View out = fresh(b, TYPE_int64, SHAPE(offsets.size[0] + omits_first + omits_last), NATURAL);
     Call *call = begin(b, &check_offsets_kernel);
     edges_args *e = (edges_args *)&call->args;
-    *e = (edges_args){NULL, NULL, offsets.type, offsets.size[0], size, omits_first, omits_last};
+    *e = (edges_args){NULL, NULL, offsets.type, offsets.size[0], size, omits_first, omits_last, spares_none};
     call->complaint.text = omits_first ? "offsets must never fall, and stay between 0 and {}; got {} among them"
+                           : spares_none ? "offsets must start at 0, never fall, and end with the number of indices, {}; got {} "
+                                           "among them"
                                        : "offsets must start at 0, never fall, and stay within the {} indices; got {} "
                                          "among them";
     bind(b, call, &e->out, out), bind(b, call, &e->offsets, offsets);
