@@ -11,8 +11,8 @@ from delegate_sdk.api.quantization import quantize
 from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError, PluginError, UnsupportedError
 from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.program import Program
-from delegate_sdk.frontend.quantization.report import QuantizationReport
 from delegate_sdk.hooks import hookimpl
+from delegate_sdk.quantization_report import QuantizationReport
 from delegate_sdk.runtime.session import Session, load
 
 __version__ = "0.2.0.dev0"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from delegate_sdk.api import require_torch
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.frontend.quantization.report import QuantizationReport
+from delegate_sdk.quantization_report import QuantizationReport
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

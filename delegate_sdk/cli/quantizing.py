@@ -8,7 +8,7 @@ from typing import Any
 import delegate_sdk
 from delegate_sdk.cli import flags
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.frontend.quantization.report import QuantizationReport
+from delegate_sdk.quantization_report import QuantizationReport
 from delegate_sdk.tools.files import split_name
 
 _SCHEMES = (

@@ -16,4 +16,6 @@ def test_the_public_api_is_the_committed_snapshot():
 
 def test_the_snapshot_covers_every_plugin():
     folders = API["ROOT"].glob("plugins/*/pyproject.toml")
-    assert sorted(path.parent.name for path in folders) == sorted(API["reference"].PLUGINS)
+    assert sorted(path.parent.name for path in folders) == sorted(
+        [*API["reference"].PLUGINS, "tosa"]  # which has an environment of its own, where its tests use its one option
+    )

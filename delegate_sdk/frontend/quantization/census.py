@@ -14,7 +14,7 @@ from delegate_sdk.frontend.quantization.draft import CASTS, HALVES, Draft, dtype
 from delegate_sdk.frontend.quantization.included import kind_and_weights
 from delegate_sdk.frontend.quantization.layers import KINDS, arguments, is_transposed
 from delegate_sdk.frontend.quantization.names import layer_name
-from delegate_sdk.frontend.quantization.report import FloatLayer
+from delegate_sdk.quantization_report import FloatLayer
 
 _LARGE = 0.005  # of the weights or of the arithmetic
 NO_WEIGHTS = "they have no weights; a static scheme takes them if the backend lists attention or matmul"

@@ -19,13 +19,13 @@ from delegate_sdk.frontend.quantization.draft import Draft
 from delegate_sdk.frontend.quantization.fidelity import Attempt, Recipe, reach, signal_to_noise
 from delegate_sdk.frontend.quantization.layers import fold_batch_norms, fold_computed_weights, spell_products_as_linear
 from delegate_sdk.frontend.quantization.names import layer_name
-from delegate_sdk.frontend.quantization.report import FloatLayer, QuantizationReport
 from delegate_sdk.frontend.quantization.schemes import Scheme
 from delegate_sdk.frontend.quantization.selection import SKIPPED, Selection
 from delegate_sdk.frontend.quantization.static.edges import expose_codes
 from delegate_sdk.frontend.quantization.static.recipe import StaticRecipe
 from delegate_sdk.frontend.quantization.weight_recipe import WeightRecipe
 from delegate_sdk.progress import is_watched, stage
+from delegate_sdk.quantization_report import FloatLayer, QuantizationReport
 
 _RAISED = "min_snr raised it"
 _CHECKED, _RUINED_DB = 4, 10  # the calls on which a result is always measured, and the least that passes unremarked
