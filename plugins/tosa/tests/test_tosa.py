@@ -99,9 +99,11 @@ def test_floats_are_converted_on_the_host_and_bench_shows_velas_estimate(tmp_pat
 
 
 def test_it_conforms():
-    verdict = verify("tosa", cases=3, jobs=1)
-    assert verdict.passed, str(verdict)
-    rows = [row for row in verdict.describe()["support"] if row["taken"]]
+    rows = []
+    for names, cases in (((), 3), (["adaptive_avg_pool"], 12)):  # most of those pools have uneven windows
+        verdict = verify("tosa", names, cases=cases, jobs=1)
+        assert verdict.passed, str(verdict)
+        rows += [row for row in verdict.describe()["support"] if row["taken"]]
     for scheme in ("static int8", "static int16"):
         assert delegate_tosa.compiler.QUANTIZED_OPS - {"resize", "conv_transpose"} <= {
             row["op"] for row in rows if row["scheme"] == scheme
@@ -118,7 +120,7 @@ def test_a_table_can_change_the_width(given, result):
 
 DECLINED = {
     "would be off by up to": (ops.OPS["tanh"](), coded(0.01, 4, dtype="int16"), coded(2**-15, dtype="int16")),
-    "no form in fixed point": (ops.Softmax(0), coded(0.1, 4), coded(0.1)),
+    "no lowering for softmax": (ops.Softmax(0), coded(0.1, 4), coded(0.1)),
     "not quantized to int8 or int16": (ops.OPS["relu"](), coded(0.1, 4, dtype="uint8"), coded(0.1, dtype="uint8")),
     "divisor varies": (ops.AvgPool((3,), (1,), (1,), (1,), count_padding=False), coded(0.1, 1, 2, 5), coded(0.1)),
     "rescaling can overflow": (ops.Rescale(), coded(1e4, 4), coded(1e-3)),
