@@ -6,10 +6,8 @@ microseconds, with equal results. Models are downloaded.
 
 import argparse
 import logging
-import statistics
 import sys
 import tempfile
-import time
 import warnings
 from functools import partial
 from importlib import metadata
@@ -25,11 +23,9 @@ from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
 from static_accuracy import MODELS
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from turns import medians
 
 import delegate_sdk
-
-CALLS_IN_TURN = 5
-PAUSE_SECONDS = 0.1  # idle threads spin for a while, and would slow the next turn
 
 
 def resnet50():
@@ -56,20 +52,6 @@ def minilm():
 
 def pte(exported, partitioner):
     return to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch().buffer
-
-
-def medians(calls, rounds):
-    """In seconds. Each turn's first call is left out, since it finds another's weights in the cache."""
-    times = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, found in zip(calls, times, strict=True):
-            time.sleep(PAUSE_SECONDS)
-            call()
-            for _ in range(CALLS_IN_TURN):
-                start = time.perf_counter()
-                call()
-                found.append(time.perf_counter() - start)
-    return [statistics.median(found) for found in times]
 
 
 def measure(path, files, calls, threads, rounds):

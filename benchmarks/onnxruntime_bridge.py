@@ -5,10 +5,8 @@ on its own. The goal is our runtime's time plus 5% and 30 microseconds, with equ
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -17,10 +15,9 @@ import numpy as np
 import onnxruntime
 import torch
 from static_accuracy import MODELS
+from turns import medians
 
 import delegate_sdk
-
-CALLS_IN_TURN = 5
 
 
 def resnet50():
@@ -47,19 +44,6 @@ def inside(path, provider, intra_op, own):
     session = onnxruntime.InferenceSession(path, settings, providers=[(provider, {"threads": own})])
     names = [value.name for value in session.get_inputs()]
     return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
-
-
-def medians(calls, rounds):
-    """In seconds. Each turn's first call is left out, since it finds another's weights in the cache."""
-    times = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, found in zip(calls, times, strict=True):
-            call()
-            for _ in range(CALLS_IN_TURN):
-                start = time.perf_counter()
-                call()
-                found.append(time.perf_counter() - start)
-    return [statistics.median(found) for found in times]
 
 
 def measure(path, calls, threads, provider, rounds):

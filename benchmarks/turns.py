@@ -7,6 +7,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,6 +34,11 @@ def repeat_for(call: Callable[[], object], seconds: float) -> list[float]:
         call()
         stamps.append(time.perf_counter())
     return [end - start for start, end in itertools.pairwise(stamps)]
+
+
+def medians(calls: Sequence[Callable[[], object]], rounds: int, seconds: float = 0.1) -> list[float]:
+    """Each call's median time, from turns of about so many seconds."""
+    return list(take_turns({i: partial(repeat_for, call, seconds) for i, call in enumerate(calls)}, rounds).values())
 
 
 def machine() -> str:
