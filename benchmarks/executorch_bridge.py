@@ -4,7 +4,6 @@ The three take turns in one process, with equal thread counts. The goal is our r
 microseconds, with equal results. Models are downloaded.
 """
 
-import argparse
 import logging
 import sys
 import tempfile
@@ -16,38 +15,27 @@ from pathlib import Path
 import delegate_executorch
 import numpy as np
 import torch
+from bridge_cases import beside_goal, our_program, parse
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 from executorch.exir import to_edge_transform_and_lower
 from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
-from static_accuracy import MODELS
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from turns import medians
 
 import delegate_sdk
 
 
-def resnet50():
-    """Each case is our program, XNNPACK's, and the calls by name. Each int8 program is from its backend's quantizer."""
-    model, calibration, scored, _ = MODELS["resnet50"]()
-    exported = torch.export.export(model.eval(), calibration[0])
-    yield exported, exported, {"ResNet-50 float32": scored[0]}
-    ours = delegate_sdk.quantize(exported, "static", calibration[:4], backend="xnnpack_like")
+def their_program(exported, samples):
+    """In int8, it is from XNNPACK's own quantizer."""
+    if not samples:
+        return exported
     config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
     prepared = prepare_pt2e(exported.module(), xnnpack_quantizer.XNNPACKQuantizer().set_global(config))
-    for call in calibration[:4]:
+    for call in samples:
         prepared(*call)
-    yield ours, torch.export.export(convert_pt2e(prepared), calibration[0]), {"ResNet-50 int8": scored[0]}
-
-
-def minilm():
-    model, calibration, _, _ = MODELS["minilm"]()
-    lengths = [{1: torch.export.Dim("length", max=512)}] * 2
-    ids = torch.cat([ids for ids, _ in calibration], 1)
-    calls = {f"MiniLM, {n} tokens": (ids[:, :n].clone(), torch.ones_like(ids[:, :n])) for n in (16, 128)}
-    # ExecuTorch takes the constants out of a program that it lowers, so each partitioner needs its own.
-    yield *(torch.export.export(model.eval(), calibration[0], dynamic_shapes=lengths) for _ in range(2)), calls
+    return torch.export.export(convert_pt2e(prepared), samples[0])
 
 
 def pte(exported, partitioner):
@@ -70,7 +58,7 @@ def measure(path, files, calls, threads, rounds):
                 name,
                 threads,
                 f"{ours * 1e3:.2f}",
-                f"{inside * 1e3:.2f} ({inside / ours:.3f}, {'met' if inside <= 1.05 * ours + 30e-6 else 'MISSED'})",
+                beside_goal(inside, ours),
                 f"{xnnpack * 1e3:.2f} ({xnnpack / ours:.2f})",
                 "equal" if equal else f"DIFFERENT, by {np.abs(got - wanted).max():.3g}",
             ]
@@ -79,12 +67,7 @@ def measure(path, files, calls, threads, rounds):
 
 
 def main():
-    models = {model.__name__: model for model in (resnet50, minilm)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=models, default=list(models))
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=20)
-    options = parser.parse_args()
+    options, cases = parse(__doc__)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     print(f"ExecuTorch {metadata.version('executorch')}; median milliseconds (the ratio to ours, and the goal)\n")
@@ -93,7 +76,9 @@ def main():
     all_equal = True
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         path = Path(folder, "model.dlg")
-        for ours, theirs, calls in (case for name in options.models for case in models[name]()):
+        for export, samples, calls in cases:
+            # ExecuTorch takes the constants out of a program that it lowers, so each partitioner needs its own.
+            ours, theirs = our_program(export(), samples), their_program(export(), samples)
             delegate_sdk.lower(ours, ["xnnpack_like"], strict=True).save(path)
             partitioner = delegate_executorch.DelegatePartitioner(["xnnpack_like"])
             files = pte(ours, partitioner), pte(theirs, XnnpackPartitioner())

@@ -4,7 +4,6 @@ The three take turns in one process: our runtime, the provider on ONNX Runtime's
 on its own. The goal is our runtime's time plus 5% and 30 microseconds, with equal results.
 """
 
-import argparse
 import sys
 import tempfile
 from functools import partial
@@ -13,27 +12,10 @@ from pathlib import Path
 import delegate_onnxruntime
 import numpy as np
 import onnxruntime
-import torch
-from static_accuracy import MODELS
+from bridge_cases import beside_goal, our_program, parse
 from turns import medians
 
 import delegate_sdk
-
-
-def resnet50():
-    model, calibration, scored, _ = MODELS["resnet50"]()
-    exported = torch.export.export(model.eval(), calibration[0])
-    yield exported, {"ResNet-50 float32": scored[0]}
-    quantized = delegate_sdk.quantize(exported, "static", calibration[:4], backend="xnnpack_like")
-    yield quantized, {"ResNet-50 int8": scored[0]}
-
-
-def minilm():
-    model, calibration, _, _ = MODELS["minilm"]()
-    lengths = [{1: torch.export.Dim("length", max=512)}] * 2
-    ids = torch.cat([ids for ids, _ in calibration], 1)
-    calls = {f"MiniLM, {n} tokens": (ids[:, :n], torch.ones_like(ids[:, :n])) for n in (16, 128)}
-    yield torch.export.export(model.eval(), calibration[0], dynamic_shapes=lengths), calls
 
 
 def inside(path, provider, intra_op, own):
@@ -55,29 +37,22 @@ def measure(path, calls, threads, provider, rounds):
             ready = [partial(run, *(x.contiguous().numpy() for x in tensors)) for run in runs]
             all_equal &= (equal := all(np.array_equal(ready[0](), call()) for call in ready[1:]))
             ours, *others = medians(ready, rounds)
-            cells = [
-                f"{t * 1e3:.2f} ({t / ours:.3f}, {'met' if t <= 1.05 * ours + 30e-6 else 'MISSED'})" for t in others
-            ]
+            cells = [beside_goal(seconds, ours) for seconds in others]
             row = [name, threads, f"{ours * 1e3:.2f}", *cells, "equal" if equal else "DIFFERENT"]
             print("|", " | ".join(map(str, row)), "|", flush=True)
     return all_equal
 
 
 def main():
-    models = {model.__name__: model for model in (resnet50, minilm)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=models, default=list(models))
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=20)
-    options = parser.parse_args()
+    options, cases = parse(__doc__)
     provider, all_equal = delegate_onnxruntime.register(), True
     print(f"ONNX Runtime {onnxruntime.__version__}; median milliseconds (the ratio to ours, and the goal)\n")
     print("| Model | Threads | Our runtime | Inside, on its threads | Inside, on ours | Results |")
     print("| --- | ---: | ---: | ---: | ---: | --- |")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.dlg")
-        for exported, calls in (case for name in options.models for case in models[name]()):
-            delegate_sdk.lower(exported, ["xnnpack_like"], strict=True).save(path)
+        for export, samples, calls in cases:
+            delegate_sdk.lower(our_program(export(), samples), ["xnnpack_like"], strict=True).save(path)
             delegate_onnxruntime.wrap(path, path.with_suffix(".onnx"))
             for threads in options.threads:
                 all_equal &= measure(path, calls, threads, provider, options.rounds)
