@@ -86,6 +86,8 @@ INLINE void f32_tile(const Strip *s, i64 row, const char *ahead, i64 step, const
     for (; b + b_step < end; a += 8, b += 2 * b_step, ahead += 2 * step) {
         __builtin_prefetch(ahead + (rows == 1 && is_half(type) ? 3072 : 0), 0, 2); /* decoding, which waits for memory */
         if (VECTOR_BYTES == 64 && type == TYPE_float32) __builtin_prefetch(ahead + step, 0, 2);
+        if (vectors == 4 && rows > 3 && type == TYPE_float32) /* so that two tiles cover every line of a panel */
+            __builtin_prefetch(ahead + step / 2, 0, 2), __builtin_prefetch(ahead + step + step / 2, 0, 2);
         F32_STEP(0);
         F32_STEP(1);
     }

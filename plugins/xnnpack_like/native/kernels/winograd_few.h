@@ -12,10 +12,11 @@ static void pack_few_winograd(const pack_args *p, i64 task, const Worker *worker
 }
 
 /* Row `point` of G, without its factor, times (a, b, c). */
-INLINE vf filter_point(const int point, vf a, vf b, vf c) {
+INLINE vf filter_point(const int point, vf a, vf b, vf c, vf four) {
     if (point == 0 || point == 5) return point ? c : a;
     if (point < 3) return point == 1 ? a + c + b : a + c - b;
-    return multiply_add(b, splat(point == 3 ? 2 : -2), multiply_add(c, splat(4), a));
+    const vf even = multiply_add(c, four, a);
+    return point == 3 ? even + (b + b) : even - (b + b);
 }
 
 INLINE void add_point_row(const float *inputs, const float *weight, i64 depth, int first, int last, float *products,
@@ -23,7 +24,8 @@ INLINE void add_point_row(const float *inputs, const float *weight, i64 depth, i
     static const float FACTORS[6] = {1.0f / 4, -1.0f / 6, -1.0f / 6, 1.0f / 24, 1.0f / 24, 1};
     enum { rows = 6, vectors = FEW_TILES };
     const char *ahead = (const char *)(weight + 18 * LANES * FEW_DEPTH) + y * FEW_DEPTH * 6 * LANES; /* a sixth each */
-    vf sums[6][FEW_TILES];
+    vf sums[6][FEW_TILES], four = splat(4);
+    PIN(four); /* the loads are the limit */
     inputs += y * 6 * FEW_TILES * LANES, products += y * 6 * FEW_TILES * LANES;
     if (first) FOR_TILE sums[i][j] = splat(0);
     else FOR_TILE sums[i][j] = load(products + (i * FEW_TILES + j) * LANES);
@@ -32,9 +34,9 @@ INLINE void add_point_row(const float *inputs, const float *weight, i64 depth, i
             vf g[3];
             UNROLL for (int line = 0; line < 6 * LANES; line += 64) __builtin_prefetch(ahead + line, 0, 2);
             UNROLL for (int x = 0; x < 3; x++)
-                g[x] = filter_point(y, load(weight + x * LANES), load(weight + (3 + x) * LANES), load(weight + (6 + x) * LANES));
+                g[x] = filter_point(y, load(weight + x * LANES), load(weight + (3 + x) * LANES), load(weight + (6 + x) * LANES), four);
             UNROLL for (int i = 0; i < 6; i++) {
-                vf u = filter_point(i, g[0], g[1], g[2]);
+                vf u = filter_point(i, g[0], g[1], g[2], four);
                 PIN(u);
                 UNROLL for (int j = 0; j < FEW_TILES; j++)
                     sums[i][j] = multiply_add(splat(inputs[(i * FEW_TILES + j) * LANES]), u, sums[i][j]);

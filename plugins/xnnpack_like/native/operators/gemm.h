@@ -78,7 +78,7 @@ PLAIN_KERNEL(pack_halves, half_args);
 
 static void pack_balanced(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result) {
     const i64 columns = padded_columns(b, layer), depth = channels * taps;
-    result->weight = lasting(b, columns, 4 * round_up(depth, 4)), result->own = lasting(b, columns, 4);
+    result->weight = lasting(b, columns, 4 * round_up(depth, 3)), result->own = lasting(b, columns, 4);
     result->scale = column_vector(b, layer, layer->column_sizes);
     result->balance = zeros(b, &b->machine->weights, round_up(depth, b->isa->lanes), 4);
     memcpy(result->balance, layer->input_sizes, 4 * (size_t)depth);
