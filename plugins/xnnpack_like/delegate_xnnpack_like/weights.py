@@ -93,7 +93,7 @@ def matrix(b: Builder, weight: Value, bias: Value | None = None, run: int = 2) -
 
 
 def safe_tiles(weight: Value) -> list[int]:
-    """The tiles of Winograd's method that give the direct method's results with this 3x3 weight."""
+    """The tiles of Winograd's method that give the direct method's results with this weight. Codes are 3x3."""
     if is_half(weight.dtype):  # its transform would need float32
         return []
     if weight.quant is None:

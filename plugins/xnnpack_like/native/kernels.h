@@ -68,7 +68,8 @@ typedef struct {
 
 typedef struct {
     void *x, *out, *residual, *weight, *original, *bias, *scale, *initial;
-    i64 images, columns, channels, tile, down, across, x_type, x_zero, pairs;
+    i64 images, columns, channels, tile, side, down, across, x_type, x_zero, pairs;
+    i64 skew_y, skew_x; /* at stride 2: whether the window starts in the second half of a joined pixel */
     GROUP(Geometry, geometry, GEOMETRY_FIELDS);
     GROUP(Epilogue, epilogue, EPILOGUE_FIELDS);
 } winograd_args;

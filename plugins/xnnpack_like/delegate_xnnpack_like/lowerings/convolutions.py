@@ -40,16 +40,11 @@ def _geometry_problem(node: Node, op: Convolution) -> Decline | None:
 
 
 def _tiles(b: Builder, node: Node, op: ops.Conv) -> list[int]:
-    weight = node.inputs[1]
-    plain = (weight.shape[2:][-2:], op.stride[-2:], op.dilation[-2:], op.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    return [
-        0,
-        *(
-            weights.safe_tiles(weight)
-            if b.options.winograd and plain and bool(weight.quant) == is_integer(node)
-            else ()
-        ),
-    ]
+    """The library knows which windows have a transform. This leaves out those whose weights need not be read."""
+    weight, window = node.inputs[1], node.inputs[1].type.static_shape[2:][-2:]
+    fits = window == (3, 3) and op.stride[-2:] == (1, 1) if weight.quant else len(window) == 2 and min(window) >= 3
+    allowed = b.options.winograd and fits and op.groups == 1 and bool(weight.quant) == is_integer(node)
+    return [0, *(weights.safe_tiles(weight) if allowed else ())]
 
 
 def _stacked_frames(x: Term, op: Convolution, kernel: Shape, shape: Shape, zero: int = 0) -> Term:

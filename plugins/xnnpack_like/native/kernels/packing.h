@@ -67,14 +67,20 @@ static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
 #endif
 }
 
-/* G g G^T for one vector of 3x3 filters, where `matrix` is G, with `side` rows. */
-#define TRANSFORM_FILTER(type, scalar, g, result)                                                    \
-    for (i64 y = 0; y < side; y++) {                                                                 \
-        const scalar *matrix = p->matrix, *m = matrix + 3 * y;                                       \
-        type row[3];                                                                                 \
-        UNROLL for (int x = 0; x < 3; x++) row[x] = g[x] * m[0] + g[3 + x] * m[1] + g[6 + x] * m[2]; \
-        for (i64 x = 0; m = matrix + 3 * x, x < side; x++)                                           \
-            result[y * side + x] = row[0] * m[0] + row[1] * m[1] + row[2] * m[2];                    \
+/* G g G^T for one vector of square filters, where `matrix` is G, with `side` rows of `width`. */
+#define TRANSFORM_FILTER(type, scalar, width, g, result)                                   \
+    for (i64 y = 0; y < side; y++) {                                                       \
+        const scalar *matrix = p->matrix;                                                  \
+        type row[5];                                                                       \
+        UNROLL for (int x = 0; x < width; x++) {                                           \
+            row[x] = g[x] * matrix[width * y];                                             \
+            UNROLL for (int k = 1; k < width; k++) row[x] += g[width * k + x] * matrix[width * y + k]; \
+        }                                                                                  \
+        for (i64 x = 0; x < side; x++) {                                                   \
+            type sum = row[0] * matrix[width * x];                                         \
+            UNROLL for (int k = 1; k < width; k++) sum += row[k] * matrix[width * x + k];  \
+            result[y * side + x] = sum;                                                    \
+        }                                                                                  \
     }
 
 static void pack_f32_winograd(const pack_args *p, i64 task, const Worker *worker) {
@@ -83,9 +89,11 @@ static void pack_f32_winograd(const pack_args *p, i64 task, const Worker *worker
         float *to = (float *)p->out + task * side * side * channels * PANEL + j * LANES;
         transpose_columns(p, task, j, 4, (vi *)worker->scratch);
         for (i64 c = 0; c < channels; c++) {
-            const vf *g = (const vf *)worker->scratch + 9 * c;
+            const vf *g = (const vf *)worker->scratch + p->taps * c;
             vf u[36];
-            TRANSFORM_FILTER(vf, float, g, u)
+            if (p->taps == 9) TRANSFORM_FILTER(vf, float, 3, g, u)
+            else if (p->taps == 16) TRANSFORM_FILTER(vf, float, 4, g, u)
+            else TRANSFORM_FILTER(vf, float, 5, g, u)
             for (i64 point = 0; point < side * side; point++) store(to + (point * channels + c) * PANEL, u[point]);
         }
     }
@@ -104,7 +112,7 @@ static void pack_qs8_winograd(const pack_args *p, i64 task, const Worker *worker
                 vh g[9];
                 UNROLL for (int tap = 0; tap < 9; tap++)
                     g[tap] = (vh)(byte_at(four, 18 * pair + tap) << 8 | byte_at(four, 18 * pair + 9 + tap) << 24) >> 8;
-                TRANSFORM_FILTER(vh, int16_t, g, u[pair])
+                TRANSFORM_FILTER(vh, int16_t, 3, g, u[pair])
             }
             for (i64 point = 0; point < points; point++) {
                 int16_t *to = (int16_t *)p->out + ((task * points + point) * channels + c) * PANEL + 2 * j * LANES;

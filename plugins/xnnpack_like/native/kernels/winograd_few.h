@@ -64,7 +64,7 @@ static void few_winograd(const winograd_args *w, i64 task, const Worker *worker)
     for (i64 t = 0; t < groups * FEW_TILES; t++) /* the last tile fills its group */
         transform_tile(w, corner_of(w, tiles.first + min(t, count - 1), 4), worker->scratch,
                        (char *)(inputs + t / FEW_TILES * group_inputs + t % FEW_TILES * LANES), point_bytes,
-                       4 * GROUP_FLOATS / LANES, 4, 0);
+                       4 * GROUP_FLOATS / LANES);
     for (i64 column = columns.first; column < columns.end; column += LANES) {
         for (i64 c = 0; c < channels; c += FEW_DEPTH)
             for (i64 group = 0; group < groups; group++)
@@ -74,6 +74,6 @@ static void few_winograd(const winograd_args *w, i64 task, const Worker *worker)
                                   c == 0, c + FEW_DEPTH >= channels, products + group * GROUP_FLOATS, y);
         for (i64 t = 0; t < count; t++)
             finish_tile(w, corner_of(w, tiles.first + t, 4), column,
-                        (const char *)(products + t / FEW_TILES * GROUP_FLOATS + t % FEW_TILES * LANES), point_bytes, 4, 0);
+                        (const char *)(products + t / FEW_TILES * GROUP_FLOATS + t % FEW_TILES * LANES), point_bytes, 4, 6, 0);
     }
 }

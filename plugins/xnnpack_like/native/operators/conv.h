@@ -39,7 +39,7 @@ static void create_conv(Builder *b, Operator *op) {
     require(b, op->input_count == 1 || conv->layer.epilogue.out_type == TYPE_float32, "codes have no residual");
     if (op->input_count == 1 && create_depthwise(b, conv)) return;
     /* Which of Winograd's forms pays, if any, depends on the image's size; the first reshape that chooses one packs it. */
-    if ((conv->tiles = possible_tiles(b, conv, Conv_tiles(op->options))) == 1) direct_product(b, conv);
+    if ((conv->methods = possible_methods(b, conv, Conv_tiles(op->options))) == 1u << DIRECT) direct_product(b, conv);
 }
 
 static void convolve(Builder *b, const Operator *op) {
@@ -51,9 +51,9 @@ static void convolve(Builder *b, const Operator *op) {
     const View added = op->input_count > 1 ? image(b, float_operand(b, 1)) : out, *residual = op->input_count > 1 ? &added : NULL;
     require_sizes(b, same_shape(added, out), "the residual has another shape");
     if (!count_of(out)) return give_image(b, out);
-    const i64 tile = conv->depthwise_kernel ? 0 : choose_tile(b, conv, out);
+    const int method = conv->depthwise_kernel ? DIRECT : choose_method(b, conv, x, out);
     if (conv->depthwise_kernel) add_depthwise(b, conv, x, out);
-    else if (tile) out = add_winograd(b, conv, tile, x, residual, out);
+    else if (method != DIRECT) out = add_winograd(b, conv, method, x, residual, out);
     else add_direct(b, direct_product(b, conv), layer->groups, &conv->window, x, residual, out);
     give_image(b, out);
 }

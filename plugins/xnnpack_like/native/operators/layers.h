@@ -78,22 +78,23 @@ static Call *begin_product(Builder *b, const Product *product);
 static void add_product(Builder *b, Call *call, i64 rows, i64 columns, i64 depth, i64 batches);
 
 /* conv.h, depthwise.h and winograd.h */
+enum { DIRECT, METHOD_COUNT = 6 }; /* the rest are Winograd's */
 typedef struct {
     Layer layer;
     Window window;
-    unsigned tiles; /* one bit for each that may be chosen */
+    unsigned methods; /* one bit for each that may be chosen */
     /* Each method's constants, once it has been chosen. */
     Product direct;
     const Kernel *depthwise_kernel;
     window_args depthwise;
-    winograd_args winograd[3];
+    winograd_args winograd[METHOD_COUNT - 1];
 } Conv;
 
 static int create_depthwise(Builder *b, Conv *conv); /* returns 0 if it does not take the convolution */
 static void add_depthwise(Builder *b, const Conv *conv, View x, View out);
-static unsigned possible_tiles(Builder *b, const Conv *conv, dlg_vector allowed);
-static i64 choose_tile(Builder *b, const Conv *conv, View out); /* 2, 4 or UNTRANSFORMED, or 0 for the direct method */
-static View add_winograd(Builder *b, Conv *conv, i64 tile, View x, const View *residual, View out);
+static unsigned possible_methods(Builder *b, const Conv *conv, dlg_vector allowed);
+static int choose_method(Builder *b, const Conv *conv, View x, View out);
+static View add_winograd(Builder *b, Conv *conv, int method, View x, const View *residual, View out);
 
 /* groups.h: weights that stay in 4 or 8 bits */
 static Product grouped_product(Builder *b, const Layer *layer, i64 bits, int dynamic);

@@ -1,70 +1,86 @@
-/* When a 3x3 convolution is worth transforming, and its transformed weights. See kernels/winograd.h. */
+/* When a convolution is worth transforming, and its transformed weights. See kernels/winograd.h. */
 #include "layers.h"
 
-/* G for the tiles 2 and 4: the filter at the points 0, 1, -1, 2, -2 and infinity. In integers it is scaled by 2 and by
- * 24, less a factor of 4 in three rows that the kernel restores. */
-#define ROW(a, b, c, over) {(float)(a / over), (float)(b / over), (float)(c / over)}
-static const float FLOAT_G[2][6][3] = {
-    {ROW(2, 0, 0, 2.0), ROW(1, 1, 1, 2.0), ROW(1, -1, 1, 2.0), ROW(0, 0, 2, 2.0)},
-    {ROW(6, 0, 0, 24.0), ROW(-4, -4, -4, 24.0), ROW(-4, 4, -4, 24.0), ROW(1, 2, 4, 24.0), ROW(1, -2, 4, 24.0), ROW(0, 0, 24, 24.0)}};
+typedef struct {
+    int tile, side;
+    int in_registers; /* the weights stay as they are; see kernels/winograd_few.h */
+} Method;
+static const Method METHODS[METHOD_COUNT] = {[DIRECT] = {1, 0}, {2, 4}, {4, 6}, {4, 6, 1}, {3, 6}, {2, 6}};
+
+/* G, for sides of 4 and 6, gives the filter at these points and at infinity, each with a factor. */
+static const struct {
+    double at, factor;
+} POINTS[2][5] = {{{0, 1}, {1, 0.5}, {-1, 0.5}}, {{0, 1.0 / 4}, {1, -1.0 / 6}, {-1, -1.0 / 6}, {2, 1.0 / 24}, {-2, 1.0 / 24}}};
+/* In integers it is scaled by 2 and by 24, less a factor of 4 in three rows that the kernel restores. */
 static const int16_t INTEGER_G[2][6][3] = {{{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}},
                                            {{6, 0, 0}, {-1, -1, -1}, {-1, 1, -1}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}}};
 
-/* Products in the time of one float vector's, for direct and for transformed integer convolutions. */
-static const struct {
-    double direct, transformed;
-} INTEGER_RATES[] = {[PAIRED_CODES] = {1.75, 1.5}, [UNSIGNED_DOTS] = {4, 2}, [SIGNED_DOTS] = {4, 0.7}};
-
-enum { UNTRANSFORMED = 6 }; /* in place of a tile: 4, by kernels/winograd_few.h */
+/* In the time of one float vector's products: so many direct and transformed integer ones, and bytes from memory. */
+typedef struct {
+    double direct, transformed, bytes;
+} Rates;
+static const Rates RATES[] = {[PAIRED_CODES] = {1.75, 1.5, 3}, [UNSIGNED_DOTS] = {4, 2, 3}, [SIGNED_DOTS] = {4, 0.7, 3}};
+static const Rates ZEN_RATES = {4, 2.5, 6};
 
 enum {
-    TRANSFORM_COST = 5,        /* vector steps for one point of one vector of channels, going in or coming out */
-    WEIGHT_BYTES_PER_STEP = 3, /* what memory delivers meanwhile; a Zen core draws twice that */
-    BLOCK_BYTES = 256 << 10    /* of transformed inputs, which are read once for each panel, and their products */
+    TRANSFORM_COST = 5,     /* vector steps for one point of one vector of channels, going in or coming out */
+    BLOCK_BYTES = 256 << 10 /* of transformed inputs, which are read once for each panel, and their products */
 };
 
-static unsigned possible_tiles(Builder *b, const Conv *conv, dlg_vector allowed) {
+/* At stride 2, each two by two pixels are joined, and the window is about half as wide. These are for that image. */
+static i64 skew_of(const Window *w, int axis) { return w->before[axis] % w->stride[axis]; }
+static i64 joined_window(const Window *w, int axis) { return blocks(w->size[axis] + skew_of(w, axis), w->stride[axis]); }
+static i64 joined_channels(const Conv *conv) { return conv->layer.weight.size[1] * conv->window.stride[0] * conv->window.stride[1]; }
+
+static unsigned possible_methods(Builder *b, const Conv *conv, dlg_vector allowed) {
     const Layer *layer = &conv->layer;
     const Window *w = &conv->window;
-    const i64 channels = layer->weight.size[1], lanes = b->isa->lanes;
-    int fits = layer->multipliers ? channels >= 2 * lanes && channels % 4 == 0
-                                  : 2 * channels > lanes && layer->weight.type == TYPE_float32;
-    unsigned tiles = 0;
-    for (int i = 0; i < 2; i++) fits &= w->size[i] == 3 && w->stride[i] == 1 && w->dilation[i] == 1;
+    const i64 lanes = b->isa->lanes, width = joined_window(w, 0), stride = w->stride[0];
+    unsigned sides = 0, methods = 1u << DIRECT;
     require(b, allowed.count <= 3, "it has too many tiles");
     for (size_t i = 0; i < allowed.count; i++) {
         const i64 tile = dlg_item_int(allowed, i);
         require(b, tile == 0 || tile == 2 || tile == 4, "a tile is unknown");
-        tiles |= 1u << tile;
+        sides |= 1u << (tile + 2);
     }
-    if (tiles >> 4 & 1 && !layer->multipliers && channels % lanes == 0) tiles |= 1u << UNTRANSFORMED;
-    return fits && layer->groups == 1 && tiles ? tiles : 1;
+    const int square = stride <= 2 && w->stride[1] == stride && joined_window(w, 1) == width;
+    if (!square || w->dilation[0] != 1 || w->dilation[1] != 1 || layer->groups != 1) return methods;
+    const i64 channels = joined_channels(conv);
+    const int plain = stride == 1 && width == 3;
+    if (layer->multipliers ? !plain || channels < 2 * lanes || channels % 4 : 2 * channels <= lanes || layer->weight.type != TYPE_float32)
+        return methods;
+    for (int i = DIRECT + 1; i < METHOD_COUNT; i++) {
+        const Method *m = METHODS + i;
+        const int fits = !m->in_registers || (plain && !layer->multipliers && channels % lanes == 0);
+        methods |= (unsigned)(fits && sides >> m->side & 1 && m->side - m->tile + 1 == width) << i;
+    }
+    return sides >> 2 & 1 || methods == 1u << DIRECT ? methods : methods & ~(1u << DIRECT);
 }
 
 static i64 group_of_tiles(const Isa *isa) { return isa->panel / isa->lanes; }
 
-/* Vector steps for one pair of input and output channels. */
-static double tile_cost(const Isa *isa, const Layer *layer, i64 tile, View out) {
+/* Vector steps for one output channel. */
+static double cost_of(const Isa *isa, const Conv *conv, const Method *m, View out) {
+    const Layer *layer = &conv->layer;
+    const Rates *rates = isa->spare_adders ? &ZEN_RATES : RATES + isa->codes;
     const int codes = layer->multipliers != NULL;
-    const i64 side = max(min(tile, 4), 1), tiles = out.size[0] * blocks(out.size[2], side) * blocks(out.size[3], side);
-    const double vectors = (double)(tile == UNTRANSFORMED ? round_up(tiles, group_of_tiles(isa)) : tiles) / isa->lanes;
+    const i64 tiles = out.size[0] * blocks(out.size[2], m->tile) * blocks(out.size[3], m->tile);
+    const double vectors = (double)(m->in_registers ? round_up(tiles, group_of_tiles(isa)) : tiles) / isa->lanes;
     /* A transform's gain must be worth its memory. */
-    if (!tile) return 9 * vectors / (codes ? INTEGER_RATES[isa->codes].direct : 1) * 0.8;
-    const double points = (double)((side + 2) * (side + 2)), steps = points * vectors;
-    const double memory = (tile == UNTRANSFORMED ? 9 : points) * (codes ? 2 : 4) / WEIGHT_BYTES_PER_STEP / (isa->spare_adders ? 2 : 1);
-    const double rate = codes         ? INTEGER_RATES[isa->codes].transformed * (isa->spare_adders ? 1.25 : 1)
-                        : tile == UNTRANSFORMED ? 1 / (1 + 1.5 / (double)group_of_tiles(isa))
-                                      : 1;
-    return fmax(steps / rate, memory) + 0.3 * memory +
-           steps * TRANSFORM_COST * (1 / (double)layer->weight.size[1] + 1 / (double)layer->columns);
+    if (m == METHODS + DIRECT) return (double)row_length(&layer->weight) * vectors / (codes ? rates->direct : 1) * 0.8;
+    const double channels = (double)joined_channels(conv), points = m->side * m->side, steps = points * vectors;
+    const double memory = (m->in_registers ? 9 : points) * (codes ? 2 : 4) / rates->bytes;
+    const double rate = codes ? rates->transformed : m->in_registers ? 1 / (1 + 1.5 / (double)group_of_tiles(isa)) : 1;
+    return channels * (fmax(steps / rate, memory) + 0.3 * memory) + steps * TRANSFORM_COST * (1 + channels / (double)layer->columns);
 }
 
-static i64 choose_tile(Builder *b, const Conv *conv, View out) {
-    i64 best = 0;
+static int choose_method(Builder *b, const Conv *conv, View x, View out) {
+    int best = DIRECT;
     double least = INFINITY;
-    for (i64 tile = 0; tile <= UNTRANSFORMED && count_of(out) <= INT32_MAX; tile += 2) {
-        const double its = conv->tiles >> tile & 1 ? tile_cost(b->isa, &conv->layer, tile, out) : INFINITY;
-        if (its < least) least = its, best = tile;
+    if (count_of(out) > INT32_MAX || x.size[2] % conv->window.stride[0] || x.size[3] % conv->window.stride[1]) return DIRECT;
+    for (int i = 0; i < METHOD_COUNT; i++) {
+        const double its = conv->methods >> i & 1 ? cost_of(b->isa, conv, METHODS + i, out) : INFINITY;
+        if (its < least) least = its, best = i;
     }
     return best;
 }
@@ -80,15 +96,34 @@ static const void *centered_codes(Builder *b, const Weight *w) {
     return codes;
 }
 
+/* The weight for an image whose pixels are joined, with zeros where the window does not fill them. */
+static const float *joined_filters(Builder *b, const Weight *w, i64 width, i64 skew_y, i64 skew_x) {
+    const i64 channels = w->size[1];
+    const float *from = w->data;
+    float *filters = zeros(b, &b->brief, w->size[0] * channels, 4 * 4 * width * width);
+    for (i64 column = 0; column < w->size[0]; column++)
+        for (i64 c = 0; c < channels; c++)
+            for (i64 y = skew_y; y < skew_y + w->size[2]; y++)
+                for (i64 x = skew_x; x < skew_x + w->size[3]; x++)
+                    filters[(((4 * column + y % 2 * 2 + x % 2) * channels + c) * width + y / 2) * width + x / 2] = *from++;
+    return filters;
+}
+
+/* The form's details are the method, the stride, and the two skews. */
 static void transform(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
-    const int codes = layer->multipliers != NULL, tile = result->form.details[0];
-    const i64 lanes = round_up(layer->columns, b->isa->panel) * (tile + 2) * (tile + 2);
-    result->weight = lasting(b, lanes, w->size[1] * (codes ? 2 : 4)), result->own = codes ? lasting(b, lanes, 4) : NULL;
-    const pack_args args = {.out = result->weight, .own = result->own, .x = (void *)(codes ? centered_codes(b, w) : w->data),
-                            .matrix = codes ? (void *)INTEGER_G[tile / 4] : (void *)FLOAT_G[tile / 4],
-                            .columns = layer->columns, .channels = w->size[1], .taps = 9, .side = tile + 2,
-                            .pairs = b->isa->spare_adders};
+    const int32_t *details = result->form.details;
+    const int codes = layer->multipliers != NULL, side = METHODS[details[0]].side, width = side - METHODS[details[0]].tile + 1;
+    const i64 lanes = round_up(layer->columns, b->isa->panel) * side * side, channels = w->size[1] * details[1] * details[1];
+    const void *filters = codes ? centered_codes(b, w) : details[1] == 1 ? w->data : joined_filters(b, w, width, details[2], details[3]);
+    float matrix[6 * 5] = {0};
+    for (int i = 0; i < (side - 1) * width; i++)
+        matrix[i] = (float)(POINTS[side / 6][i / width].factor * pow(POINTS[side / 6][i / width].at, i % width));
+    matrix[side * width - 1] = 1;
+    result->weight = lasting(b, lanes, channels * (codes ? 2 : 4)), result->own = codes ? lasting(b, lanes, 4) : NULL;
+    const pack_args args = {.out = result->weight, .own = result->own, .x = (void *)filters,
+                            .matrix = codes ? (void *)INTEGER_G[side / 6] : matrix, .columns = layer->columns,
+                            .channels = channels, .taps = width * width, .side = side, .pairs = b->isa->spare_adders};
     run_now(b, codes ? &b->isa->pack_qs8_winograd : &b->isa->pack_f32_winograd, &args, blocks(layer->columns, b->isa->panel));
 }
 
@@ -99,34 +134,50 @@ static void interleave(Builder *b, const Layer *layer, Packed *result) {
     run_now(b, &b->isa->pack_few_winograd, &args, blocks(layer->columns, b->isa->panel));
 }
 
-static winograd_args constants(Builder *b, const Layer *layer, i64 tile) {
-    const Packed *transformed = packed(b, layer, (Form){TRANSFORMED, {(int32_t)tile}}, tile == UNTRANSFORMED ? interleave : transform);
+static winograd_args constants(Builder *b, const Conv *conv, int method) {
+    const Layer *layer = &conv->layer;
+    const Method *m = METHODS + method;
+    const int32_t skew_y = (int32_t)skew_of(&conv->window, 0), skew_x = (int32_t)skew_of(&conv->window, 1);
+    const Form form = {TRANSFORMED, {method, (int32_t)conv->window.stride[0], skew_y, skew_x}};
+    const Packed *transformed = packed(b, layer, form, m->in_registers ? interleave : transform);
     return (winograd_args){.weight = transformed->weight, .initial = transformed->own, .original = (void *)layer->weight.data,
                            .bias = column_vector(b, layer, layer->bias),
                            .scale = layer->multipliers ? column_vector(b, layer, layer->multipliers) : NULL,
-                           .columns = layer->columns, .channels = layer->weight.size[1], .tile = min(tile, 4), .pairs = b->isa->spare_adders,
-                           .x_type = layer->x_type, .x_zero = layer->x_zero, .epilogue = layer->epilogue};
+                           .columns = layer->columns, .channels = joined_channels(conv), .tile = m->tile, .side = m->side,
+                           .pairs = b->isa->spare_adders, .skew_y = skew_y, .skew_x = skew_x, .x_type = layer->x_type,
+                           .x_zero = layer->x_zero, .epilogue = layer->epilogue};
 }
 
-static View add_winograd(Builder *b, Conv *conv, i64 method, View x, const View *residual, View out) {
+/* Each two by two pixels as one. The upper pairs are copied, and then the lower ones. */
+static View joined_pixels(Builder *b, View x) {
+    const i64 images = x.size[0], pair = 2 * x.size[1], height = x.size[2] / 2, width = x.size[3] / 2;
+    const View pairs = reshaped(b, permuted(x, CHANNELS_LAST), SHAPE(images * height, 2, width, pair));
+    const View out = fresh(b, x.type, SHAPE(images, 2 * pair, height, width), CHANNELS_LAST);
+    const View pixels = reshaped(b, permuted(out, CHANNELS_LAST), SHAPE(images * height, 1, width, 2 * pair));
+    for (i64 y = 0; y < 2; y++) copy_into(b, sliced(pairs, 1, y, 1, 1), sliced(pixels, 3, y * pair, pair, 1));
+    return out;
+}
+
+static View add_winograd(Builder *b, Conv *conv, int method, View x, const View *residual, View out) {
     const Isa *isa = b->isa;
-    const int codes = conv->layer.multipliers != NULL;
-    winograd_args *fixed = conv->winograd + method / 2 - 1;
-    const i64 tile = min(method, 4);
+    const int codes = conv->layer.multipliers != NULL, in_registers = METHODS[method].in_registers;
+    winograd_args *fixed = conv->winograd + method - 1;
     if (!fixed->weight) {
-        const winograd_args whole = constants(b, &conv->layer, method); /* a failure must leave no part of it behind */
+        const winograd_args whole = constants(b, conv, method); /* a failure must leave no part of it behind */
         *fixed = whole;
     }
-    Call *call = begin(b, codes ? &isa->qs8_winograd : method == UNTRANSFORMED ? &isa->few_winograd : &isa->f32_winograd);
+    if (conv->window.stride[0] == 2) x = joined_pixels(b, x);
+    Call *call = begin(b, codes ? &isa->qs8_winograd : in_registers ? &isa->few_winograd : &isa->f32_winograd);
     winograd_args *w = &call->args.winograd;
     *w = *fixed, w->geometry = geometry_of(x, out, &conv->window), w->images = out.size[0];
+    w->top = blocks(w->top, w->stride_y), w->left = blocks(w->left, w->stride_x);
     bind(b, call, &w->x, x), bind(b, call, &w->out, out);
     if (residual) bind(b, call, &w->residual, *residual);
-    const i64 tiles = w->images * blocks(w->out_height, tile) * blocks(w->out_width, tile);
-    const i64 tile_bytes = (tile + 2) * (tile + 2) * (round_up(w->channels * (codes ? 2 : 4), 64) + 4 * isa->panel + 4);
+    const i64 tiles = w->images * blocks(w->out_height, w->tile) * blocks(w->out_width, w->tile);
+    const i64 tile_bytes = w->side * w->side * (round_up(w->channels * (codes ? 2 : 4), 64) + 4 * isa->panel + 4);
     const i64 most = max(BLOCK_BYTES / tile_bytes, 4 * (codes ? isa->code_tile_rows : isa->tile_rows));
     /* A task streams its columns' weights, and transforms its tiles. */
-    cut((Axis){tiles, method == UNTRANSFORMED ? group_of_tiles(isa) : 1, method == UNTRANSFORMED ? 1 : 4}, (Axis){w->columns, isa->panel, 24}, 1, most,
+    cut((Axis){tiles, in_registers ? group_of_tiles(isa) : 1, in_registers ? 1 : 4}, (Axis){w->columns, isa->panel, 24}, 1, most,
         threads_for(b, (double)count_of(out) * (double)w->channels / 4), &w->down, &w->across);
     add_call(b, call, w->down * w->across);
     return w->activation == OP_copy ? out : activated(b, out, w->activation);
