@@ -65,5 +65,5 @@ def balance(weight: Value) -> tuple[Array, Array] | None:
     if _is_sparse(matrix, inputs, outputs):
         return None
     inputs = inputs.reshape(channels, -1).T.flatten()
-    inputs[1::2] *= _signs(len(inputs[1::2]))  # so that the products of neighbouring inputs do not pile up
+    inputs[1::4] *= _signs(len(inputs[1::4]))  # so that the products of neighbouring inputs do not pile up
     return inputs, outputs

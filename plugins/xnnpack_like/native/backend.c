@@ -17,6 +17,7 @@
 #include "operators/rows.h"
 #include "operators/special_layers.h"
 #include "operators/weights.h"
+#include "operators/windows.h"
 #include "operators/winograd.h"
 #include "plain/apply.h"
 #include "plain/check.h"
@@ -67,7 +68,7 @@ static Tensor **read_list(Builder *b, dlg_vector listed, int reads, i64 *budget)
         require(b, dlg_item_uint(listed, i) < (uint64_t)p->tensor_count, "a tensor is missing");
         list[i] = p->tensors + dlg_item_uint(listed, i);
         require(b, list[i]->defined == reads, "a tensor is read before it is made, or is made twice");
-        if (reads) list[i]->readers++;
+        if (reads) list[i]->readers++, list[i]->reader = b->op;
         else list[i]->defined = 1, list[i]->maker = b->op;
     }
     return list;

@@ -36,6 +36,12 @@ SMALL Part part_of(i64 i, i64 parts, i64 size, i64 unit) {
     return (Part){i * units / parts * unit, min((i + 1) * units / parts * unit, size)};
 }
 
+SMALL int is_empty(Part part) { return part.first >= part.end; }
+SMALL Part common(Part a, Part b) { return (Part){max(a.first, b.first), min(a.end, b.end)}; }
+SMALL Part joined(Part a, Part b) {
+    return is_empty(a) ? b : is_empty(b) ? a : (Part){min(a.first, b.first), max(a.end, b.end)};
+}
+
 SMALL i64 largest_part(i64 parts, i64 size, i64 unit) { return min(blocks(blocks(size, unit), parts) * unit, size); }
 
 /* Strides count elements unless they are called bytes. A result is cut into tasks `down` its rows and `across` its
@@ -62,13 +68,14 @@ typedef struct {
     i64 rows, columns, depth, x_stride, out_stride, down, across, row_unit, layers;
     i64 x_batch, weight_batch_bytes, column_batch, out_batch;
     i64 x_type, weight_type, x_zero, per_row, bits, group, gathers, channels, rounds_operands;
+    i64 doubled; /* see Strip */
     GROUP(Geometry, geometry, GEOMETRY_FIELDS);
     GROUP(Epilogue, epilogue, EPILOGUE_FIELDS);
 } gemm_args;
 
 typedef struct {
     void *x, *out, *residual, *weight, *original, *bias, *scale, *initial;
-    i64 images, columns, channels, tile, side, down, across, x_type, x_zero, pairs;
+    i64 images, columns, channels, tile, side, down, across, x_type, x_zero, pairs, doubled;
     i64 skew_y, skew_x; /* at stride 2: whether the window starts in the second half of a joined pixel */
     GROUP(Geometry, geometry, GEOMETRY_FIELDS);
     GROUP(Epilogue, epilogue, EPILOGUE_FIELDS);
@@ -158,7 +165,8 @@ typedef struct {
     X(pack_codes, pack, pack_bytes_scratch) X(pack_qs8_winograd, pack, pack_bytes_scratch)                           \
     X(pack_floats, pack, pack_floats_scratch) X(pack_f32_winograd, pack, pack_floats_scratch)                       \
     X(few_winograd, winograd, few_winograd_scratch) X(pack_few_winograd, pack, no_scratch)                           \
-    X(pack_paired, pack, pack_floats_scratch) X(pack_bfloats, pack, pack_floats_scratch)
+    X(pack_paired, pack, pack_floats_scratch) X(pack_bfloats, pack, pack_floats_scratch)                            \
+    X(qs8_windows, gemm, qs8_windows_scratch)
 
 /* The first index out of range that a run met. */
 typedef struct {
@@ -197,6 +205,7 @@ typedef struct {
     int lanes, panel, tile_rows, code_tile_rows;
     int slice, query_run; /* see kernels/ring.h and kernels/attention.h */
     enum { PAIRED_CODES, UNSIGNED_DOTS, SIGNED_DOTS } codes; /* how qs8_gemm takes activations */
+    int reads_windows; /* whether it has qs8_windows */
     i64 (*staged_bytes)(i64 depth);
     double (*peak)(int codes, i64 rounds); /* a register-only loop; returns its number of operations */
     KERNELS(KERNEL_FIELD)

@@ -103,6 +103,11 @@ INLINE vi splat_word(const void *p) {
     memcpy(&word, p, 4);
     return splat_int(word);
 }
+INLINE vi splat_words(const void *p) { /* two, in turns */
+    uint64_t words;
+    memcpy(&words, p, 8);
+    return (vi)(words + (vq){0});
+}
 
 /* Tails touch no byte past their end. Without masks they are out of line, to keep the loops around them small. */
 #if MASKED_TAILS
@@ -201,12 +206,24 @@ INLINE float lane_min(vf x) {
 #else
 #define ZIP(i) ZIP_4(i), ZIP_4(i + 4)
 #endif
-/* Half of a's lanes and of b's, from lane i on, in turns. */
 #if defined(__clang__)
-#define ZIPPED(a, b, i) __builtin_shufflevector(a, b, ZIP(i))
+#define SHUFFLED(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define ZIPPED(a, b, i) __builtin_shuffle(a, b, (vi){ZIP(i)})
+#define SHUFFLED(a, b, ...) __builtin_shuffle(a, b, (vi){__VA_ARGS__})
 #endif
+/* Half of a's lanes and of b's, from lane i on, in turns. */
+#define ZIPPED(a, b, i) SHUFFLED(a, b, ZIP(i))
+
+#define EVERY_OTHER_4(i) i, i + 2, i + 4, i + 6
+#if VECTOR_BYTES == 16
+#define EVERY_OTHER(i) EVERY_OTHER_4(i)
+#elif VECTOR_BYTES == 32
+#define EVERY_OTHER(i) EVERY_OTHER_4(i), EVERY_OTHER_4(i + 8)
+#else
+#define EVERY_OTHER(i) EVERY_OTHER_4(i), EVERY_OTHER_4(i + 8), EVERY_OTHER_4(i + 16), EVERY_OTHER_4(i + 24)
+#endif
+/* The sums of neighbouring lanes: a's, and then b's. */
+#define PAIR_SUMS(a, b) (SHUFFLED(a, b, EVERY_OTHER(0)) + SHUFFLED(a, b, EVERY_OTHER(1)))
 
 /* Folds each of LANES vectors with `step(a, b)`, and leaves x[i]'s result in lane i of x[0]. That may be done in two
  * stages: first on each `count` vectors that lie LANES / count apart, and then on their results. */

@@ -39,6 +39,10 @@ INLINE vi pack_bytes(const vi x[4], int16_t zero, int8_t least) {
 INLINE vi in_order(vi packed) {
     return (vi)_mm512_permutexvar_epi32((raw)(vi){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, (raw)packed);
 }
+#define FLOAT_TABLES 1
+INLINE vf entries_at(const float table[16], vi x) { /* by each lane's low four bits */
+    return (vf)_mm512_permutexvar_epi32((raw)x, (raw)load(table));
+}
 #define NIBBLE_TABLE 1
 INLINE vf signed_nibbles(vi x) { /* each lane's low four bits, less 8 */
     return (vf)_mm512_permutexvar_epi32((raw)x, (raw)to_float(lane_numbers() - 8));

@@ -2,6 +2,7 @@
 #include "functions.h"
 #include "halves.h"
 #include "tiles.h"
+#include "narrow_tiles.h"
 #include "staging.h"
 #include "interleaved_tiles.h"
 #include "byte_tiles.h"
@@ -26,6 +27,7 @@
 #include "rows.h"
 #include "bags.h"
 #include "rowwise.h"
+#include "windows.h"
 #include "winograd.h"
 #include "winograd_few.h"
 
@@ -70,6 +72,6 @@ KERNELS(ENTRY_POINTS)
 #endif
 #define DEFINE_ISA(name, spare_adders)                                                                          \
     const Isa xnnpack_like_##name = {#name, spare_adders, LANES, PANEL, TILE_ROWS, CODE_TILE_ROWS, SLICE, QUERY_RUN, \
-                                     CODES, staged_row_bytes, peak, KERNELS(TABLE_ROW)};
+                                     CODES, !PAIRED && !INTERLEAVED, staged_row_bytes, peak, KERNELS(TABLE_ROW)};
 #define EXPAND_AND_DEFINE_ISA(name) DEFINE_ISA(name, 0)
 EXPAND_AND_DEFINE_ISA(ISA)

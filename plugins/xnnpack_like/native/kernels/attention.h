@@ -40,12 +40,6 @@ INLINE Query row_at(const attention_args *t, i64 batch, i64 head, i64 query, i64
                  {first, min(max(end, first), t->keys)}, -INFINITY, 0};
 }
 
-INLINE int is_empty(Part part) { return part.first >= part.end; }
-INLINE Part common(Part a, Part b) { return (Part){max(a.first, b.first), min(a.end, b.end)}; }
-INLINE Part joined(Part a, Part b) {
-    return is_empty(a) ? b : is_empty(b) ? a : (Part){min(a.first, b.first), max(a.end, b.end)};
-}
-
 /* Whether a mask blocks `count` keys from k on: one, or as many as fill 8 bytes. */
 INLINE int is_blocked(const char *mask, i64 k, const int count, const int type) {
     static const float BLOCKED[2][2] = {{0, 0}, {-INFINITY, -INFINITY}};
@@ -67,10 +61,14 @@ static Part seen_in(const attention_args *t, const Query *row, Part block) {
 }
 
 /* Scores are indexed by key, and `span` starts at a whole vector of them. Those outside `seen` become minus infinity.
- * Returns the largest that is not NaN. */
+ * Returns the largest. With a NaN among them it may be any, since the row's result is then NaN. */
 INLINE float apply_mask(float *scores, const char *mask, Part span, Part seen, const int type) {
     vf peak = splat(-INFINITY);
-    for (i64 k = span.first; k < span.end; k += LANES, scores += LANES) {
+    i64 k = span.first;
+    for (; type < 0 && seen.first <= k && k + 4 * LANES <= seen.end; k += 4 * LANES, scores += 4 * LANES)
+        peak = at_least(peak, at_least(at_least(load(scores), load(scores + LANES)),
+                                       at_least(load(scores + 2 * LANES), load(scores + 3 * LANES))));
+    for (; k < span.end; k += LANES, scores += LANES) {
         vf x = load(scores);
         if (type == TYPE_bool) x += (vf)((widen_n((const uint8_t *)mask + k, 0, span.end - k) == 0) & (vi)splat(-INFINITY));
         if (type == TYPE_float32) x += load_n((const float *)mask + k, span.end - k);
@@ -86,10 +84,13 @@ INLINE float apply_mask(float *scores, const char *mask, Part span, Part seen, c
  * all the rows, so that one row's work hides the latency of the last one's. */
 static void weigh(const attention_args *t, Query *rows, i64 count, float *scores, Part span, float *sums, i64 stride) {
     float peaks[QUERY_RUN];
+    int open = !t->mask;
     for (i64 i = 0; i < count; i++) {
         float *own = scores + i * KEY_BLOCK;
         const Part seen = common(rows[i].seen, span);
-        peaks[i] = !t->mask                    ? apply_mask(own, NULL, span, seen, -1)
+        if (t->mask && (!i || rows[i].mask != rows[i - 1].mask)) /* many masks only cut off the span's ends */
+            open = t->mask_type == TYPE_bool && !memchr(rows[i].mask + span.first, 0, (size_t)(span.end - span.first));
+        peaks[i] = open                        ? apply_mask(own, NULL, span, seen, -1)
                    : t->mask_type == TYPE_bool ? apply_mask(own, rows[i].mask, span, seen, TYPE_bool)
                                                : apply_mask(own, rows[i].mask, span, seen, TYPE_float32);
     }

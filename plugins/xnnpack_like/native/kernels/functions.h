@@ -3,9 +3,9 @@
 INLINE vf magnitude(vf x) { return (vf)((vi)x & INT32_MAX); }
 INLINE vf with_sign(vf size, vf sign) { return (vf)((vi)size | ((vi)sign & INT32_MIN)); }
 
-/* A long chain of dependent steps leaves the multiplier idle. So some functions take up to CHAINED vectors, in place,
- * and do each step for all of them. */
-enum { CHAINED = VECTOR_BYTES == 32 ? 3 : 4 };
+/* A long chain of dependent steps leaves the multiplier idle. So some functions take several vectors, in place,
+ * and do each step for all of them. The simplest have registers for the larger number. */
+enum { CHAINED = VECTOR_BYTES == 32 ? 3 : 4, MOST_CHAINED = VECTOR_BYTES == 32 ? 4 : 8 };
 #define EACH_CHAIN UNROLL for (int v = 0; v < count; v++)
 
 /* c[0] + c[1] x + ... */
@@ -18,24 +18,23 @@ INLINE void polynomials(vf *p, const vf *x, const int count, const float *c, con
 
 /* e^r - 1 for |r| <= ln(2) / 2, by Taylor's series; the first term left out is under 1.3e-7 of e^r. */
 INLINE void small_expm1s(vf *r, const int count) {
-    vf p[CHAINED];
+    vf p[MOST_CHAINED];
     POLYNOMIALS(p, r, 0.5f, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720);
     EACH_CHAIN r[v] = multiply_add(p[v], r[v] * r[v], r[v]);
 }
 
-/* For x <= 0. Gives 0 where the result would be subnormal. */
+/* For x <= 0. Gives 0 below about -87.7, where the exponent's bits become zeros. */
 INLINE void exps_of_negatives(vf *x, const int count) {
-    vf shifted[CHAINED], r[CHAINED];
-    EACH_CHAIN shifted[v] = multiply_add(x[v], splat(1.44269504f), splat(0x1.8p23f + 127));
+    vf powers[MOST_CHAINED];
+    EACH_CHAIN x[v] = at_least(x[v], splat(-88));
+    EACH_CHAIN powers[v] = multiply_add(x[v], splat(1.44269504f), splat(0x1.8p23f + 127));
     EACH_CHAIN {
-        const vf n = shifted[v] - (0x1.8p23f + 127);
-        r[v] = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x[v]));
+        const vf n = powers[v] - (0x1.8p23f + 127);
+        x[v] = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x[v]));
+        powers[v] = (vf)((vu)powers[v] << 23);
     }
-    small_expm1s(r, count);
-    EACH_CHAIN {
-        const vf power = (vf)((vu)shifted[v] << 23);
-        x[v] = (vf)((vi)multiply_add(r[v], power, power) & ~(x[v] < -87.3f));
-    }
+    small_expm1s(x, count);
+    EACH_CHAIN x[v] = multiply_add(x[v], powers[v], powers[v]);
 }
 
 INLINE vf small_expm1(vf r) { return small_expm1s(&r, 1), r; }
@@ -77,6 +76,30 @@ INLINE vf error_function(vf x) {
     return choose(s < 0.16f, series, with_sign(1 - erfc_of_positive(magnitude(x)), x));
 }
 
+#if FLOAT_TABLES
+/* The normal distribution's tail, by a polynomial around each multiple of 3/8, which meets it at Chebyshev's points.
+ * A row has one power's coefficients. The last piece, from 5.4 on, is zero. */
+INLINE void gelus(vf *x, const int count) {
+    static const float PIECES[5][16] = {
+        {5.00000000e-1f, 3.53830248e-1f, 2.26627350e-1f, 1.30294517e-1f, 6.68072030e-2f, 3.03963609e-2f, 1.22244731e-2f, 4.33244836e-3f,
+         1.34989806e-3f, 3.69078451e-4f, 8.84172841e-5f, 1.85367371e-5f, 3.39767303e-6f, 5.44042280e-7f, 7.60496022e-8f},
+        {-1.49602905e-1f, -1.39444694e-1f, -1.12926558e-1f, -7.94545040e-2f, -4.85699438e-2f, -2.57953294e-2f, -1.19024375e-2f, -4.77142911e-3f,
+         -1.66178320e-3f, -5.02815295e-4f, -1.32173664e-4f, -3.01840191e-5f, -5.98821634e-6f, -1.03204309e-6f, -1.54514368e-7f},
+        {-7.10999302e-6f, 9.80463065e-3f, 1.58801302e-2f, 1.67597029e-2f, 1.36600938e-2f, 9.06857848e-3f, 5.02136583e-3f, 2.34852242e-3f,
+         9.34837095e-4f, 3.18243314e-4f, 9.29623711e-5f, 2.33564988e-5f, 5.05614071e-6f, 9.44313967e-7f, 1.52316034e-7f},
+        {3.54623515e-3f, 2.79308623e-3f, 1.15825108e-3f, -4.82471951e-4f, -1.40936777e-3f, -1.51324784e-3f, -1.13219058e-3f, -6.60996709e-4f,
+         -3.14175064e-4f, -1.24144761e-4f, -4.12754125e-5f, -1.16350029e-5f, -2.79506821e-6f, -5.74331807e-7f, -1.01217680e-7f},
+        {-9.16095960e-5f, -3.26259527e-4f, -4.50978958e-4f, -3.39503022e-4f, -1.20625351e-4f, 5.35872277e-5f, 1.20504075e-4f, 1.06815714e-4f,
+         6.58261051e-5f, 3.14610952e-5f, 1.21675621e-5f, 3.89077377e-6f, 1.04175172e-6f, 2.35469969e-7f, 4.51851179e-8f}};
+    EACH_CHAIN {
+        const vf steps = at_most(magnitude(x[v]) * (8.0f / 3), splat(15)), shifted = steps + 0x1.8p23f;
+        const vf rest = steps - (shifted - 0x1.8p23f);
+        vf tail = entries_at(PIECES[4], (vi)shifted);
+        UNROLL for (int power = 3; power >= 0; power--) tail = multiply_add(tail, rest, entries_at(PIECES[power], (vi)shifted));
+        x[v] *= choose(x[v] < 0, tail, 1 - tail);
+    }
+}
+#else
 /* The normal distribution's tail is 2^e, which needs no division. Both polynomials are minimax fits: that of e is
  * weighted by the result's size, and falls for ever; that of 2^r is for |r| <= 1/2. */
 INLINE void gelus(vf *x, const int count) {
@@ -92,6 +115,7 @@ INLINE void gelus(vf *x, const int count) {
         x[v] *= choose(x[v] < 0, tail, 1 - tail);
     }
 }
+#endif
 
 INLINE vf gelu(vf x) { return gelus(&x, 1), x; }
 
@@ -172,16 +196,21 @@ INLINE void activate(i64 op, float *out, i64 rows, i64 columns, i64 stride) {
 /* x is divided by its scale already. NaN gets code 0, as in the reference. */
 INLINE vi to_codes(vf x, vf low, vf high, int32_t zero) { return (nearest(clamp(x, low, high)) + zero) & (x == x); }
 
-/* out[i] = exp(x[i] - peak). Returns their sum. */
-INLINE float exponentiate(const float *x, float *out, i64 n, float peak) {
-    vf sums[2] = {{0}, {0}};
-    i64 i = 0;
-    enum { count = CHAINED };
-    for (vf powers[count]; i + count * LANES <= n; i += count * LANES) {
+/* Does so many vectors at a time, from element i on, while they fit. Returns where it stopped. */
+INLINE i64 exponentiate_chains(const float *x, float *out, i64 i, i64 n, float peak, vf sums[2], const int count) {
+    for (vf powers[MOST_CHAINED]; i + count * LANES <= n; i += count * LANES) {
         EACH_CHAIN powers[v] = load(x + i + v * LANES) - peak;
         exps_of_negatives(powers, count);
         EACH_CHAIN store(out + i + v * LANES, powers[v]), sums[v % 2] += powers[v];
     }
+    return i;
+}
+
+/* out[i] = exp(x[i] - peak). Returns their sum. */
+INLINE float exponentiate(const float *x, float *out, i64 n, float peak) {
+    vf sums[2] = {{0}, {0}};
+    i64 i = exponentiate_chains(x, out, 0, n, peak, sums, MOST_CHAINED);
+    i = exponentiate_chains(x, out, i, n, peak, sums, MOST_CHAINED / 2);
     for (; i < n; i += LANES) {
         const vf power = (vf)((vi)exp_of_negative(load_n(x + i, n - i) - peak) & first_lanes(n - i));
         store_n(out + i, power, n - i), sums[0] += power;

@@ -14,6 +14,7 @@ INLINE Block block_of(const gemm_args *g, i64 task) {
 INLINE Strip strip_of(const gemm_args *g, Block block) {
     return (Strip){.rows = block.rows,
                    .depth = g->depth,
+                   .doubled = (int)g->doubled,
                    .out_stride = g->out_stride,
                    .low = (float)g->low,
                    .high = (float)g->high,
@@ -115,7 +116,7 @@ static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
             if (streams_rows) /* then the weights are in cache, and the next block of rows is what is not */
                 s.next_bytes = block.rows * s.a_stride_bytes,
                 s.next = column == block.column ? s.a + s.next_bytes : NULL;
-            (item == 4 ? f32_strip : g->weight_type == TYPE_float16 ? f16_strip : bf16_strip)(&s);
+            (s.doubled ? narrow_strip : item == 4 ? f32_strip : g->weight_type == TYPE_float16 ? f16_strip : bf16_strip)(&s);
             if (last) end_strip(g, &s, block, column);
         }
     }

@@ -73,14 +73,13 @@ static void gather(const gemm_args *g, const char *image, i64 row, i64 rows, i64
     }
 }
 
-/* Rows of floats that are to be balanced or rounded. They are then an odd number of cache lines apart, with room for
- * two zeros at the end. */
+/* Rows of floats that are to be balanced or rounded. They are then an odd number of cache lines apart. */
 typedef struct {
     const char *first;
     i64 stride_bytes, count, depth;
 } FloatRows;
 
-INLINE i64 float_row_bytes(i64 depth) { return round_up(4 * (depth + 2), 64) | 64; }
+INLINE i64 float_row_bytes(i64 depth) { return round_up(4 * depth, 64) | 64; }
 
 /* Rows of `depth` codes. What follows a row meets zero weights, so it may be read, as far as `limit`. */
 typedef struct {

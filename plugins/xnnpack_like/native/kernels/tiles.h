@@ -17,6 +17,9 @@ typedef struct {
     /* Integer strips start from initial[column] + row_terms[row] + row_factors[row] * column_factors[column]. */
     const int32_t *initial, *row_terms, *row_factors, *column_factors;
     const int32_t *column_sums; /* of the weights */
+    int doubled; /* the panel's width in vectors, if it is one of narrow_tiles.h */
+    const i64 *starts; /* these two are for windows.h */
+    i64 run_bytes;
     int bytes; /* see byte_tiles.h */
     int starts_odd; /* with the second row of a pair; see interleaved_tiles.h */
     const float *scale, *row_scales;
@@ -190,11 +193,13 @@ INLINE void finish_codes(const Strip *s, vi sums[][TILE_VECTORS], i64 row, const
     const Packer packer = packer_of(s->low, s->high, s->out_zero, s->out_is_signed);
     const i64 stride = s->out_stride, n = s->columns;
     uint8_t *out = (uint8_t *)s->out + row * stride;
-    if (vectors <= 2 && n == vectors * LANES) return finish_narrow(s, packer, sums, out, rows, vectors);
+    /* Where rows follow each other, one may run over into those that the strip has yet to write. */
+    const int whole = n == vectors * LANES || (n == stride && (s->rows - row - rows + 1) * n >= vectors * LANES);
+    if (vectors <= 2 && whole) return finish_narrow(s, packer, sums, out, rows, vectors);
     vi codes[TILE_ROWS];
     UNROLL for (int i = 0; i < rows; i++) codes[i] = in_order(requantized(packer, sums[i], s->scale, s->bias, vectors));
     UNROLL for (int i = 0; i < rows; i++, out = stepped(out, stride)) {
-        if (vectors == 3 && n == vectors * LANES) memcpy(out, codes + i, (size_t)vectors * LANES);
+        if (vectors > 2 && whole) memcpy(out, codes + i, (size_t)vectors * LANES);
         else store_bytes(out, codes[i], n);
     }
 }
@@ -307,7 +312,8 @@ INLINE i64 next_tile(i64 left, const int most) {
  * `steps` is the number of the tile's prefetches, over which those of the next panel are spread. */
 #define DEFINE_STRIP(name, MOST, steps, step_bytes, ...)                                                       \
     static __attribute__((noinline)) void name(const Strip *s) {                                               \
-        const uint32_t tiles = (uint32_t)blocks(s->rows, MOST), vectors = (uint32_t)blocks(s->columns, LANES); \
+        const uint32_t tiles = (uint32_t)blocks(s->rows, MOST);                                                \
+        const uint32_t vectors = (uint32_t)(s->doubled ? s->doubled : blocks(s->columns, LANES));              \
         const uint32_t span = s->next_bytes ? (uint32_t)s->next_bytes / (uint32_t)(steps) : (step_bytes);      \
         const i64 step = !s->next ? 0 : tiles == 1 ? (step_bytes) : (span + tiles - 1) / tiles;                \
         const char *ahead = !s->next ? s->b : tiles == 1 ? s->b + 1024 : s->next;                              \

@@ -255,7 +255,7 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
     for (i64 t = 0; t < count; t++, at = next_corner(w, at, tile))
         transform_tile(w, at, scratch, inputs + t * row_bytes, point_bytes, codes ? 2 : 4);
     const int pairs = codes && (PAIRED || w->pairs);
-    Strip s = {.a_stride_bytes = row_bytes, .depth = w->channels, .rows = count, .out_stride = PANEL};
+    Strip s = {.a_stride_bytes = row_bytes, .depth = w->channels, .rows = count, .out_stride = PANEL, .doubled = (int)w->doubled};
     for (i64 column = columns.first; column < columns.end; column += PANEL) {
         s.columns = min(PANEL, round_up(w->columns - column, LANES));
         for (int point = 0; point < points; point++) {
@@ -264,7 +264,7 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
             s.b = (const char *)w->weight + index * panel_bytes, s.next = s.b + panel_bytes;
             if (codes) s.initial = (const int32_t *)w->initial + index * PANEL, s.row_terms = terms + point * count;
             if (pairs && column == columns.first) find_row_terms(s.a, row_bytes, count, w->channels, terms + point * count);
-            (pairs ? paired_wide_strip : codes ? wide_strip : f32_strip)(&s);
+            (pairs ? paired_wide_strip : codes ? wide_strip : s.doubled ? narrow_strip : f32_strip)(&s);
         }
         at = first;
         for (i64 t = 0; t < count; t++, at = next_corner(w, at, tile))

@@ -7,15 +7,20 @@ static Layer read_convolution(Builder *b, dlg_table table, i64 groups, int trans
     return layer;
 }
 
+/* The form's details are the groups, and the doubled vectors. */
 static void pack_direct(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
     pack_panels(b, layer, filters_of(b, layer, layer->multipliers != NULL), w->size[1], w->size[2] * w->size[3], result);
+    if (result->form.details[1]) double_panel(b->isa, result->weight, row_length(w));
 }
 
 static const Product *direct_product(Builder *b, Conv *conv) {
     const Layer *layer = &conv->layer;
-    const Form form = {panel_layout(layer), {(int32_t)layer->groups}};
-    if (!conv->direct.kernel) conv->direct = dense_product(b, layer, packed(b, layer, form, pack_direct), row_length(&layer->weight));
+    if (conv->direct.kernel || create_windows(b, conv)) return &conv->direct;
+    const int floats = panel_layout(layer) == FLOAT_PANELS && panel_type(layer) == TYPE_float32;
+    const Form form = {panel_layout(layer), {(int32_t)layer->groups, floats ? (int32_t)doubled_vectors(b->isa, layer) : 0}};
+    conv->direct = dense_product(b, layer, packed(b, layer, form, pack_direct), row_length(&layer->weight));
+    conv->direct.args.doubled = form.details[1];
     return &conv->direct;
 }
 
@@ -54,7 +59,8 @@ static void convolve(Builder *b, const Operator *op) {
     const int method = conv->depthwise_kernel ? DIRECT : choose_method(b, conv, x, out);
     if (conv->depthwise_kernel) add_depthwise(b, conv, x, out);
     else if (method != DIRECT) out = add_winograd(b, conv, method, x, residual, out);
-    else add_direct(b, direct_product(b, conv), layer->groups, &conv->window, x, residual, out);
+    else if (direct_product(b, conv)->kernel == &b->isa->qs8_windows) add_windows(b, conv, x, out);
+    else add_direct(b, &conv->direct, layer->groups, &conv->window, x, residual, out);
     give_image(b, out);
 }
 

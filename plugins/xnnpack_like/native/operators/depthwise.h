@@ -90,7 +90,7 @@ static const Call *feeding_call(Builder *b, View x) {
     if (!call || !call->op || call->op != input->maker || call->op->kind != &Conv_kind || input->readers != 1) return NULL;
     if (call->kernel != (is_code(x.type) ? &b->isa->qs8_gemm : &b->isa->f32_gemm) || call->op->input_count > 1) return NULL;
     const gemm_args *g = &call->args.gemm;
-    return !is_half(g->weight_type) && !g->rounds_operands && !g->gathers && !g->column_factor && g->depth == g->x_stride && call->links[call->link_count - 1].buffer == x.buffer
+    return !is_half(g->weight_type) && !g->rounds_operands && !g->gathers && !g->doubled && !g->column_factor && g->depth == g->x_stride && call->links[call->link_count - 1].buffer == x.buffer
                ? call : NULL;
 }
 

@@ -7,12 +7,24 @@ enum {
     PRODUCTS_PER_ELEMENT = 8     /* for weighing tasks against elementwise work */
 };
 
+/* Codes that go only from one layer to another get the type that the dot product takes, which saves a copy. */
+static void prefer_codes(Builder *b, Tensor *codes) {
+    const Operator *next = codes->reader;
+    const int wanted = b->isa->codes == UNSIGNED_DOTS ? TYPE_uint8 : TYPE_int8;
+    if (!is_code(codes->type) || codes->type == wanted || b->isa->codes == PAIRED_CODES) return;
+    if (codes->readers != 1 || !next || next->inputs[0] != codes) return;
+    if (next->kind == &Conv_kind || (next->kind == &Linear_kind && Linear_product(next->options) == Product_codes))
+        codes->code_shift = signed_shift(codes->type) - signed_shift(wanted), codes->type = wanted;
+}
+
 static Layer read_layer(Builder *b, dlg_table t, int rank, i64 groups, int transposed) {
     const Weight weight = read_weight(b, Layer_weight(t), rank);
+    const Tensor *x = b->op->inputs[0], *out = b->op->outputs[0];
+    prefer_codes(b, b->op->outputs[0]);
     require(b, groups > 0 && weight.size[0] % groups == 0, "the groups do not divide the channels");
     Layer layer = {.weight = weight, .groups = groups, .columns = transposed ? weight.size[1] * groups : weight.size[0],
-                   .x_type = b->op->inputs[0]->type, .x_zero = Layer_x_zero_point(t),
-                   .epilogue = {b->op->outputs[0]->type, Layer_out_zero_point(t), Layer_activation(t), Layer_low(t), Layer_high(t)}};
+                   .x_type = x->type, .x_zero = Layer_x_zero_point(t) + x->code_shift,
+                   .epilogue = {out->type, Layer_out_zero_point(t) + out->code_shift, Layer_activation(t), Layer_low(t), Layer_high(t)}};
     const Epilogue *e = &layer.epilogue;
     layer.bias = blob_of(b, Layer_bias(t), 4 * layer.columns);
     if (Layer_multipliers(t) != -1) {
@@ -78,7 +90,7 @@ PLAIN_KERNEL(pack_halves, half_args);
 
 static void pack_balanced(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result) {
     const i64 columns = padded_columns(b, layer), depth = channels * taps;
-    result->weight = lasting(b, columns, 4 * round_up(depth, 3)), result->own = lasting(b, columns, 4);
+    result->weight = lasting(b, columns, 4 * round_up(depth, 4)), result->own = lasting(b, columns, 4);
     result->scale = column_vector(b, layer, layer->column_sizes);
     result->balance = zeros(b, &b->machine->weights, round_up(depth, b->isa->lanes), 4);
     memcpy(result->balance, layer->input_sizes, 4 * (size_t)depth);
@@ -87,9 +99,11 @@ static void pack_balanced(Builder *b, const Layer *layer, const void *filters, i
     run_now(b, &b->isa->pack_paired, &args, columns / b->isa->panel);
 }
 
+static int holds_codes(const Packed *panels) { return panels->form.layout == CODE_PANELS || panels->form.layout == RUN_PANELS; }
+
 static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result) {
     if (result->form.layout == PAIRED_PANELS) return pack_balanced(b, layer, filters, channels, taps, result);
-    const int codes = result->form.layout == CODE_PANELS;
+    const int codes = holds_codes(result);
     const i64 columns = layer->groups * padded_columns(b, layer), depth = channels * taps;
     const int rounds = result->form.layout == BFLOAT_PANELS;
     result->weight = lasting(b, columns, codes ? round_up(depth, 4) : rounds ? 2 * round_up(depth, 2) : type_bytes(panel_type(layer)) * depth);
@@ -99,6 +113,23 @@ static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64
                             .flip = -signed_shift(layer->weight.type)};
     if (is_half(layer->weight.type)) run_now(b, &pack_halves_kernel, &(half_args){args, b->isa->panel}, columns / b->isa->panel);
     else run_now(b, codes ? &b->isa->pack_codes : rounds ? &b->isa->pack_bfloats : &b->isa->pack_floats, &args, columns / b->isa->panel);
+}
+
+/* The vectors that a layer's one panel takes if it is doubled, or 0 if it is too wide. See kernels/narrow_tiles.h. */
+static i64 doubled_vectors(const Isa *isa, const Layer *layer) {
+    const i64 vectors = blocks(2 * layer->columns, isa->lanes);
+    return layer->groups == 1 && vectors <= min(3, isa->panel / isa->lanes) ? vectors : 0;
+}
+
+/* In place, for a panel of so many steps. */
+static void double_panel(const Isa *isa, void *panel, i64 steps) {
+    const i64 width = isa->panel;
+    int32_t *words = panel, row[64];
+    for (i64 step = 0; step < steps; step += 2) {
+        for (i64 lane = 0; lane < width; lane++)
+            row[lane] = step + lane % 2 < steps ? words[(step + lane % 2) * width + lane / 2] : 0;
+        memcpy(words + step / 2 * width, row, 4 * (size_t)width);
+    }
 }
 
 /* For activations with a fixed scale. Only the paired kernel takes their zero point off as it stages them. */
@@ -119,7 +150,7 @@ static void add_integer_constants(Builder *b, const Layer *layer, const Packed *
 }
 
 static Product dense_product(Builder *b, const Layer *layer, const Packed *panels, i64 depth) {
-    const int codes = panels->form.layout == CODE_PANELS;
+    const int codes = holds_codes(panels);
     Product product = {codes ? &b->isa->qs8_gemm : &b->isa->f32_gemm,
                        {.weight = panels->weight, .bias = column_vector(b, layer, layer->bias), .epilogue = layer->epilogue,
                         .weight_type = panel_type(layer),
@@ -149,7 +180,7 @@ static void add_product(Builder *b, Call *call, i64 rows, i64 columns, i64 depth
     } else if (g->rounds_operands) {
         row_bytes /= 2;
     } else if (kernel == &isa->f32_gemm) {
-        g->layers = rows > 2 * g->row_unit ? blocks(depth, LAYER_DEPTH) : 1;
+        g->layers = rows > 2 * g->row_unit && !g->doubled ? blocks(depth, LAYER_DEPTH) : 1;
         row_bytes /= g->gathers ? 1 : g->layers;
     }
     /* Each block of rows streams all the weights, and decodes them if they are stored in few bits. */

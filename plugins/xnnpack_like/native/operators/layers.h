@@ -31,7 +31,7 @@ static const void *codes_of(Builder *b, const Weight *w);
 
 /* A form of a weight is packed once in a model, whatever the method or the shape. */
 typedef struct {
-    enum { FLOAT_PANELS, CODE_PANELS, GROUP_PANELS, CHUNK_PANELS, DEPTHWISE_FLOATS, DEPTHWISE_CODES, DEPTHWISE_DOTS, TRANSFORMED, PAIRED_PANELS, BFLOAT_PANELS } layout;
+    enum { FLOAT_PANELS, CODE_PANELS, GROUP_PANELS, CHUNK_PANELS, DEPTHWISE_FLOATS, DEPTHWISE_CODES, DEPTHWISE_DOTS, TRANSFORMED, PAIRED_PANELS, BFLOAT_PANELS, RUN_PANELS } layout;
     int32_t details[7];
 } Form;
 
@@ -68,6 +68,8 @@ static inline int panel_layout(const Layer *layer) {
 }
 /* These pack [group][column][channel][tap] for f32_gemm and qs8_gemm. */
 static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result);
+static i64 doubled_vectors(const Isa *isa, const Layer *layer);
+static void double_panel(const Isa *isa, void *panel, i64 steps);
 /* A kernel with its constants and its epilogue, which no shape changes. */
 typedef struct {
     const Kernel *kernel;
@@ -77,7 +79,7 @@ static Product dense_product(Builder *b, const Layer *layer, const Packed *panel
 static Call *begin_product(Builder *b, const Product *product);
 static void add_product(Builder *b, Call *call, i64 rows, i64 columns, i64 depth, i64 batches);
 
-/* conv.h, depthwise.h and winograd.h */
+/* conv.h, windows.h, depthwise.h and winograd.h */
 enum { DIRECT, METHOD_COUNT = 6 }; /* the rest are Winograd's */
 typedef struct {
     Layer layer;
@@ -90,6 +92,8 @@ typedef struct {
     winograd_args winograd[METHOD_COUNT - 1];
 } Conv;
 
+static int create_windows(Builder *b, Conv *conv); /* makes `direct`, or returns 0 */
+static void add_windows(Builder *b, const Conv *conv, View x, View out);
 static int create_depthwise(Builder *b, Conv *conv); /* returns 0 if it does not take the convolution */
 static void add_depthwise(Builder *b, const Conv *conv, View x, View out);
 static unsigned possible_methods(Builder *b, const Conv *conv, dlg_vector allowed);

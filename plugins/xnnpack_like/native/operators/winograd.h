@@ -125,6 +125,8 @@ static void transform(Builder *b, const Layer *layer, Packed *result) {
                             .matrix = codes ? (void *)INTEGER_G[side / 6] : matrix, .columns = layer->columns,
                             .channels = channels, .taps = width * width, .side = side, .pairs = b->isa->spare_adders};
     run_now(b, codes ? &b->isa->pack_qs8_winograd : &b->isa->pack_f32_winograd, &args, blocks(layer->columns, b->isa->panel));
+    for (i64 point = 0; !codes && doubled_vectors(b->isa, layer) && point < side * side; point++)
+        double_panel(b->isa, (float *)result->weight + point * channels * b->isa->panel, channels);
 }
 
 static void interleave(Builder *b, const Layer *layer, Packed *result) {
@@ -145,7 +147,8 @@ static winograd_args constants(Builder *b, const Conv *conv, int method) {
                            .scale = layer->multipliers ? column_vector(b, layer, layer->multipliers) : NULL,
                            .columns = layer->columns, .channels = joined_channels(conv), .tile = m->tile, .side = m->side,
                            .pairs = b->isa->spare_adders, .skew_y = skew_y, .skew_x = skew_x, .x_type = layer->x_type,
-                           .x_zero = layer->x_zero, .epilogue = layer->epilogue};
+                           .x_zero = layer->x_zero, .epilogue = layer->epilogue,
+                           .doubled = layer->multipliers ? 0 : doubled_vectors(b->isa, layer)};
 }
 
 /* Each two by two pixels as one. The upper pairs are copied, and then the lower ones. */

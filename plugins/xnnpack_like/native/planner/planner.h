@@ -47,7 +47,8 @@ typedef struct {
     i64 shape[MAX_RANK]; /* indices of sizes */
     const dlg_blob *constant;
     i64 readers; /* operators and outputs */
-    const struct Operator *maker;
+    const struct Operator *maker, *reader; /* the last reader, if that is an operator */
+    i64 code_shift; /* what its codes have more than the payload says; see prefer_codes */
     int defined;
 } Tensor;
 
