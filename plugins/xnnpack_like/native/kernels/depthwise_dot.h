@@ -5,56 +5,97 @@
  * Interleaving shuffles a slice's channels, and packing the results restores them; `weight`, which is
  * [slice][output row][kx][SLICE] lanes, and `initial`, `scale` and `bias` are in the shuffled order. */
 
-/* A row of padding, then the ring's. */
-INLINE i64 qs8_depthwise_scratch(const window_args *w) { return round_up(w->in_width * SLICE, 64) + ring_scratch(w, 3, 1); }
+/* With few channels, a vector holds several whole pixels, and the task reads a padded copy of its band. */
+INLINE int shares_vectors(const window_args *w) {
+    return w->channels < SLICE && SLICE % w->channels == 0 && w->stride_y == 1 && !w->first_weight;
+}
+
+/* That copy, and what is read past it; or a row of padding, and then the ring's. */
+INLINE i64 qs8_depthwise_scratch(const window_args *w) {
+    if (!shares_vectors(w)) return round_up(w->in_width * SLICE, 64) + ring_scratch(w, 3, 1);
+    return (largest_part(w->down, w->out_height, 1) + 3) * padded_line_bytes(&w->geometry, w->channels) + SLICE;
+}
 
 #if PAIRED
 static void qs8_depthwise(const window_args *w, i64 task, const Worker *worker) { __builtin_trap(); }
 #else
-INLINE void load_column(vi column[4], const char *const lines[4], i64 x, i64 width, vi padding, const int stride) {
-    if ((uint64_t)x >= (uint64_t)width) {
-        UNROLL for (int j = 0; j < 4; j++) column[j] = padding;
-        return;
-    }
+INLINE void load_column(vi column[4], const char *const lines[4], i64 offset, const int stride) {
     vi rows[4];
-    UNROLL for (int y = 0; y < 4; y++) rows[y] = y < 5 - stride ? (vi)load_once(lines[y] + x * SLICE) : rows[2];
+    UNROLL for (int y = 0; y < 4; y++) rows[y] = y < 5 - stride ? (vi)load_once(lines[y] + offset) : rows[2];
     UNROLL for (int j = 0; j < 4; j++)
         column[j] = zip_pairs(zip_bytes(rows[0], rows[1], j / 2), zip_bytes(rows[2], rows[3], j / 2), j % 2);
 }
 
+INLINE void load_or_pad(vi column[4], const char *const lines[4], i64 x, i64 width, vi padding, const int stride) {
+    if ((uint64_t)x < (uint64_t)width) load_column(column, lines, x * SLICE, stride);
+    else UNROLL for (int j = 0; j < 4; j++) column[j] = padding;
+}
+
+/* One slice's constants. */
+typedef struct {
+    const int32_t *weight, *initial;
+    const float *scale, *bias;
+    Packer packer;
+} Filter;
+
+INLINE Filter filter_at(const window_args *w, i64 channel) {
+    return (Filter){(const int32_t *)w->weight + 6 * channel, (const int32_t *)w->initial + channel,
+                    (const float *)w->scale + channel, (const float *)w->bias + channel,
+                    packer_of((float)w->low, (float)w->high, (int32_t)w->out_zero, w->out_type == TYPE_int8)};
+}
+
+/* Writes up to n codes to each of one or two lines. */
+INLINE void apply_filter(Filter *f, vi columns[3][4], uint8_t *out, i64 out_line, i64 n, const int rows) {
+    f->weight = stepped(f->weight, 0), f->initial = stepped(f->initial, 0); /* they would not fit the registers */
+    f->scale = stepped(f->scale, 0), f->bias = stepped(f->bias, 0);
+    vi codes[2];
+    UNROLL for (int y = 0; y < rows; y++) {
+        vi sums[4];
+        UNROLL for (int j = 0; j < 4; j++) {
+            sums[j] = load_int(f->initial + j * LANES);
+            UNROLL for (int kx = 0; kx < 3; kx++)
+                sums[j] = quad_products(sums[j], columns[kx][j], load_int(f->weight + (3 * y + kx) * SLICE + j * LANES));
+        }
+        codes[y] = requantized(f->packer, sums, f->scale, f->bias, 4);
+    }
+    UNROLL for (int y = 0; y < rows; y++) store_bytes(out + y * out_line, codes[y], n);
+}
+
 INLINE void dot_rows(const window_args *w, const char *const lines[4], i64 channel, uint8_t *out, const int rows,
                      const int stride) {
-    const Packer packer = packer_of((float)w->low, (float)w->high, (int32_t)w->out_zero, w->out_type == TYPE_int8);
-    const int32_t *weight = (const int32_t *)w->weight + 6 * channel, *initial = (const int32_t *)w->initial + channel;
-    const float *scale = (const float *)w->scale + channel, *bias = (const float *)w->bias + channel;
+    Filter filter = filter_at(w, channel);
     const i64 width = w->in_width, channels = w->channels, out_line = w->out_width * channels;
     const vi padding = splat_int(((int32_t)w->ring_zero & 255) * 0x01010101);
     vi columns[3][4];
     i64 x = -w->left;
-    UNROLL for (int kx = stride; kx < 3; kx++) load_column(columns[kx], lines, x++, width, padding, stride);
+    UNROLL for (int kx = stride; kx < 3; kx++) load_or_pad(columns[kx], lines, x++, width, padding, stride);
     for (const uint8_t *end = out + out_line; out < end; out += channels) {
         UNROLL for (int kx = 0; kx < 3; kx++) {
-            if (kx + stride >= 3) load_column(columns[kx], lines, x++, width, padding, stride);
+            if (kx + stride >= 3) load_or_pad(columns[kx], lines, x++, width, padding, stride);
             else UNROLL for (int j = 0; j < 4; j++) columns[kx][j] = columns[kx + stride][j];
         }
-        weight = stepped(weight, 0), initial = stepped(initial, 0), scale = stepped(scale, 0), bias = stepped(bias, 0);
-        vi codes[2];
-        UNROLL for (int y = 0; y < rows; y++) {
-            vi sums[4];
-            UNROLL for (int j = 0; j < 4; j++) {
-                sums[j] = load_int(initial + j * LANES);
-                UNROLL for (int kx = 0; kx < 3; kx++) {
-                    const vi taps = load_int(weight + (3 * y + kx) * SLICE + j * LANES);
-                    sums[j] = quad_products(sums[j], columns[kx][j], taps);
-                }
-            }
-            codes[y] = requantized(packer, sums, scale, bias, 4);
-        }
-        UNROLL for (int y = 0; y < rows; y++) store_bytes(out + y * out_line, codes[y], channels - channel);
+        apply_filter(&filter, columns, out, out_line, channels - channel, rows);
     }
 }
 
+static void dot_shared_vectors(const window_args *w, Band band, char *padded) {
+    const i64 channels = w->channels, line = padded_line_bytes(&w->geometry, channels), out_line = w->out_width * channels;
+    const i64 first = (band.image * padded_height(&w->geometry) + band.first) * line;
+    uint8_t *out = (uint8_t *)w->out + (band.image * w->out_height + band.first) * out_line;
+    Filter filter = filter_at(w, 0);
+    pad_lines(w->x, w->x_type, w->x_zero, &w->geometry, channels, (Part){first, first + (band.rows + 2) * line}, padded);
+    for (i64 y = 0; y < band.rows; y += 2, padded += 2 * line, out += 2 * out_line)
+        for (i64 i = 0; i < out_line; i += SLICE) {
+            const char *const lines[4] = {padded, padded + line, padded + 2 * line, padded + 3 * line};
+            vi columns[3][4];
+            UNROLL for (int kx = 0; kx < 3; kx++) load_column(columns[kx], lines, i + kx * channels, 1);
+            if (y + 1 < band.rows) apply_filter(&filter, columns, out + i, out_line, out_line - i, 2);
+            else apply_filter(&filter, columns, out + i, out_line, out_line - i, 1);
+        }
+}
+
 static void qs8_depthwise(const window_args *w, i64 task, const Worker *worker) {
+    if (shares_vectors(w)) return dot_shared_vectors(w, band_of(w, task), worker->scratch);
     const i64 line_bytes = round_up(w->in_width * SLICE, 64), together = 3 - w->stride_y;
     memset(worker->scratch, (int)w->ring_zero & 255, (size_t)line_bytes);
     Ring ring = ring_of(w, task, 3, 1, worker->scratch + line_bytes);

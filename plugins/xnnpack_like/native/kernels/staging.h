@@ -132,3 +132,29 @@ INLINE void stage_flipped(Strip *s, Codes c, char *to) {
     }
 }
 #endif
+
+/* Images of codes, one after another, with as much padding around each as the windows meet. */
+INLINE i64 padded_line_bytes(const Geometry *g, i64 channels) { return ((g->out_width - 1) * g->stride_x + g->window_width) * channels; }
+INLINE i64 padded_height(const Geometry *g) { return (g->out_height - 1) * g->stride_y + g->window_height; }
+
+/* Copies some bytes of them, as the type that the dot product takes. */
+static __attribute__((unused)) void pad_lines(const char *x, i64 type, i64 zero_point, const Geometry *g, i64 channels, Part wanted, char *to) {
+    const i64 line_bytes = padded_line_bytes(g, channels), height = padded_height(g), margin = g->left * channels;
+    const i64 image_line = g->in_width * channels;
+    const int32_t flip = flip_for(type == TYPE_int8), zero = ((int32_t)zero_point ^ flip) & 255;
+    for (i64 line = wanted.first / line_bytes; line * line_bytes < wanted.end; line++) {
+        const i64 origin = line * line_bytes, y = line % height - g->top;
+        const Part part = common(wanted, (Part){origin, origin + line_bytes});
+        const Part inside = common(part, (Part){origin + margin, origin + margin + image_line});
+        if (y < 0 || y >= g->in_height || is_empty(inside)) {
+            memset(to + part.first - wanted.first, zero, (size_t)(part.end - part.first));
+            continue;
+        }
+        const char *from = x + (line / height * g->in_height + y) * image_line + (inside.first - origin - margin);
+        char *into = to + (inside.first - wanted.first);
+        for (i64 i = 0, n = inside.end - inside.first; i < n; i += VECTOR_BYTES)
+            store_bytes(into + i, load_bytes(from + i, n - i) ^ flip, n - i);
+        if (part.first < inside.first) memset(to + part.first - wanted.first, zero, (size_t)(inside.first - part.first));
+        if (inside.end < part.end) memset(to + inside.end - wanted.first, zero, (size_t)(part.end - inside.end));
+    }
+}
