@@ -4,9 +4,11 @@ import ctypes
 import platform
 import sys
 
+import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
 
+from .layers import random
 from .running import LANES, Isa
 
 ISA_VARIABLE = "DELEGATE_XNNPACK_ISA"
@@ -63,7 +65,8 @@ def best_isa(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_torch():
+def _seeded():
+    random.bit_generator.state = np.random.default_rng(0).bit_generator.state
     if torch := sys.modules.get("torch"):  # most of these tests need none
         torch.manual_seed(0)
         torch.set_num_threads(1)

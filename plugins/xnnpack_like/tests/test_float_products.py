@@ -10,7 +10,7 @@ from delegate_xnnpack_like.balance import balance
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph
 
-from .test_kernels import F32, chained, conv, layer, noise
+from .layers import F32, chained, conv, layer, noise
 
 
 def spread(count, decades):

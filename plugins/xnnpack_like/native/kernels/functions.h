@@ -77,25 +77,27 @@ INLINE vf error_function(vf x) {
 }
 
 #if FLOAT_TABLES
-/* The normal distribution's tail, by a polynomial around each multiple of 3/8, which meets it at Chebyshev's points.
- * A row has one power's coefficients. The last piece, from 5.4 on, is zero. */
+/* The normal distribution's tail, by a polynomial around each multiple of 0.4, which meets it at Chebyshev's points.
+ * A row has one power's coefficients. The last piece, from 5.8 on, is zero. */
 INLINE void gelus(vf *x, const int count) {
-    static const float PIECES[5][16] = {
-        {5.00000000e-1f, 3.53830248e-1f, 2.26627350e-1f, 1.30294517e-1f, 6.68072030e-2f, 3.03963609e-2f, 1.22244731e-2f, 4.33244836e-3f,
-         1.34989806e-3f, 3.69078451e-4f, 8.84172841e-5f, 1.85367371e-5f, 3.39767303e-6f, 5.44042280e-7f, 7.60496022e-8f},
-        {-1.49602905e-1f, -1.39444694e-1f, -1.12926558e-1f, -7.94545040e-2f, -4.85699438e-2f, -2.57953294e-2f, -1.19024375e-2f, -4.77142911e-3f,
-         -1.66178320e-3f, -5.02815295e-4f, -1.32173664e-4f, -3.01840191e-5f, -5.98821634e-6f, -1.03204309e-6f, -1.54514368e-7f},
-        {-7.10999302e-6f, 9.80463065e-3f, 1.58801302e-2f, 1.67597029e-2f, 1.36600938e-2f, 9.06857848e-3f, 5.02136583e-3f, 2.34852242e-3f,
-         9.34837095e-4f, 3.18243314e-4f, 9.29623711e-5f, 2.33564988e-5f, 5.05614071e-6f, 9.44313967e-7f, 1.52316034e-7f},
-        {3.54623515e-3f, 2.79308623e-3f, 1.15825108e-3f, -4.82471951e-4f, -1.40936777e-3f, -1.51324784e-3f, -1.13219058e-3f, -6.60996709e-4f,
-         -3.14175064e-4f, -1.24144761e-4f, -4.12754125e-5f, -1.16350029e-5f, -2.79506821e-6f, -5.74331807e-7f, -1.01217680e-7f},
-        {-9.16095960e-5f, -3.26259527e-4f, -4.50978958e-4f, -3.39503022e-4f, -1.20625351e-4f, 5.35872277e-5f, 1.20504075e-4f, 1.06815714e-4f,
-         6.58261051e-5f, 3.14610952e-5f, 1.21675621e-5f, 3.89077377e-6f, 1.04175172e-6f, 2.35469969e-7f, 4.51851179e-8f}};
+    static const float PIECES[6][16] = {
+        {5.e-1f, 3.4457827e-1f, 2.1185541e-1f, 1.1506967e-1f, 5.479929e-2f, 2.275013e-2f, 8.197535e-3f,
+         2.5551303e-3f, 6.871383e-4f, 1.5910891e-4f, 3.1671407e-5f, 5.412604e-6f, 7.93345e-7f, 9.9648005e-8f, 1.0718263e-8f},
+        {-1.5957691e-1f, -1.4730805e-1f, -1.1587662e-1f, -7.7674426e-2f, -4.4368334e-2f, -2.1596387e-2f, -8.957812e-3f,
+         -3.1661806e-3f, -9.5363526e-4f, -2.447608e-4f, -5.3532112e-5f, -9.976999e-6f, -1.584523e-6f, -2.1444228e-7f, -2.4730657e-8f},
+        {-7.1891e-8f, 1.1784252e-2f, 1.8539844e-2f, 1.8641736e-2f, 1.4198009e-2f, 8.638748e-3f, 4.299851e-3f,
+         1.7730702e-3f, 6.1030017e-4f, 1.762043e-4f, 4.2813757e-5f, 8.775413e-6f, 1.519926e-6f, 2.2274968e-7f, 2.7649754e-8f},
+        {4.2559667e-3f, 3.299666e-3f, 1.1124415e-3f, -9.11332e-4f, -1.845699e-3f, -1.7277176e-3f, -1.1370608e-3f,
+         -5.775206e-4f, -2.3497721e-4f, -7.806081e-5f, -2.1411368e-5f, -4.884022e-6f, -9.3103404e-7f, -1.4884621e-7f, -2.0009274e-8f},
+        {-2.017651e-6f, -4.4204845e-4f, -5.78964e-4f, -3.8641942e-4f, -8.481314e-5f, 1.1311543e-4f, 1.571499e-4f,
+         1.1432665e-4f, 5.919892e-5f, 2.3653452e-5f, 7.5501493e-6f, 1.9613408e-6f, 4.193547e-7f, 7.43488e-8f, 1.0987422e-8f},
+        {-9.9414996e-5f, -6.454694e-5f, 1.0361877e-5f, 5.8586043e-5f, 5.4706677e-5f, 2.3107525e-5f, -2.9216749e-6f,
+         -1.1671452e-5f, -9.427576e-6f, -4.883275e-6f, -1.8771468e-6f, -5.644887e-7f, -1.3629243e-7f, -2.6822892e-8f, -4.3448365e-9f}};
     EACH_CHAIN {
-        const vf steps = at_most(magnitude(x[v]) * (8.0f / 3), splat(15)), shifted = steps + 0x1.8p23f;
+        const vf steps = at_most(magnitude(x[v]) * 2.5f, splat(15)), shifted = steps + 0x1.8p23f;
         const vf rest = steps - (shifted - 0x1.8p23f);
-        vf tail = entries_at(PIECES[4], (vi)shifted);
-        UNROLL for (int power = 3; power >= 0; power--) tail = multiply_add(tail, rest, entries_at(PIECES[power], (vi)shifted));
+        vf tail = entries_at(PIECES[5], (vi)shifted);
+        UNROLL for (int power = 4; power >= 0; power--) tail = multiply_add(tail, rest, entries_at(PIECES[power], (vi)shifted));
         x[v] *= choose(x[v] < 0, tail, 1 - tail);
     }
 }

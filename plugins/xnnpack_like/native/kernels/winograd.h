@@ -165,12 +165,15 @@ INLINE void store_tile(const winograd_args *w, Extent e, vf results[4][4], const
     UNROLL for (int y = 0; y < tile; y++, pointer = stepped(pointer, line)) \
         UNROLL for (int x = 0; x < tile; x++)
     if (!codes && residual) FOR_RESULTS_AT(residual) results[y][x] += load_n((const float *)(residual + x * pixel), n);
-    if (!codes) FOR_RESULTS_AT(out) store_n((float *)(out + x * pixel), clamp(results[y][x], low, high), n);
+    if (!codes) {
+        FOR_RESULTS_AT(out) store_n((float *)(out + x * pixel), clamp(results[y][x], low, high), n);
+        return;
+    }
 #if PACKS
     const Packer packer = packer_of((float)w->low, (float)w->high, (int32_t)w->out_zero, w->out_type == TYPE_int8);
-    if (codes) FOR_RESULTS_AT(out) store_quarters(out + x * pixel, in_order(packed_reals(packer, results[y], tile)), x, 1);
+    FOR_RESULTS_AT(out) store_quarters(out + x * pixel, in_order(packed_reals(packer, results[y], tile)), x, 1);
 #else
-    if (codes) FOR_RESULTS_AT(out) narrow(out + x * pixel, nearest(clamp(results[y][x], low, high)) + (int32_t)w->out_zero);
+    FOR_RESULTS_AT(out) narrow(out + x * pixel, nearest(clamp(results[y][x], low, high)) + (int32_t)w->out_zero);
 #endif
 }
 
