@@ -7,7 +7,7 @@ fuzz: $(READY) ## Fuzz the reader and the plugins' loaders under AddressSanitize
 
 fuzz-c: RUNS = 1000000
 fuzz-c: $(READY) ## Fuzz the C runtime and xnnpack_like's payloads under ASan and UBSan (needs clang; long)
-	PYTHONPATH=tests $(BIN)/python tests/c_fuzzing.py -runs=$(RUNS) $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m tests.c.c_fuzzing -runs=$(RUNS) $(ARGS)
 
 check-large-weights: $(READY) ## Lower, save and load weights past 2 GiB, and check the memory that takes
 	$(BIN)/python tests/format/large_weights.py $(ARGS)

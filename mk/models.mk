@@ -2,7 +2,7 @@
 
 # These two download models. Choose a backend with ARGS="--backend NAME". For demo-text, ARGS are flags of `delegate lower`.
 check-pretrained: $(READY) ## Compare pretrained models with PyTorch (downloads them)
-	$(BIN)/python tests/pretrained_models.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python tests/pretrained/pretrained_models.py $(ARGS)
 
 demo-text: $(INSTALLED) ## Generate text with a language model (downloads it)
 	@mkdir -p build

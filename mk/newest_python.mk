@@ -22,5 +22,5 @@ test-python-%: .tools/python-%/.ready
 	rm -rf $(addsuffix /build/python-$*,. $(PLUGINS))
 	CC="$(CC)" CFLAGS=-DCOMPACT DIST_EXTRA_CONFIG="$(CURDIR)/$(<D)/setup.cfg" \
 		$(<D)/bin/python -m pip install --quiet --root-user-action=ignore pytest pytest-xdist hypothesis . $(addprefix ./,$(PLUGINS))
-	$(if $(NEEDS_GIL),PYTHON_GIL=0) $(<D)/bin/pytest -q -c pyproject.toml -p without_torch -o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true \
+	$(if $(NEEDS_GIL),PYTHON_GIL=0) PYTHONPATH=mk $(<D)/bin/pytest -q -c pyproject.toml -p without_torch -o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true \
 		$(or $(ARGS),-n 2 $(NEWEST_TESTS))

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
-from flat_tables import falsify
-from small_graphs import F32, chain, floats, lowered
+from support.flat_tables import falsify
+from support.small_graphs import F32, chain, floats, lowered
 
 import delegate_sdk
 from delegate_sdk import DelegateError, PluginError, ops

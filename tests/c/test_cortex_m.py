@@ -8,10 +8,10 @@ import subprocess
 import sysconfig
 import types
 
-import c_builds
 import numpy as np
 import pytest
-from small_graphs import coded, floats, linear, lowered
+from support import c_builds
+from support.small_graphs import coded, floats, linear, lowered
 
 from delegate_sdk.ir import Graph
 

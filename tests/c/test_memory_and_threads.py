@@ -4,13 +4,12 @@ import re
 import subprocess
 from pathlib import Path
 
-import c_builds
-import c_fuzzing
-import c_samples
-import control_samples
 import pytest
+from support import c_builds, control_samples
 
 from delegate_sdk.runtime import c_files
+
+from . import c_fuzzing, c_samples
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,11 @@ import runpy
 import subprocess
 import types
 
-import c_builds
 import numpy as np
 import pytest
-from flat_tables import as_dicts, change
-from small_graphs import F32, I8, chain, coded, floats, linear, lowered
+from support import c_builds
+from support.flat_tables import as_dicts, change
+from support.small_graphs import F32, I8, chain, coded, floats, linear, lowered
 
 from delegate_sdk import ops
 from delegate_sdk.cli import main

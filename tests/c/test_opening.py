@@ -6,14 +6,12 @@ import random
 import shutil
 from pathlib import Path
 
-import c_samples
-import format_fuzzing
-import format_samples
 import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
-from flat_tables import falsify
-from small_graphs import assert_same_bits, chain, floats, lowered
+from support import format_fuzzing, format_samples
+from support.flat_tables import falsify
+from support.small_graphs import assert_same_bits, chain, floats, lowered
 
 import delegate_sdk
 from delegate_sdk import FormatError, ops
@@ -24,6 +22,8 @@ from delegate_sdk.format.layout import PAYLOAD, PROGRAM
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.format.writer import write_program
 from delegate_sdk.testing.c_runtime import CError, CSession, call, library
+
+from . import c_samples
 
 GOLDEN = Path(__file__).parents[1] / "format" / "golden"
 

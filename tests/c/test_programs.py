@@ -7,17 +7,18 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-import c_builds
-import c_samples
 import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
-from small_graphs import F32, chain, floats, lowered
+from support import c_builds
+from support.small_graphs import F32, chain, floats, lowered
 
 import delegate_sdk
 from delegate_sdk import ops
 from delegate_sdk.cli import main
 from delegate_sdk.ir import Graph, Quantization, TensorType
+
+from . import c_samples
 
 ROOT = Path(__file__).parents[2]
 CLASSIFY = ROOT / "examples" / "classify.c"

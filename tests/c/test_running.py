@@ -4,12 +4,11 @@ import ctypes as c
 import itertools
 import warnings
 
-import c_samples
-import format_samples
 import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
-from small_graphs import F32, assert_same_bits, chain, floats, lowered
+from support import format_samples
+from support.small_graphs import F32, assert_same_bits, chain, floats, lowered
 
 import delegate_sdk
 from delegate_sdk import ops
@@ -17,6 +16,8 @@ from delegate_sdk.ir import Graph, dims, symbol
 from delegate_sdk.ir.signature import Guard, Tree
 from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
 from delegate_sdk.testing.c_runtime import CError, CSession, Tensor, call, library, tensors
+
+from . import c_samples
 
 INPUT, FORMAT, USAGE = 1, 2, 5
 NEG = ops.OPS["neg"]()

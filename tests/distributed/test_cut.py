@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, module, reload, steps
+from support.helpers import assert_close, module, reload, steps
 from torch import nn
 from torch.export import Dim, export
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from flow_graphs import branch
-from helpers import assert_close, module, reload
+from support.flow_graphs import branch
+from support.helpers import assert_close, module, reload
 from torch import nn, randn
 from torch.export import Dim, export
 

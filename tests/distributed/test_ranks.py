@@ -11,8 +11,8 @@ import time
 import numpy as np
 import pytest
 import torch.distributed as dist
-from ctrl_c import ctrl_c_after
-from interrupted_start import ctrl_c_in_thread_start
+from support.ctrl_c import ctrl_c_after
+from support.interrupted_start import ctrl_c_in_thread_start
 
 from delegate_sdk import DelegateError, FormatError, InputError, ops
 from delegate_sdk.distributed import LinkError, Receiver, Sender

@@ -58,8 +58,10 @@ def main():
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
     with atheris.instrument_imports(include=["delegate_sdk", *(f"delegate_{name}" for name in PLUGINS)]):
-        import format_fuzzing
-        import format_oddities  # it imports every op, which sessions would otherwise do later, uninstrumented
+        from support import (
+            format_fuzzing,
+            format_oddities,  # it imports every op, which sessions would otherwise do later, uninstrumented
+        )
     sys.modules["delegate_xnnpack_like"].LIBRARY = plain
     corpus, stages = Path(tempfile.mkdtemp(prefix="corpus-", dir=BUILD)), collections.Counter()
     seeds = format_fuzzing.seeds(corpus)

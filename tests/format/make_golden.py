@@ -6,8 +6,8 @@ those that exist; delete one that no release has shipped to have it remade.
 
 from pathlib import Path
 
-import format_samples
 import numpy as np
+from support import format_samples
 
 from delegate_sdk.format.container import FORMAT_VERSION
 from delegate_sdk.runtime.session import open_program

@@ -8,11 +8,10 @@ import sys
 import zipfile
 from pathlib import Path
 
-import format_fuzzing
-import format_samples
 import numpy as np
 import pytest
-from small_graphs import F32, floats, lowered
+from support import format_fuzzing, format_samples
+from support.small_graphs import F32, floats, lowered
 
 import delegate_sdk
 from delegate_sdk import FormatError, ops
@@ -124,8 +123,9 @@ def test_saving_keeps_the_mode_and_the_link_and_open_sessions(path, mode):
 
 
 def save_in_another_process(path, prelude="", **environment):
-    code = f"import os, resource, sys, format_samples\n{prelude}\nformat_samples.program('host').save(sys.argv[1])"
-    environment = os.environ | environment | {"PYTHONPATH": str(Path(format_samples.__file__).parent)}
+    imports = "import os, resource, sys\nfrom support.format_samples import program"
+    code = f"{imports}\n{prelude}\nprogram('host').save(sys.argv[1])"
+    environment = os.environ | environment | {"PYTHONPATH": str(Path(__file__).parents[1])}
     return subprocess.run([sys.executable, "-B", "-c", code, path], env=environment, capture_output=True, text=True)
 
 

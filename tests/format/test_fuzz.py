@@ -3,10 +3,8 @@
 import collections
 import random
 
-import format_fuzzing
-import format_oddities
-import format_samples
 import pytest
+from support import format_fuzzing, format_oddities, format_samples
 
 from delegate_sdk import PluginError, ops
 

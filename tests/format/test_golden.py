@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-import format_samples
 import numpy as np
 import pytest
+from support import format_samples
 
 import delegate_sdk
 from delegate_sdk.format.container import FORMAT_VERSION

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from small_graphs import F32, chain, floats
+from support.small_graphs import F32, chain, floats
 
 import delegate_sdk
 from delegate_sdk import ops

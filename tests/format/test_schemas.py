@@ -9,8 +9,8 @@ from pathlib import Path
 
 import flatbuffers
 import pytest
-from c_builds import require
-from flat_tables import as_dicts
+from support.c_builds import require
+from support.flat_tables import as_dicts
 
 from delegate_sdk import FormatError
 from delegate_sdk.hooks import Schema

@@ -1,10 +1,10 @@
 """Files with true checksums and false contents are refused before a plugin sees them."""
 
-import format_samples
 import numpy as np
 import pytest
-from flat_tables import falsify
-from small_graphs import F32, chain, floats, lowered
+from support import format_samples
+from support.flat_tables import falsify
+from support.small_graphs import F32, chain, floats, lowered
 
 import delegate_sdk
 from delegate_sdk import DelegateError, FormatError, LoadLimits, ops

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
-from fake_backends import backend, codes, graph_of, load, lower, lowered, reasons, steps
+from support.fake_backends import backend, codes, graph_of, load, lower, lowered, reasons, steps
 
 from delegate_sdk import DelegateError, PluginError, UnsupportedError, ops
 from delegate_sdk.hooks import Claim, Decline, Limits, Payload, Qdq, Tolerance, hookimpl

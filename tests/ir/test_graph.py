@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from small_graphs import F16, chain, coded, evaluate, floats, names
+from support.small_graphs import F16, chain, coded, evaluate, floats, names
 
 from delegate_sdk import GraphError, ops
 from delegate_sdk.ir import Graph, Source, Value, symbol

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from fake_backends import F32, graph_of, load, lower, lowered, steps
+from support.fake_backends import F32, graph_of, load, lower, lowered, steps
 
 import delegate_sdk
 from delegate_sdk import PluginError, ops

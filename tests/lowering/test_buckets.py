@@ -2,7 +2,7 @@ import warnings
 
 import numpy as np
 import pytest
-from small_graphs import floats, linear, lowered
+from support.small_graphs import floats, linear, lowered
 
 import delegate_sdk
 from delegate_sdk import DelegateError, InputError, UnsupportedError, hookimpl, ops

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from fake_backends import F32, backend, codes, graph_of, in_float, load, lower, lowered, reasons, steps
+from support.fake_backends import F32, backend, codes, graph_of, in_float, load, lower, lowered, reasons, steps
 
 from delegate_sdk import PluginError, ops
 from delegate_sdk.hooks import Decline, Limits, Qdq

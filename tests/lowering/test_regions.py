@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from fake_backends import F32, backend, codes, graph_of, in_float, lower, lowered, reasons, steps
+from support.fake_backends import F32, backend, codes, graph_of, in_float, lower, lowered, reasons, steps
 
 from delegate_sdk import ops
 from delegate_sdk.hooks import Claim, Decline, Limits

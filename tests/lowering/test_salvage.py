@@ -6,8 +6,8 @@ import sys
 
 import numpy as np
 import pytest
-from fake_backends import F32, backend, graph_of, lowered, reasons, steps
-from small_graphs import chain, floats
+from support.fake_backends import F32, backend, graph_of, lowered, reasons, steps
+from support.small_graphs import chain, floats
 
 import delegate_sdk
 from delegate_sdk import DelegateError, GraphError, PluginError, ops, passes, toolkit

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, check, module, reload
-from model_cases import all_ops, file_size
+from support.helpers import assert_close, check, module, reload
+from support.model_cases import all_ops, file_size
 from torch import nn, randn
 from torch.export import export
 from torch.nn.utils import parametrizations, prune

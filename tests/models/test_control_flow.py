@@ -5,9 +5,9 @@ import threading
 import numpy as np
 import pytest
 import torch
-from ctrl_c import ctrl_c_after
-from helpers import module, reload
-from runners import agrees, c_session, exported_from, in_both_runtimes, lowered_for, on_every_runner, opened
+from support.ctrl_c import ctrl_c_after
+from support.helpers import module, reload
+from support.runners import agrees, c_session, exported_from, in_both_runtimes, lowered_for, on_every_runner, opened
 from torch import nn, randn, tensor
 from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan

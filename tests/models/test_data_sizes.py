@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import module, reload
-from runners import agrees, exported_from, in_both_runtimes, lowered_for, on_every_runner, opened
+from support.helpers import module, reload
+from support.runners import agrees, exported_from, in_both_runtimes, lowered_for, on_every_runner, opened
 from torch import nn, randn, tensor
 from torch.export import Dim
 

@@ -6,8 +6,8 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, module, reload
-from model_cases import Takes
+from support.helpers import assert_close, module, reload
+from support.model_cases import Takes
 from torch import randn
 from torch.export import Dim, export
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import QD, assert_close, check, codes, module, reload
-from model_cases import Case, all_ops, assert_within_steps, file_size, run_case
+from support.helpers import QD, assert_close, check, codes, module, reload
+from support.model_cases import Case, all_ops, assert_within_steps, file_size, run_case
 from torch import nn, randn
 
 import delegate_sdk

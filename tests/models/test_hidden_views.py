@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, check, module, reload
+from support.helpers import assert_close, check, module, reload
 from torch import randn
 from torch.export import Dim, export
 

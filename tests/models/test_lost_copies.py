@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import assert_close, module, reload
+from support.helpers import assert_close, module, reload
 from torch import randn
 from torch.export import Dim, export
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from delegate_xnnpack_like import LIBRARY
-from helpers import assert_close, module, reload
+from support.helpers import assert_close, module, reload
 from torch.utils import _pytree as pytree
 
 import delegate_sdk

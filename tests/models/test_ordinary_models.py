@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import QD, codes, dequantize, module, quantize, rounded
-from model_cases import Case, on_every_backend, run_case
+from support.helpers import QD, codes, dequantize, module, quantize, rounded
+from support.model_cases import Case, on_every_backend, run_case
 from torch import nn, randn
 from torch.export import Dim
 

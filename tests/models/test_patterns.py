@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check, module, steps
+from support.helpers import check, module, steps
 from torch import randn
 from torch.export import Dim
 

@@ -5,8 +5,8 @@ import io
 
 import pytest
 import torch
-from helpers import assert_close, module, reload
-from model_cases import Takes, all_ops, assert_within_steps, file_size
+from support.helpers import assert_close, module, reload
+from support.model_cases import Takes, all_ops, assert_within_steps, file_size
 from torch import nn, randn, tensor
 from torch.export import Dim, export
 

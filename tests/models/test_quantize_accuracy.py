@@ -7,14 +7,15 @@ import weakref
 
 import pytest
 import torch
-from helpers import module
-from integer_chip import integer_chip, mobile_network
+from support.helpers import module
 from torch import nn, randn
 from torch.export import export
 
 import delegate_sdk
 from delegate_sdk import DelegateError, progress
 from delegate_sdk.toolkit import integer_bias
+
+from .integer_chip import integer_chip, mobile_network
 
 
 def decibels(quantized, net, *args):

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import module, reload
-from integer_chip import MOBILE_OPS, integer_chip, mobile_network
+from support.helpers import module, reload
 from torch import nn, randn
 from torch.export import Dim, export
 
 import delegate_sdk
 from delegate_sdk import DelegateError, InputError, UnsupportedError
+
+from .integer_chip import MOBILE_OPS, integer_chip, mobile_network
 
 DTYPES = {"static": "int8", "static_int16": "int16"}
 

@@ -5,8 +5,8 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from any_length import any_length
-from helpers import assert_close, module, reload
+from support.any_length import any_length
+from support.helpers import assert_close, module, reload
 from torch import nn, randn
 from torch.export import Dim
 

@@ -2,8 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from helpers import codes, dequantize, module, quantize, rounded, steps
-from model_cases import Case, Takes, run_case
+from support.helpers import codes, dequantize, module, quantize, rounded, steps
+from support.model_cases import Case, Takes, run_case
 from torch import randn
 
 

@@ -7,10 +7,10 @@ import functools
 
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, dequantize, module, reload, rounded
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from runners import exported_from, lowered_for, opened
+from support.helpers import assert_close, dequantize, module, reload, rounded
+from support.runners import exported_from, lowered_for, opened
 from torch._higher_order_ops.scan import scan
 
 import delegate_sdk

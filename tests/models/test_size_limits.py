@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, module, reload
+from support.helpers import assert_close, module, reload
 from torch import ones, randn
 from torch.export import Dim, export
 from torch.utils._sympy.value_ranges import ValueRanges

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import assert_close, module, reload
+from support.helpers import assert_close, module, reload
 from torch.export import Dim, export
 
 import delegate_sdk

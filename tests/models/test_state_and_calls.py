@@ -6,8 +6,8 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, check, module, reload
-from model_cases import file_size, on_every_backend
+from support.helpers import assert_close, check, module, reload
+from support.model_cases import file_size, on_every_backend
 from torch import nn, randn
 from torch.export import export
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.io.wavfile
 import torch
-from helpers import reload
+from support.helpers import reload
 
 import delegate_sdk
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from helpers import check, codes, module
-from model_cases import all_ops
-from runners import agrees, in_both_runtimes, lowered_for, opened
+from support.helpers import check, codes, module
+from support.model_cases import all_ops
+from support.runners import agrees, in_both_runtimes, lowered_for, opened
 from torch import nn, randn
 from torch.export import Dim, export
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, check, module, reload
-from model_cases import all_ops
-from runners import agrees, c_session, in_both_runtimes, lowered_for
+from support.helpers import assert_close, check, module, reload
+from support.model_cases import all_ops
+from support.runners import agrees, c_session, in_both_runtimes, lowered_for
 from torch import fft, nn, randn
 from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim, export

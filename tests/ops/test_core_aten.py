@@ -2,14 +2,15 @@
 
 import pytest
 import torch
-from core_aten import DECOMPOSED, REFUSED, aten, core_overloads, randn
-from helpers import assert_close, module, reload, steps
+from support.helpers import assert_close, module, reload, steps
 from torch import nn
 from torch.nn import functional as F
 
 import delegate_sdk.frontend.aten
 from delegate_sdk.frontend.builder import CONVERTERS
 from delegate_sdk.frontend.decompose import refusal_reason
+
+from .core_aten import DECOMPOSED, REFUSED, aten, core_overloads, randn
 
 
 def test_each_core_overload_is_accounted_for():

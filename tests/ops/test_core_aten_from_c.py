@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from core_aten import DECOMPOSED, REFUSED, aten, core_overloads, randn
-from helpers import module, to_numpy
+from support.helpers import module, to_numpy
 from torch.utils import _pytree as pytree
 
 import delegate_sdk
 from delegate_sdk.hooks.plugins import find_plugin
 from delegate_sdk.testing.c_runtime import CSession
+
+from .core_aten import DECOMPOSED, REFUSED, aten, core_overloads, randn
 
 X, Y, IMAGE, VOLUME = randn(2, 4, 6), randn(4, 6).abs() + 0.5, randn(2, 3, 5, 6), randn(1, 2, 4, 5, 6)
 POSITIONS, INTEGERS, ROWS = (X.abs() * 9).long() % 4, (X * 40).long(), torch.tensor([1, 0, 1])

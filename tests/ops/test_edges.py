@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import check, module, reload
+from support.helpers import check, module, reload
 from torch.nn import functional as F
 
 from delegate_sdk import GraphError, InputError, lower, ops

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import check, module, steps
+from support.helpers import check, module, steps
 from torch.export import Dim
 from torch.nn import functional as F
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check, module, reload, steps
-from tiny_language_models import CONTEXT, call, pytorch_logits, tiny
+from support.helpers import check, module, reload, steps
+from support.tiny_language_models import CONTEXT, call, pytorch_logits, tiny
 from torch import randn
 
 import delegate_sdk

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import module
-from model_cases import all_ops
-from runners import agrees, in_both_runtimes
+from support.helpers import module
+from support.model_cases import all_ops
+from support.runners import agrees, in_both_runtimes
 from torch import randn
 from torch.export import Dim
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention

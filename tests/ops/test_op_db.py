@@ -12,7 +12,7 @@ SLICES |= dict.fromkeys([torch.uint8, torch.bool], 10)
 
 @functools.cache
 def cases(dtype):
-    from op_samples import OPERATORS, prepare, samples  # seconds to import, so not while collecting
+    from .op_samples import OPERATORS, prepare, samples  # seconds to import, so not while collecting
 
     names = [name for name, info in OPERATORS.items() if dtype in info.supported_dtypes("cpu")]
     return {
@@ -24,7 +24,7 @@ def cases(dtype):
 
 @pytest.mark.parametrize("dtype, mode", [*((dtype, "host") for dtype in SLICES), (torch.float32, "c")], ids=str)
 def test_no_sample_is_wrong(dtype, mode):
-    from op_sweep import COUNTED, MODES, judge
+    from .op_sweep import COUNTED, MODES, judge
 
     verdicts = {label: judge(*case, mode) for label, case in cases(dtype).items()}
     assert {name: detail for name, (verdict, detail) in verdicts.items() if verdict == "wrong"} == {}

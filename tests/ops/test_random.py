@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from distributions import assert_same_distribution
-from helpers import module, reload, to_numpy
-from runners import c_session, in_both_runtimes, lowered_for, opened
+from support.helpers import module, reload, to_numpy
+from support.runners import c_session, in_both_runtimes, lowered_for, opened
 from torch import nn
 from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim, export
 
 import delegate_sdk
 from delegate_sdk.testing.c_runtime import call
+
+from .distributions import assert_same_distribution
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model was exported in training mode")
 

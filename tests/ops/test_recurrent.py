@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from any_length import any_length
-from helpers import check, module, steps, to_numpy
+from support.any_length import any_length
+from support.helpers import check, module, steps, to_numpy
 from torch import nn, randn
 from torch.export import Dim
 

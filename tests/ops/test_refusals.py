@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import module
+from support.helpers import module
 
 import delegate_sdk
 from delegate_sdk.frontend.builder import CONVERTERS

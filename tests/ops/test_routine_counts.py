@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import module
+from support.helpers import module
 
 import delegate_sdk
 from delegate_sdk import ops

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import check, module, reload
+from support.helpers import check, module, reload
 from torch.export import Dim
 from torch.nn import functional as F
 

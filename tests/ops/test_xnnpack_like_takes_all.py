@@ -2,12 +2,12 @@
 
 import itertools
 
-import c_builds
 import numpy as np
 import pytest
 from delegate_xnnpack_like import delegate_backend
-from routine_samples import SAMPLED_DTYPES, calls, routine_graph
-from small_graphs import F32, F64, lowered
+from support import c_builds
+from support.routine_samples import SAMPLED_DTYPES, calls, routine_graph
+from support.small_graphs import F32, F64, lowered
 
 from delegate_sdk import DelegateError, InputError, ops
 from delegate_sdk.hooks import Tolerance

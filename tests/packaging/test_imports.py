@@ -4,10 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import format_samples
 import ml_dtypes
 import numpy as np
-from small_graphs import chain, floats, lowered
+from support import format_samples
+from support.small_graphs import chain, floats, lowered
 
 from delegate_sdk import ops
 from delegate_sdk.ops import registry

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 MODULES = {f"delegate_sdk{suffix}" for suffix in runpy.run_path(str(ROOT / "docs/api_reference.py"))["CORE"]}
 PUBLIC = MODULES | {f"{m}.{name}" for m in MODULES for name in getattr(importlib.import_module(m), "__all__", ())}
 PUBLIC |= {"delegate_sdk.__version__"}
-HELPERS = {"tests", *(path.stem for path in ROOT.glob("tests/*.py"))}
+HELPERS = {"tests", "support"}
 DOTTED_NAME = r"(?!delegate_sdk\.cli$)delegate_sdk(\.\w+)+"  # `python -m delegate_sdk.cli` is the command
 
 
@@ -84,7 +84,7 @@ def test_plugins_and_bridges_need_only_the_public_api():
         ("from delegate_sdk import ops as o\no.registry.register", "delegate_sdk.ops.registry is not"),
         ("patch('delegate_sdk.testing.trial.CSession')", "delegate_sdk.testing.trial.CSession is not"),
         ("from delegate_sdk.cli import main", "delegate_sdk.cli.main is not"),
-        ("from small_graphs import chain", "small_graphs is among"),
+        ("from support.small_graphs import chain", "support is among"),
         ("import tests.helpers", "tests is among"),
         ("from ....tests import helpers", "leaves the distribution"),
     ],

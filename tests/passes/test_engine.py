@@ -1,5 +1,5 @@
 import pytest
-from small_graphs import F16, chain, coded, floats, names
+from support.small_graphs import F16, chain, coded, floats, names
 
 from delegate_sdk import GraphError, ops
 from delegate_sdk.ir import Decline

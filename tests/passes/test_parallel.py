@@ -1,6 +1,19 @@
 import numpy as np
 import pytest
-from small_graphs import F16, F32, I8, assert_same_bits, chain, coded, evaluate, floats, linear, names, samples, weight
+from support.small_graphs import (
+    F16,
+    F32,
+    I8,
+    assert_same_bits,
+    chain,
+    coded,
+    evaluate,
+    floats,
+    linear,
+    names,
+    samples,
+    weight,
+)
 
 from delegate_sdk import DelegateError, ops
 from delegate_sdk.ir import Graph, Quantization, symbol

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from small_graphs import BF16, F16, F32, F64, I8, U8, assert_same_bits, coded, evaluate, floats, sample, samples
+from support.small_graphs import BF16, F16, F32, F64, I8, U8, assert_same_bits, coded, evaluate, floats, sample, samples
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Quantization, TensorType

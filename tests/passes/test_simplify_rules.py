@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from small_graphs import (
+from support.small_graphs import (
     BF16,
     F16,
     F32,

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from helpers import check, module, steps
+from support.helpers import check, module, steps
 
 import delegate_sdk
 from delegate_sdk.ops.rowwise import DequantizeRowwise, QuantizeRowwise

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 import torch
-from helpers import reload
+from support.helpers import reload
 from torch import nn
 
 import delegate_sdk

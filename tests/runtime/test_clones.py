@@ -4,8 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from fake_backends import backend
-from served_models import (
+from support.fake_backends import backend
+from support.small_graphs import chain, floats
+
+from delegate_sdk import DelegateError, ops
+from delegate_sdk.hooks import Executable
+
+from .served_models import (
     assert_right,
     each_runner,
     eventually,
@@ -19,10 +24,6 @@ from served_models import (
     stateful_program,
     tasks,
 )
-from small_graphs import chain, floats
-
-from delegate_sdk import DelegateError, ops
-from delegate_sdk.hooks import Executable
 
 FIRST, ONES = np.array([0]), np.ones(3, np.float32)
 

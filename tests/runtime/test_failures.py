@@ -5,8 +5,14 @@ import pickle
 
 import numpy as np
 import pytest
-from fake_backends import load
-from served_models import (
+from support.fake_backends import load
+from support.small_graphs import floats
+
+from delegate_sdk import DelegateError, InputError, PluginError, ops
+from delegate_sdk.format.limits import LoadLimits
+from delegate_sdk.ir import Graph, symbol
+
+from .served_models import (
     SLOTS,
     WIDTH,
     Scripted,
@@ -19,11 +25,6 @@ from served_models import (
     serve,
     stateful_program,
 )
-from small_graphs import floats
-
-from delegate_sdk import DelegateError, InputError, PluginError, ops
-from delegate_sdk.format.limits import LoadLimits
-from delegate_sdk.ir import Graph, symbol
 
 ONES, FIRST = np.ones(3, np.float32), np.array([0])
 ASKS = r"call session\.reset\(\)"

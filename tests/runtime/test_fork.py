@@ -9,8 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fake_backends import backend
-from served_models import (
+from support.fake_backends import backend
+
+from delegate_sdk import DelegateError
+from delegate_sdk.runtime import turns
+
+from .served_models import (
     WAIT,
     Hold,
     assert_right,
@@ -25,9 +29,6 @@ from served_models import (
     serve,
     stateful_program,
 )
-
-from delegate_sdk import DelegateError
-from delegate_sdk.runtime import turns
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:the sizes")
 ONES, FIRST = np.ones(3, np.float32), np.array([0])
@@ -162,5 +163,5 @@ for way in ("untouched", "used", "closed", "dropped"):
 
 def test_children_and_their_parent_exit_through_the_interpreter_s_shutdown():
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", EXITING]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=5 * WAIT)
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=5 * WAIT)
     assert (done.returncode, done.stdout.split(), done.stderr) == (0, ["0"] * 4, "")

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from served_models import ROWS, WIDTH, each_runner, lower, noise, program, serve
-from small_graphs import BF16, assert_same_bits, chain, floats
+from support.small_graphs import BF16, assert_same_bits, chain, floats
 
 from delegate_sdk import InputError, ops
 from delegate_sdk.ir import Graph, TensorType
+
+from .served_models import ROWS, WIDTH, each_runner, lower, noise, program, serve
 
 
 def misaligned(x):

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from interrupted_start import ctrl_c_in_thread_start
-from small_graphs import assert_same_bits, coded, evaluate, linear, lowered, samples
+from support.interrupted_start import ctrl_c_in_thread_start
+from support.small_graphs import assert_same_bits, coded, evaluate, linear, lowered, samples
 
 from delegate_sdk.ir import Graph
 from delegate_sdk.runtime.session import open_program

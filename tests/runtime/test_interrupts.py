@@ -10,9 +10,10 @@ import time
 
 import numpy as np
 import pytest
-from served_models import ROWS, WAIT, each_runner, expected, noise, scripted, serve, stateful_program
 
 from delegate_sdk import DelegateError
+
+from .served_models import ROWS, WAIT, each_runner, expected, noise, scripted, serve, stateful_program
 
 # An interrupt that lands in a finalizer is reported, and not raised.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from helpers import module, reload
+from support.helpers import module, reload
 from torch.nn import functional as F
 
 import delegate_sdk

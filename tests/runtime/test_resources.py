@@ -9,7 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from served_models import (
+
+import delegate_sdk
+from delegate_sdk import DelegateError
+from delegate_sdk.runtime.cpus import MAX_THREADS, thread_count, usable_cpus
+from delegate_sdk.runtime.step import MAX_PLANS
+
+from .served_models import (
     assert_right,
     each_runner,
     eventually,
@@ -21,11 +27,6 @@ from served_models import (
     serve,
     tasks,
 )
-
-import delegate_sdk
-from delegate_sdk import DelegateError
-from delegate_sdk.runtime.cpus import MAX_THREADS, thread_count, usable_cpus
-from delegate_sdk.runtime.step import MAX_PLANS
 
 threaded = pytest.mark.parametrize("runner", ["xnnpack_like", "nnpi_like"])
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from small_graphs import floats
+from support.small_graphs import floats
 
 from delegate_sdk import InputError, ops
 from delegate_sdk.ir import Graph

@@ -8,7 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from served_models import (
+
+from delegate_sdk import DelegateError
+from delegate_sdk.runtime.step import MAX_PLANS
+
+from .served_models import (
     ROWS,
     WAIT,
     Hold,
@@ -22,9 +26,6 @@ from served_models import (
     serve,
     stateful_program,
 )
-
-from delegate_sdk import DelegateError
-from delegate_sdk.runtime.step import MAX_PLANS
 
 ONES, FIRST = np.ones(3, np.float32), np.array([0])
 

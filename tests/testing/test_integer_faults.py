@@ -6,12 +6,12 @@ import sys
 import time
 from pathlib import Path
 
-import c_builds
 import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
-from fake_backends import backend
-from small_graphs import F32, chain, coded, floats
+from support import c_builds
+from support.fake_backends import backend
+from support.small_graphs import F32, chain, coded, floats
 
 import delegate_sdk
 from delegate_sdk import DelegateError, ops, toolkit

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fake_backends import F32, backend, graph_of
+from support.fake_backends import F32, backend, graph_of
 
 from delegate_sdk import DelegateError, ops
 from delegate_sdk.hooks import Decline, Executable, Limits, Tolerance

@@ -4,11 +4,11 @@ import sys
 import types
 from pathlib import Path
 
-import c_builds
 import numpy as np
 import pytest
 from delegate_xnnpack_like import LIBRARY
-from small_graphs import F32, chain, floats
+from support import c_builds
+from support.small_graphs import F32, chain, floats
 
 from delegate_sdk import ops
 from delegate_sdk.hooks import Backend, Payload, hookimpl

@@ -1,7 +1,7 @@
 """A tiny chat model's checkpoint, and the file that the command makes of it."""
 
 import pytest
-from tiny_language_models import chat_tokenizer, tiny
+from support.tiny_language_models import chat_tokenizer, tiny
 
 from delegate_sdk.cli import main
 

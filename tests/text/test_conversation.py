@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import reload
-from tiny_language_models import chat_tokenizer, pytorch_tokens, tiny
+from support.helpers import reload
+from support.tiny_language_models import chat_tokenizer, pytorch_tokens, tiny
 
 import delegate_sdk
 from delegate_sdk import DelegateError, FormatError, InputError, text

@@ -5,8 +5,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import reload, steps
-from tiny_language_models import (
+from support.helpers import reload, steps
+from support.tiny_language_models import (
     ARCHITECTURES,
     CONTEXT,
     VOCABULARY,

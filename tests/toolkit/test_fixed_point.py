@@ -3,10 +3,10 @@
 import math
 from fractions import Fraction
 
-import fake_backends
 import numpy as np
 import pytest
-from small_graphs import I8, chain, coded, floats, linear, samples
+from support import fake_backends
+from support.small_graphs import I8, chain, coded, floats, linear, samples
 
 import delegate_sdk
 from delegate_sdk import GraphError, ops, toolkit

@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from small_graphs import F32, chain, coded, floats, linear, samples
+from support.small_graphs import F32, chain, coded, floats, linear, samples
 
 from delegate_sdk import GraphError, ops, toolkit
 from delegate_sdk.ir import Graph, dims, symbol

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ctrl_c import ctrl_c_after
-from flow_graphs import F32, branch, masked, named, repeated, scanned
+from support.ctrl_c import ctrl_c_after
+from support.flow_graphs import F32, branch, masked, named, repeated, scanned
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, TensorType, dims, symbol

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import module, rounded
+from support.helpers import module, rounded
 
 import delegate_sdk
 

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from chromium import Chromium
-from flow_graphs import branch, scanned
+from support.flow_graphs import branch, scanned
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Source, TensorType
 from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
+
+from .chromium import Chromium
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!-- $data &amp; é'
 

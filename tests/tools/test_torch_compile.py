@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from helpers import module
+from support.helpers import module
 
 import delegate_sdk
 

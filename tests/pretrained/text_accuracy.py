@@ -32,7 +32,7 @@ def manual(*names):
 def scored_texts():
     return {
         "manual": manual("objects", "exceptions"),
-        "license": " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()),
+        "license": " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()),
         "code": inspect.getsource(textwrap.TextWrapper._wrap_chunks),
     }
 

@@ -1,7 +1,6 @@
 """Small programs that between them use every part of the format: golden files, and seeds for fuzzing."""
 
 import numpy as np
-from small_graphs import F16, F32, I8, coded, floats, linear, weight
 
 from delegate_sdk import ops
 from delegate_sdk.hooks import Backend, Executable, Payload, hookimpl
@@ -11,6 +10,7 @@ from delegate_sdk.ir.signature import Guard, Tree
 from delegate_sdk.ir.types import INT64
 from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
 from delegate_sdk.ops.routine import OPERAND
+from support.small_graphs import F16, F32, I8, coded, floats, linear, weight
 
 BACKENDS = ("host", "xnnpack_like", "nnpi_like", "cuda_dq")
 STATE = {"total": np.arange(8, dtype=F32).reshape(2, 4), "cache": np.zeros((4, 4), F32)}

@@ -1,7 +1,7 @@
 """A backend with integer ops and no others, and a network of the kind that such chips are made for."""
 
-import fake_backends
 import torch
+from support import fake_backends
 from torch import nn
 
 from delegate_sdk.hooks import Decline, Qdq, QuantizationNeeds

@@ -10,15 +10,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-import c_builds
-import c_samples
-import format_oddities
-import routine_samples
-from small_graphs import F32, lowered
+from support import c_builds, format_oddities, routine_samples
+from support.small_graphs import F32, lowered
 
 from delegate_sdk import DelegateError
 from delegate_sdk.format.program import ControlStep, interface
 from delegate_sdk.testing.cases import families
+
+from . import c_samples
 
 MOST_BYTES = 1 << 15
 
@@ -63,7 +62,7 @@ def write_seeds(folder, draws):
 
 
 def fuzz(arguments, draws, **how):
-    command = c_builds.program("fuzzer", Path(__file__).parent / "c" / "fuzz.c")
+    command = c_builds.program("fuzzer", Path(__file__).with_name("fuzz.c"))
     (kept := c_builds.ROOT / "build" / "fuzz-c").mkdir(exist_ok=True)
     flags = ["-timeout=20", f"-max_len={MOST_BYTES}", "-len_control=0", f"-artifact_prefix={kept}/", *arguments]
     if not all(argument.startswith("-") for argument in arguments):

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, reload
 from torch.utils import _pytree as pytree
 
 import delegate_sdk
 from delegate_sdk.hooks import Backend, Decline, QuantizationNeeds, hookimpl
 from delegate_sdk.hooks.plugins import installed
+from support.helpers import assert_close, reload
 
 on_every_backend = pytest.mark.parametrize(
     "backends", [pytest.param([], id="host"), *(pytest.param([name], id=name) for name in installed())]

@@ -5,7 +5,6 @@ import importlib
 import struct
 import warnings
 
-import format_samples
 import numpy as np
 import xxhash
 
@@ -15,6 +14,7 @@ from delegate_sdk.format.limits import LoadLimits
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.runtime.session import Session
+from support import format_samples
 
 LIMITS = LoadLimits(arena_bytes=1 << 20)
 _PLUGINS = [

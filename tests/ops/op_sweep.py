@@ -18,14 +18,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from distributions import assert_same_distribution
-from helpers import reload, to_numpy
-from op_samples import OPERATORS, Call, Case, prepare, redrawn, samples
+from support.helpers import reload, to_numpy
 from torch.utils import _pytree as pytree
 
 import delegate_sdk
 from delegate_sdk.hooks.plugins import find_plugin
 from delegate_sdk.testing.c_runtime import CSession
+
+from .distributions import assert_same_distribution
+from .op_samples import OPERATORS, Call, Case, prepare, redrawn, samples
 
 # (relative, absolute) for each result's dtype; integers and bools must be equal.
 TOLERANCES = {

@@ -3,13 +3,13 @@
 import itertools
 
 import numpy as np
-from small_graphs import BF16, F16, F32, F64
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, TensorType
 from delegate_sdk.ir.types import INT64, is_float
 from delegate_sdk.ops.routine import OPERAND
 from delegate_sdk.ops.routines import FUNCTIONS
+from support.small_graphs import BF16, F16, F32, F64
 
 
 def routine_graph(function, *arguments):

@@ -1,8 +1,6 @@
 """Small programs with branches, loops and sizes from data, built without torch, as those of format_samples.py are."""
 
 import numpy as np
-from format_samples import N
-from small_graphs import F32, floats, linear
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, TensorType, dims, symbol
@@ -12,6 +10,8 @@ from delegate_sdk.ir.types import INT64
 from delegate_sdk.lowering.pipeline import positional_signature
 from delegate_sdk.ops.control import Control
 from delegate_sdk.ops.routine import OPERAND
+from support.format_samples import N
+from support.small_graphs import F32, floats, linear
 
 STATE = {GENERATOR: np.zeros(2, INT64)}
 COUNT = TensorType(INT64, ())

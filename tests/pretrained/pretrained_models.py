@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tiny_language_models import generate_from_c, pytorch_tokens
+from support.tiny_language_models import generate_from_c, pytorch_tokens
 from torch.export import Dim
 
 import delegate_sdk

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fake_backends import backend, load
-from small_graphs import F32, floats, linear
+from support.fake_backends import backend, load
+from support.small_graphs import F32, floats, linear
 
 from delegate_sdk import ops
 from delegate_sdk.hooks import Executable

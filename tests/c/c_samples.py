@@ -1,9 +1,8 @@
 """Small programs that xnnpack_like takes whole, and so run from C."""
 
-import control_samples
-import format_samples
 import numpy as np
-from small_graphs import F32, I8, coded, floats, weight
+from support import control_samples, format_samples
+from support.small_graphs import F32, I8, coded, floats, weight
 
 from delegate_sdk import ops
 from delegate_sdk.ir import Graph, Quantization

@@ -4,6 +4,6 @@ import runpy
 from operator import itemgetter
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 _builds = runpy.run_path(str(ROOT / "plugins" / "xnnpack_like" / "tests" / "c_builds.py"))
 PLUGIN, RUNTIME, program, require, target = itemgetter("PLUGIN", "RUNTIME", "program", "require", "target")(_builds)

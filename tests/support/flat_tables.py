@@ -1,10 +1,9 @@
 """Changes the fields of a FlatBuffer, for tests of what its reader refuses."""
 
-import format_fuzzing
-
 from delegate_sdk.flat.decoder import decode
 from delegate_sdk.flat.encoder import encode
 from delegate_sdk.format.layout import PAYLOAD, PROGRAM
+from support import format_fuzzing
 
 
 def _lax(definitions):

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_close, reload, to_numpy
 from torch.utils import _pytree as pytree
 
 import delegate_sdk
 from delegate_sdk.hooks.plugins import find_plugin, installed
 from delegate_sdk.testing.c_runtime import CSession
+from support.helpers import assert_close, reload, to_numpy
 
 on_every_runner = pytest.mark.parametrize("runner", ["host", *installed(), "c"])
 in_both_runtimes = pytest.mark.parametrize("runner", ["host", "xnnpack_like", "c"])

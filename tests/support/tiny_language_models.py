@@ -64,7 +64,7 @@ def pytorch_tokens(model, prompt, count):
 
 def generate_from_c(path, *arguments):
     """Builds examples/generate.c beside the .dlg file, and runs it."""
-    source, program = Path(__file__).parents[1] / "examples/generate.c", path.with_name("generate")
+    source, program = Path(__file__).parents[2] / "examples/generate.c", path.with_name("generate")
     flags = ["-Wall", "-Wextra", "-Werror", f"-I{c_files.INCLUDE}", f"-Wl,-rpath,{Path(c_files.LIBRARY).parent}"]
     if not program.exists():
         subprocess.run(["cc", source, c_files.LIBRARY, *flags, "-o", program], check=True)
