@@ -37,6 +37,10 @@ $(VENV)/.tools: requirements-dev.txt $(wildcard plugins/*/requirements-dev.txt) 
 	$(BIN)/pip install --quiet $(addprefix -r ,$^)
 	@touch $@
 
+# Only in CI, since a newer compiler's warning must not stop a user's install. Flags of this name add to Python's own.
+WARNINGS := -Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers -Werror
+$(INSTALLED) dist check-install: private export CPPFLAGS += $(if $(CI),$(WARNINGS))
+
 # A package is rebuilt only when its own native code or packaging changes.
 native = $(shell find $(1) \( -name build -o -name tests \) -prune -o \
 	\( -name '*.[ch]' -o -name setup.py -o -name flags.txt -o -name pyproject.toml \) -print)
@@ -51,13 +55,19 @@ $(VENV)/.plugin-%: | $(VENV)/.core
 	$(BIN)/pip install --quiet -e plugins/$*
 	@touch $@
 
+# Another version formats a little differently.
+CLANG_FORMAT ?= clang-format-19
+C_SOURCES = $(shell git ls-files '*.[ch]' '*.cpp' '*.cu' ':!*_generated.h')
+
 lint: $(READY) ## Check style, types and the import layers
+	@$(CLANG_FORMAT) --dry-run --Werror $(C_SOURCES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy delegate_sdk $(foreach part,$(ALL_PLUGINS) $(BRIDGES),$(part)/delegate_$(notdir $(part)))
 	$(BIN)/lint-imports --no-cache
 
-format: $(READY) ## Fix what ruff can
+format: $(READY) ## Format Python and C, and fix what ruff can
+	@$(CLANG_FORMAT) -i $(C_SOURCES)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 

@@ -28,7 +28,8 @@ static int64_t number(const char *word) {
 }
 
 /* Reads `count` tokens, the first of them at the position `start`, and gives the likeliest one after them. */
-static int64_t next_token(dlg_session *session, const dlg_signature *forward, int64_t *ids, int64_t count, int64_t start) {
+static int64_t next_token(dlg_session *session, const dlg_signature *forward, int64_t *ids, int64_t count,
+                          int64_t start) {
     int64_t positions[CHUNK], shape[] = {1, count};
     for (int64_t i = 0; i < count; i++) positions[i] = start + i;
     dlg_tensor inputs[] = {forward->inputs[0], forward->inputs[1]};

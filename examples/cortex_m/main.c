@@ -68,11 +68,9 @@ static int run_model(void) {
     dlg_model *model = NULL;
     dlg_session *session = NULL;
     const dlg_signature *signature;
-    const int broken = dlg_runtime_create(&options, &runtime) ||
-                       dlg_runtime_add_backend(runtime, dlg_backend_entry) ||
+    const int broken = dlg_runtime_create(&options, &runtime) || dlg_runtime_add_backend(runtime, dlg_backend_entry) ||
                        dlg_model_open_memory(runtime, model_start, (size_t)(model_end - model_start), &model) ||
-                       dlg_model_signature(model, NULL, &signature) ||
-                       dlg_session_create(model, &session);
+                       dlg_model_signature(model, NULL, &signature) || dlg_session_create(model, &session);
     const int failed = broken ? refuse(dlg_error()) : run_inputs(session, signature);
     dlg_session_free(session);
     dlg_model_free(model);

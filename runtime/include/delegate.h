@@ -12,13 +12,13 @@ extern "C" {
 #endif
 
 typedef struct dlg_runtime dlg_runtime; /* backends, threads, the allocator and limits */
-typedef struct dlg_model dlg_model;     /* a checked file, and its packed weights */
+typedef struct dlg_model dlg_model; /* a checked file, and its packed weights */
 typedef struct dlg_session dlg_session; /* state, working memory and results */
 
 /* Start from `dlg_options options = {sizeof options};`. Zero or NULL means the default. */
 typedef struct {
     size_t size;
-    int threads;           /* with the caller's, up to 1,024; the default is the CPUs in the process's affinity */
+    int threads; /* with the caller's, up to 1,024; the default is the CPUs in the process's affinity */
     int skip_weight_check; /* leaves damaged weights unnoticed */
     uint64_t max_nodes, max_rank, max_nesting, max_arena_bytes, max_iterations; /* as LoadLimits in Python */
 
@@ -65,8 +65,10 @@ DLG_EXPORT int dlg_model_signature(const dlg_model *model, const char *method, c
 DLG_EXPORT int dlg_model_attachment(const dlg_model *model, const char *name, const void **data, size_t *bytes);
 
 DLG_EXPORT int dlg_session_create(dlg_model *model, dlg_session **session);
-DLG_EXPORT int dlg_session_reset(dlg_session *session); /* restores the state that was exported, and the seed's numbers */
-DLG_EXPORT int dlg_session_seed(dlg_session *session, uint64_t seed); /* starts random numbers again; the default is 0 */
+/* Restores the state that was exported, and the seed's numbers. */
+DLG_EXPORT int dlg_session_reset(dlg_session *session);
+/* Starts random numbers again; the default is 0. */
+DLG_EXPORT int dlg_session_seed(dlg_session *session, uint64_t seed);
 /* Stops the loop of the call in progress, which then fails. Any thread or signal handler may call this. */
 DLG_EXPORT void dlg_session_interrupt(dlg_session *session);
 

@@ -41,8 +41,8 @@ extern "C" {
 /* What functions return. */
 enum {
     DLG_OK = 0,
-    DLG_ERROR_INPUT = 1,   /* a call's arguments do not fit the model */
-    DLG_ERROR_FORMAT = 2,  /* a file or a payload is damaged, too new, or past a limit */
+    DLG_ERROR_INPUT = 1, /* a call's arguments do not fit the model */
+    DLG_ERROR_FORMAT = 2, /* a file or a payload is damaged, too new, or past a limit */
     DLG_ERROR_BACKEND = 3, /* a backend is missing, does not fit, or failed */
     DLG_ERROR_MEMORY = 4,
     DLG_ERROR_USAGE = 5, /* a wrong option or handle, or a session that needs a reset */
@@ -79,7 +79,7 @@ struct dlg_host {
     size_t size;
     int threads;
     void *(*allocate)(const dlg_host *host, size_t bytes); /* NULL if there is no memory */
-    void (*release)(const dlg_host *host, void *memory);   /* takes NULL */
+    void (*release)(const dlg_host *host, void *memory); /* takes NULL */
     /* Runs tasks 0 to count - 1, and returns when all are done. */
     void (*parallel)(const dlg_host *host, dlg_task task, void *context, int64_t count);
     /* Records why this thread's call failed, and returns `status`. Call it from the entry, not from a task. */
@@ -127,13 +127,13 @@ struct dlg_call {
     void *plan;
     const dlg_tensor *inputs, *outputs;
     void *workspace; /* this call's alone, with no particular contents */
-    void *state;     /* the session's */
+    void *state; /* the session's */
     /* Not NULL under a profiler: call it as each piece of work ends. The texts must last as long as the executable. */
     void (*mark)(const dlg_call *call, const char *node, const char *op, const char *kernel);
 };
 
 enum {
-    DLG_THREAD_SAFE = 1,     /* `run` and `reset` may be called beside any entry; else all calls take turns */
+    DLG_THREAD_SAFE = 1, /* `run` and `reset` may be called beside any entry; else all calls take turns */
     DLG_UPDATES_IN_PLACE = 2 /* see dlg_step.updates */
 };
 
@@ -153,7 +153,7 @@ typedef struct {
     int (*run)(void *executable, const dlg_call *call);
     /* From here on, an entry may be NULL, or be left out by a smaller `size`. */
     int (*reset)(void *executable, void *state); /* gives new state, which is zeros, its first contents */
-    void (*destroy)(void *executable);           /* without it, the host releases the executable */
+    void (*destroy)(void *executable); /* without it, the host releases the executable */
     void (*forget)(void *executable, void *plan); /* without it, the host releases the plan */
     /* The nanoseconds that the device itself took for the plan's last run; negative if that is not known. */
     int64_t (*device_ns)(void *executable, void *plan);
@@ -224,7 +224,8 @@ static inline uint64_t dlg_vtable(dlg_table table) {
 DLG_LOCAL size_t dlg_field(dlg_table table, int slot) {
     if (!table.at) return 0;
     const uint64_t vtable = dlg_vtable(table), entry = 4 + 2 * (uint64_t)slot;
-    const size_t offset = entry < dlg_read(table.buffer, vtable, 2) ? (size_t)dlg_read(table.buffer, vtable + entry, 2) : 0;
+    const size_t offset =
+        entry < dlg_read(table.buffer, vtable, 2) ? (size_t)dlg_read(table.buffer, vtable + entry, 2) : 0;
     return offset ? table.at + offset : 0;
 }
 

@@ -20,8 +20,7 @@ typedef struct Workspace {
 } Workspace; /* its memory starts DLG_ALIGNMENT further on */
 
 typedef struct {
-    PyObject_HEAD
-    dlg_runtime *runtime;
+    PyObject_HEAD dlg_runtime *runtime;
     void *shared;
     unsigned long long flags;
     const char *name;
@@ -29,8 +28,7 @@ typedef struct {
 } Host;
 
 typedef struct {
-    PyObject_HEAD
-    Host *host;     /* NULL once it is freed */
+    PyObject_HEAD Host *host; /* NULL once it is freed */
     PyObject *held; /* what the executable points into */
     void *executable;
     Py_ssize_t state_bytes, input_count, edge_count;
@@ -40,8 +38,7 @@ typedef struct {
 } Step;
 
 typedef struct Plan {
-    PyObject_HEAD
-    Step *step;
+    PyObject_HEAD Step *step;
     struct Plan *next, **link; /* `link` is the pointer to this plan in its step's list, while the backend has it */
     void *plan;
     Py_ssize_t workspace_bytes;
@@ -49,8 +46,10 @@ typedef struct Plan {
 } Plan;
 
 static PyObject *raise_status(int status) {
-    static const char *const CLASSES[] = {[DLG_ERROR_INPUT] = "InputError", [DLG_ERROR_FORMAT] = "FormatError",
-                                          [DLG_ERROR_BACKEND] = "PluginError", [DLG_ERROR_USAGE] = "DelegateError",
+    static const char *const CLASSES[] = {[DLG_ERROR_INPUT] = "InputError",
+                                          [DLG_ERROR_FORMAT] = "FormatError",
+                                          [DLG_ERROR_BACKEND] = "PluginError",
+                                          [DLG_ERROR_USAGE] = "DelegateError",
                                           [DLG_REFUSED] = "RefusedError"};
     PyObject *text = PyUnicode_DecodeUTF8(dlg_error(), (Py_ssize_t)strlen(dlg_error()), "replace");
     PyObject *errors = text ? PyImport_ImportModule("delegate_sdk.errors") : NULL;
@@ -124,7 +123,9 @@ static int enter(Step *self) {
 }
 
 static void leave(Step *self) { self->running--, free_if_idle(self); }
-static PyObject *raise_closed(void) { return raise_status(dlg_fail(DLG_ERROR_USAGE, "the session is closed; load the file again")); }
+static PyObject *raise_closed(void) {
+    return raise_status(dlg_fail(DLG_ERROR_USAGE, "the session is closed; load the file again"));
+}
 
 static PyObject *step_close(Step *self, PyObject *unused) {
     self->closed = 1;
@@ -152,8 +153,14 @@ static dlg_tensor *read_edges(const Step *step, PyObject *shapes) {
     for (Py_ssize_t i = 0; i < step->edge_count; i++) {
         PyObject *shape = PyTuple_GET_ITEM(shapes, i);
         const char kind = step->dtypes[i]->kind;
-        const uint8_t code = kind == 'i' ? DLG_INT : kind == 'u' ? DLG_UINT : kind == 'b' ? DLG_BOOL : kind == 'f' ? DLG_FLOAT : DLG_BFLOAT;
-        edges[i] = (dlg_tensor){.device = {DLG_CPU, 0}, .ndim = (int32_t)PyTuple_GET_SIZE(shape), .shape = sizes,
+        const uint8_t code = kind == 'i'   ? DLG_INT
+                             : kind == 'u' ? DLG_UINT
+                             : kind == 'b' ? DLG_BOOL
+                             : kind == 'f' ? DLG_FLOAT
+                                           : DLG_BFLOAT;
+        edges[i] = (dlg_tensor){.device = {DLG_CPU, 0},
+                                .ndim = (int32_t)PyTuple_GET_SIZE(shape),
+                                .shape = sizes,
                                 .dtype = {code, (uint8_t)(8 * PyDataType_ELSIZE(step->dtypes[i])), 1}};
         for (int axis = 0; axis < edges[i].ndim; axis++)
             if ((*sizes++ = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis))) == -1 && PyErr_Occurred())
@@ -186,12 +193,14 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     PyArrayObject *updates;
     Py_ssize_t data_bytes;
     dlg_step given = {sizeof given};
-    if (!PyArg_ParseTuple(args, "O!y#yO!O!O!O!", &HostType, &host, &given.data, &data_bytes, &given.target, &PyTuple_Type,
-                          &pairs, &PyTuple_Type, &dtypes, &PyTuple_Type, &shapes, &PyArray_Type, &updates))
+    if (!PyArg_ParseTuple(args, "O!y#yO!O!O!O!", &HostType, &host, &given.data, &data_bytes, &given.target,
+                          &PyTuple_Type, &pairs, &PyTuple_Type, &dtypes, &PyTuple_Type, &shapes, &PyArray_Type,
+                          &updates))
         return NULL;
     Step *self = (Step *)type->tp_alloc(type, 0);
     dlg_blob *blobs = self ? PyMem_Calloc((size_t)PyTuple_GET_SIZE(pairs), sizeof *blobs) : NULL;
-    dlg_tensor *edges = blobs && read_blobs(pairs, blobs) && read_dtypes(self, dtypes) ? read_edges(self, shapes) : NULL;
+    dlg_tensor *edges =
+        blobs && read_blobs(pairs, blobs) && read_dtypes(self, dtypes) ? read_edges(self, shapes) : NULL;
     int status = DLG_ERROR_MEMORY;
     if (edges) {
         size_t state_bytes;
@@ -200,10 +209,10 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
         given.blobs = blobs, given.blob_count = (size_t)PyTuple_GET_SIZE(pairs), given.updates = PyArray_DATA(updates);
         given.inputs = edges, given.input_count = (size_t)self->input_count;
         given.outputs = edges + self->input_count, given.output_count = (size_t)PyArray_SIZE(updates);
-        Py_BEGIN_ALLOW_THREADS
-        status = dlg_backend_create(host->runtime->backends, &given, &self->executable, &state_bytes);
-        Py_END_ALLOW_THREADS
-        self->state_bytes = (Py_ssize_t)(state_bytes > PY_SSIZE_T_MAX ? PY_SSIZE_T_MAX : state_bytes);
+        Py_BEGIN_ALLOW_THREADS status =
+            dlg_backend_create(host->runtime->backends, &given, &self->executable, &state_bytes);
+        Py_END_ALLOW_THREADS self->state_bytes =
+            (Py_ssize_t)(state_bytes > PY_SSIZE_T_MAX ? PY_SSIZE_T_MAX : state_bytes);
         if (status) raise_status(status);
     }
     PyMem_Free(blobs), PyMem_Free(edges);
@@ -213,7 +222,8 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 }
 
 static int state_fits(const Step *step, PyObject *state) {
-    if (!step->state_bytes || (PyArray_Check(state) && PyArray_NBYTES((PyArrayObject *)state) == step->state_bytes)) return 1;
+    if (!step->state_bytes || (PyArray_Check(state) && PyArray_NBYTES((PyArrayObject *)state) == step->state_bytes))
+        return 1;
     return PyErr_SetString(PyExc_ValueError, "the state is an array of state_bytes"), 0;
 }
 
@@ -221,17 +231,14 @@ static PyObject *step_reset(Step *self, PyObject *state) {
     if (!state_fits(self, state)) return NULL;
     if (!enter(self)) return raise_closed();
     int status = DLG_OK;
-    Py_BEGIN_ALLOW_THREADS
-    if (self->state_bytes)
-        status = dlg_backend_reset(backend_of(self), self->executable, PyArray_DATA((PyArrayObject *)state), (size_t)self->state_bytes);
-    Py_END_ALLOW_THREADS
-    leave(self);
+    Py_BEGIN_ALLOW_THREADS if (self->state_bytes) status = dlg_backend_reset(
+        backend_of(self), self->executable, PyArray_DATA((PyArrayObject *)state), (size_t)self->state_bytes);
+    Py_END_ALLOW_THREADS leave(self);
     return status ? raise_status(status) : Py_NewRef(Py_None);
 }
 
-static PyMethodDef step_methods[] = {{"close", (PyCFunction)step_close, METH_NOARGS, NULL},
-                                     {"reset", (PyCFunction)step_reset, METH_O, NULL},
-                                     {NULL}};
+static PyMethodDef step_methods[] = {
+    {"close", (PyCFunction)step_close, METH_NOARGS, NULL}, {"reset", (PyCFunction)step_reset, METH_O, NULL}, {NULL}};
 static PyMemberDef step_members[] = {{"state_bytes", T_PYSSIZET, offsetof(Step, state_bytes), READONLY, NULL}, {NULL}};
 static PyTypeObject StepType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "delegate_sdk._native.Step",
@@ -257,14 +264,17 @@ static int reshape(Plan *self, PyObject *names, PyArrayObject *dimensions) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); i++)
         if (!(texts[i] = PyUnicode_AsUTF8(PyTuple_GET_ITEM(names, i)))) return PyMem_Free(texts), 0;
     if (!enter(step)) return PyMem_Free(texts), raise_closed(), 0;
-    const dlg_shapes shapes = {sizeof shapes, self->edges, self->edges + step->input_count, texts, PyArray_DATA(dimensions),
+    const dlg_shapes shapes = {sizeof shapes,
+                               self->edges,
+                               self->edges + step->input_count,
+                               texts,
+                               PyArray_DATA(dimensions),
                                (size_t)PyTuple_GET_SIZE(names)};
     size_t bytes;
     int status;
-    Py_BEGIN_ALLOW_THREADS
-    status = dlg_backend_reshape(backend_of(step), step->executable, &shapes, &self->plan, &bytes);
-    Py_END_ALLOW_THREADS
-    if (!status) {
+    Py_BEGIN_ALLOW_THREADS status =
+        dlg_backend_reshape(backend_of(step), step->executable, &shapes, &self->plan, &bytes);
+    Py_END_ALLOW_THREADS if (!status) {
         self->workspace_bytes = (Py_ssize_t)(bytes > PY_SSIZE_T_MAX / 2 ? PY_SSIZE_T_MAX / 2 : bytes);
         self->link = &step->plans;
         if ((self->next = step->plans)) self->next->link = &self->next;
@@ -279,7 +289,8 @@ static int reshape(Plan *self, PyObject *names, PyArrayObject *dimensions) {
 static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *step, *shapes, *names;
     PyArrayObject *dimensions;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!", &StepType, &step, &PyTuple_Type, &shapes, &PyTuple_Type, &names, &PyArray_Type, &dimensions))
+    if (!PyArg_ParseTuple(args, "O!O!O!O!", &StepType, &step, &PyTuple_Type, &shapes, &PyTuple_Type, &names,
+                          &PyArray_Type, &dimensions))
         return NULL;
     Plan *self = (Plan *)type->tp_alloc(type, 0);
     if (!self) return NULL;
@@ -322,12 +333,14 @@ static void mark(const dlg_call *call, const char *node, const char *op, const c
     self->marks[self->count++] = (struct Mark){node, op, kernel, now.tv_sec * 1000000000LL + now.tv_nsec};
 }
 
-static PyObject *text_or_empty(const char *text) { return PyUnicode_DecodeUTF8(text, text ? (Py_ssize_t)strlen(text) : 0, "replace"); }
+static PyObject *text_or_empty(const char *text) {
+    return PyUnicode_DecodeUTF8(text, text ? (Py_ssize_t)strlen(text) : 0, "replace");
+}
 
 static int list_marks(const Profiled *profiled, PyObject *list) {
     for (const struct Mark *each = profiled->marks + 1; each < profiled->marks + profiled->count; each++) {
-        PyObject *row = Py_BuildValue("(NNNL)", text_or_empty(each->node), text_or_empty(each->op), text_or_empty(each->kernel),
-                                      each->ns - profiled->marks->ns);
+        PyObject *row = Py_BuildValue("(NNNL)", text_or_empty(each->node), text_or_empty(each->op),
+                                      text_or_empty(each->kernel), each->ns - profiled->marks->ns);
         const int failed = !row || PyList_Append(list, row);
         Py_XDECREF(row);
         if (failed) return 0;
@@ -344,16 +357,15 @@ static int execute(const Plan *self, const dlg_tensor *tensors, void *state, PyO
     if (workspace) owner->idle = workspace->next;
     if (!workspace || workspace->bytes < (size_t)self->workspace_bytes) {
         host->release(host, workspace);
-        if ((status = dlg_allocate(host, DLG_ALIGNMENT + (size_t)self->workspace_bytes, &workspace))) return raise_status(status), 0;
+        if ((status = dlg_allocate(host, DLG_ALIGNMENT + (size_t)self->workspace_bytes, &workspace)))
+            return raise_status(status), 0;
         workspace->bytes = (size_t)self->workspace_bytes, workspaces_made++;
     }
     Profiled profiled = {{sizeof(dlg_call), host, self->plan, tensors, tensors + self->step->input_count,
                           (char *)workspace + DLG_ALIGNMENT, state, marks ? mark : NULL}};
-    Py_BEGIN_ALLOW_THREADS
-    if (marks) mark(&profiled.call, NULL, NULL, NULL);
+    Py_BEGIN_ALLOW_THREADS if (marks) mark(&profiled.call, NULL, NULL, NULL);
     status = dlg_backend_run(backend_of(self->step), self->step->executable, &profiled.call);
-    Py_END_ALLOW_THREADS
-    workspace->next = owner->idle, owner->idle = workspace;
+    Py_END_ALLOW_THREADS workspace->next = owner->idle, owner->idle = workspace;
     const int done = status ? (raise_status(status), 0) : !profiled.count || list_marks(&profiled, marks);
     if (marks) PyMem_RawFree(profiled.marks);
     return done;
@@ -364,14 +376,17 @@ static int execute(const Plan *self, const dlg_tensor *tensors, void *state, PyO
 static PyObject *plan_run(Plan *self, PyObject *args) {
     PyObject *arrays, *state, *marks = NULL;
     Step *step = self->step;
-    if (!PyArg_ParseTuple(args, "O!O|O!", &PyTuple_Type, &arrays, &state, &PyList_Type, &marks) || !state_fits(step, state)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!O|O!", &PyTuple_Type, &arrays, &state, &PyList_Type, &marks) ||
+        !state_fits(step, state))
+        return NULL;
     dlg_tensor *tensors = PyMem_Malloc(sizeof *tensors * (size_t)step->edge_count);
     if (!tensors) return PyErr_NoMemory();
     if (!enter(step)) return PyMem_Free(tensors), raise_closed();
     int done = PyTuple_GET_SIZE(arrays) == step->edge_count;
     for (Py_ssize_t i = 0; done && i < step->edge_count; i++) {
         PyObject *array = PyTuple_GET_ITEM(arrays, i);
-        done = attach(self, i, array, tensors) && (i < step->input_count || PyArray_ISWRITEABLE((PyArrayObject *)array));
+        done =
+            attach(self, i, array, tensors) && (i < step->input_count || PyArray_ISWRITEABLE((PyArrayObject *)array));
     }
     if (!done) PyErr_SetString(PyExc_ValueError, "the arrays are not contiguous ones of the planned types");
     else done = execute(self, tensors, step->state_bytes ? PyArray_DATA((PyArrayObject *)state) : NULL, marks);
@@ -393,8 +408,8 @@ static PyObject *run_usual(const Plan *plan, PyObject *const *args, int single) 
     for (Py_ssize_t i = step->input_count; i < step->edge_count; i++) {
         tensors[i] = plan->edges[i];
         Py_INCREF(step->dtypes[i]);
-        PyObject *array = PyArray_NewFromDescr(&PyArray_Type, step->dtypes[i], tensors[i].ndim, (npy_intp *)tensors[i].shape,
-                                               NULL, NULL, 0, NULL);
+        PyObject *array = PyArray_NewFromDescr(&PyArray_Type, step->dtypes[i], tensors[i].ndim,
+                                               (npy_intp *)tensors[i].shape, NULL, NULL, 0, NULL);
         if (!array) return Py_XDECREF(result), NULL;
         tensors[i].data = PyArray_DATA((PyArrayObject *)array);
         if (single) result = array;
@@ -438,8 +453,7 @@ static PyObject *plan_device_ns(Plan *self, PyObject *unused) {
     Backend *backend = backend_of(self->step);
     int64_t ns = -1;
     if (backend->table.device_ns) {
-        Py_BEGIN_ALLOW_THREADS
-        take_lock(backend->lock);
+        Py_BEGIN_ALLOW_THREADS take_lock(backend->lock);
         ns = backend->table.device_ns(self->step->executable, self->plan);
         drop_lock(backend->lock);
         Py_END_ALLOW_THREADS
@@ -452,7 +466,8 @@ static PyMethodDef plan_methods[] = {{"run", (PyCFunction)plan_run, METH_VARARGS
                                      {"device_ns", (PyCFunction)plan_device_ns, METH_NOARGS, NULL},
                                      {"shortcut", (PyCFunction)plan_shortcut, METH_VARARGS, NULL},
                                      {NULL}};
-static PyMemberDef plan_members[] = {{"workspace_bytes", T_PYSSIZET, offsetof(Plan, workspace_bytes), READONLY, NULL}, {NULL}};
+static PyMemberDef plan_members[] = {{"workspace_bytes", T_PYSSIZET, offsetof(Plan, workspace_bytes), READONLY, NULL},
+                                     {NULL}};
 static PyTypeObject PlanType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "delegate_sdk._native.Plan",
     .tp_basicsize = sizeof(Plan),

@@ -9,14 +9,17 @@ Backend *dlg_backend_named(const dlg_runtime *runtime, const char *name) {
 
 static int check_table(const dlg_backend *given) {
     if (!given)
-        return dlg_fail(DLG_ERROR_BACKEND, "the backend needs a newer ABI than this runtime's %d.%d; upgrade the runtime",
-                        DLG_ABI_MAJOR, DLG_ABI_MINOR);
+        return dlg_fail(DLG_ERROR_BACKEND,
+                        "the backend needs a newer ABI than this runtime's %d.%d; upgrade the runtime", DLG_ABI_MAJOR,
+                        DLG_ABI_MINOR);
     if (DLG_HAS(given, abi_minor) && given->abi_major != DLG_ABI_MAJOR)
-        return dlg_fail(DLG_ERROR_BACKEND, "the backend was built for ABI version %u.%u, and this runtime has %d.%d; %s",
+        return dlg_fail(DLG_ERROR_BACKEND,
+                        "the backend was built for ABI version %u.%u, and this runtime has %d.%d; %s",
                         (unsigned)given->abi_major, (unsigned)given->abi_minor, DLG_ABI_MAJOR, DLG_ABI_MINOR,
                         given->abi_major > DLG_ABI_MAJOR ? "upgrade the runtime" : "upgrade the backend");
     if (!DLG_HAS(given, run) || !given->name || !given->create || !given->reshape || !given->run)
-        return dlg_fail(DLG_ERROR_BACKEND, "the backend's table lacks its size, name, create, reshape or run; fill them");
+        return dlg_fail(DLG_ERROR_BACKEND,
+                        "the backend's table lacks its size, name, create, reshape or run; fill them");
     return DLG_OK;
 }
 

@@ -8,7 +8,8 @@ int dlg_platform_generation(void) { return 1; }
 void dlg_platform_nap(void) {}
 
 int dlg_platform_find_entry(const char *library, dlg_entry *entry) {
-    return dlg_fail(DLG_ERROR_USAGE, "this build loads no libraries; link the backend, and use dlg_runtime_add_backend");
+    return dlg_fail(DLG_ERROR_USAGE,
+                    "this build loads no libraries; link the backend, and use dlg_runtime_add_backend");
 }
 
 int dlg_pool_create(const dlg_host *host, Pool **pool) {

@@ -48,5 +48,6 @@ static inline void drop_all_buffers(Buffers *buffers) {
 }
 
 static inline void free_buffers(const dlg_host *host, Buffers *buffers) {
-    for (Buffer *buffer = buffers->first, *next; buffer; buffer = next) next = buffer->next, host->release(host, buffer);
+    for (Buffer *buffer = buffers->first, *next; buffer; buffer = next)
+        next = buffer->next, host->release(host, buffer);
 }

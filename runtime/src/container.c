@@ -2,14 +2,18 @@
 #include "model.h"
 
 enum { HEADER_BYTES = 64 };
-static const char MAGIC[] = "\x89" "DLG\r\n\x1a\n";
+static const char MAGIC[] = "\x89"
+                            "DLG\r\n\x1a\n";
 
 /* What other files hold at some offset, and what to say of them. */
 static const struct {
     size_t at;
     const char *bytes, *problem;
 } STRANGERS[] = {
-    {0, "\x89" "DLG", "is damaged, perhaps by a copy in text mode; copy it again as binary"},
+    {0,
+     "\x89"
+     "DLG",
+     "is damaged, perhaps by a copy in text mode; copy it again as binary"},
     {0, "version https://git-lfs", "is a Git LFS pointer, not the model; fetch the model with `git lfs pull`"},
     {0, "PK\3\4", "is a zip archive such as a .pt2, not a .dlg file; lower a .pt2 first with `delegate lower`"},
     {4, "ET1", "is an ExecuTorch .pte, not a .dlg file; lower the PyTorch model with `delegate lower`"},
@@ -22,7 +26,8 @@ static int damaged(const char *problem) {
 
 static int refuse_stranger(const uint8_t *file, size_t bytes) {
     if (!bytes) return refuse("is empty; copy or lower it again");
-    if (!memcmp(file, MAGIC, bytes < 8 ? bytes : 8)) return refuse("is cut off inside its header; copy or lower it again");
+    if (!memcmp(file, MAGIC, bytes < 8 ? bytes : 8))
+        return refuse("is cut off inside its header; copy or lower it again");
     for (size_t i = 0; i < sizeof STRANGERS / sizeof *STRANGERS; i++) {
         const size_t length = strlen(STRANGERS[i].bytes);
         if (bytes >= STRANGERS[i].at + length && !memcmp(file + STRANGERS[i].at, STRANGERS[i].bytes, length))
@@ -40,7 +45,8 @@ int dlg_open_container(dlg_model *model) {
     const uint64_t program_bytes = dlg_read(&header, 16, 8), data_bytes = dlg_read(&header, 24, 8);
     if (dlg_checksum(file, 56) != dlg_read(&header, 56, 8) || !version) return damaged("its header fails its checksum");
     if (version > FORMAT_VERSION)
-        return dlg_fail(DLG_ERROR_FORMAT, "is too new: it has format %llu, and this runtime reads %d; upgrade the runtime",
+        return dlg_fail(DLG_ERROR_FORMAT,
+                        "is too new: it has format %llu, and this runtime reads %d; upgrade the runtime",
                         (unsigned long long)version, FORMAT_VERSION);
     if (version < FORMAT_VERSION)
         return refuse("has format 1, which runs only under Python; rewrite it with `delegate upgrade`");

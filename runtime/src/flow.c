@@ -104,8 +104,8 @@ static void share(Slot *to, const Slot *from, int rank) {
 
 static int check_shape(const Value *value, const int64_t *found, const int64_t *wanted) {
     if (!memcmp(found, wanted, sizeof *found * (size_t)value->type.ndim)) return DLG_OK;
-    return dlg_fail(DLG_ERROR_INPUT, "the model cannot run on these inputs: %.80s has another shape than its place needs",
-                    value->name);
+    return dlg_fail(DLG_ERROR_INPUT,
+                    "the model cannot run on these inputs: %.80s has another shape than its place needs", value->name);
 }
 
 static int check_own_shape(const Flow *flow, const Value *value, const Slot *slot) {
@@ -127,7 +127,8 @@ static int fill_plan(Flow *flow, const Step *step, StepPlan *plan) {
                 "a dimension is used before it has a value");
     for (size_t i = 0; i < count; shape += plan->edges[i++].ndim) {
         plan->edges[i] = step->edges[i]->type, plan->edges[i].shape = shape, plan->edges[i].data = NULL;
-        TRY(dlg_size_value(flow->model, flow->method, flow->dimensions, step->edges[i], plan->edges + i, plan->bytes + i));
+        TRY(dlg_size_value(flow->model, flow->method, flow->dimensions, step->edges[i], plan->edges + i,
+                           plan->bytes + i));
         if (i >= step->input_count && step->updates[i - step->input_count] == NONE)
             TRY(dlg_check_arena(flow->model, held += plan->bytes[i]));
     }
@@ -173,7 +174,8 @@ static int replaces_state(const Flow *flow, const Step *step, const Value *old, 
     const Method *method = flow->method;
     const Edges *edges = &step->owner->edges;
     for (size_t i = 0; i < method->write_count; i++)
-        if (edges->outputs[method->signature.output_count + i] == new && edges->inputs[method->changed[i]] == old) return 1;
+        if (edges->outputs[method->signature.output_count + i] == new && edges->inputs[method->changed[i]] == old)
+            return 1;
     return 0;
 }
 
@@ -181,11 +183,13 @@ static int replaces_state(const Flow *flow, const Step *step, const Value *old, 
 static int place_output(Flow *flow, const Variant *variant, const Step *step, size_t output, const StepPlan *plan,
                         int *changes_state) {
     const size_t edge = step->input_count + output;
-    const Value *new = step->edges[edge], *old = step->updates[output] == NONE ? NULL : step->edges[step->updates[output]];
+    const Value *new = step->edges[edge],
+                *old = step->updates[output] == NONE ? NULL : step->edges[step->updates[output]];
     const Slot *from = old && old->readers == 1 ? slot_of(flow, variant, old) : NULL;
     Slot *slot = slot_of(flow, variant, new);
     if (from && from->bytes == plan->bytes[edge] &&
-        (from->buffer ? from->buffer->users == 1 && from->bytes == from->buffer->used : replaces_state(flow, step, old, new))) {
+        (from->buffer ? from->buffer->users == 1 && from->bytes == from->buffer->used
+                      : replaces_state(flow, step, old, new))) {
         *changes_state |= !from->buffer;
         share(slot, from, 0);
     } else {
@@ -208,8 +212,12 @@ static int run_call(Flow *flow, const Variant *variant, const Step *step) {
         plan->edges[i].data = slot->data;
     }
     TRY(allocate(flow, &workspace, plan->workspace_bytes));
-    const dlg_call call = {.size = sizeof call, .host = flow->model->host, .plan = plan->plan, .inputs = plan->edges,
-                           .outputs = plan->edges + step->input_count, .workspace = workspace.data,
+    const dlg_call call = {.size = sizeof call,
+                           .host = flow->model->host,
+                           .plan = plan->plan,
+                           .inputs = plan->edges,
+                           .outputs = plan->edges + step->input_count,
+                           .workspace = workspace.data,
                            .state = step->state_bytes ? session->state + step->state_at : NULL};
     const int torn_before = session->torn;
     session->torn |= changes_state;
@@ -232,9 +240,11 @@ static int define(Flow *flow, const Step *step, size_t which, int64_t size) {
     const Dimension *dimension = flow->method->dimensions + which;
     const int is_low = size < dimension->low;
     if (!is_low && size <= dimension->high) return flow->dimensions[which] = size, DLG_OK;
-    return dlg_fail(DLG_ERROR_INPUT, "%.80s: the data give %lld for the size %.80s, and the model takes only at %s %lld; "
-                    "check the inputs", step->edges[step->input_count]->name, (long long)size, dimension->name,
-                    is_low ? "least" : "most", (long long)(is_low ? dimension->low : dimension->high));
+    return dlg_fail(DLG_ERROR_INPUT,
+                    "%.80s: the data give %lld for the size %.80s, and the model takes only at %s %lld; "
+                    "check the inputs",
+                    step->edges[step->input_count]->name, (long long)size, dimension->name, is_low ? "least" : "most",
+                    (long long)(is_low ? dimension->low : dimension->high));
 }
 
 static int run_measure(Flow *flow, const Variant *variant, const Step *step) {
@@ -248,7 +258,8 @@ static int run_measure(Flow *flow, const Variant *variant, const Step *step) {
 static int define_by_shape(Flow *flow, const Step *step, const Value *value, const int64_t *shape) {
     for (int axis = 0; step->dimension_count && axis < value->type.ndim; axis++) {
         if (value->type.shape[axis] != NONE) continue;
-        const size_t which = dlg_dimension_alone(flow->method, dlg_item_table(Literal_items(value->sizes), (size_t)axis));
+        const size_t which =
+            dlg_dimension_alone(flow->method, dlg_item_table(Literal_items(value->sizes), (size_t)axis));
         for (size_t i = 0; i < step->dimension_count; i++)
             if (step->dimensions[i] == which) TRY(define(flow, step, which, shape[axis]));
     }
@@ -258,7 +269,8 @@ static int define_by_shape(Flow *flow, const Step *step, const Value *value, con
 static int run_cond(Flow *flow, const Variant *variant, const Step *step) {
     const Variant *body = step->bodies + !*edge_of(flow, variant, step, 0)->data;
     for (size_t i = 0; i < body->edges.input_count; i++)
-        share(slot_of(flow, body, body->edges.inputs[i]), edge_of(flow, variant, step, i + 1), body->edges.inputs[i]->type.ndim);
+        share(slot_of(flow, body, body->edges.inputs[i]), edge_of(flow, variant, step, i + 1),
+              body->edges.inputs[i]->type.ndim);
     TRY(run_steps(flow, body));
     for (size_t i = 0; i < step->output_count; i++) {
         const Value *value = step->edges[step->input_count + i];
@@ -274,14 +286,17 @@ static int count_iterations(Flow *flow, const Step *step, uint64_t more) {
     const uint64_t limit = flow->model->runtime->options.max_iterations;
     if (flow->session->interrupted) return dlg_fail(DLG_ERROR_INPUT, "the loop %.80s was interrupted", name);
     if (more <= limit - flow->iterations) return flow->iterations += more, DLG_OK;
-    return dlg_fail(DLG_ERROR_INPUT, "the loop %.80s passes the limit of %llu iterations in one call; if it is meant to "
-                    "run that long, raise the option max_iterations", name, (unsigned long long)limit);
+    return dlg_fail(DLG_ERROR_INPUT,
+                    "the loop %.80s passes the limit of %llu iterations in one call; if it is meant to "
+                    "run that long, raise the option max_iterations",
+                    name, (unsigned long long)limit);
 }
 
 /* Between iterations, a loop holds what it carries in the slots of its results. */
 static void start_loop(Flow *flow, const Variant *variant, const Step *step) {
     for (size_t i = 0; i < step->carried; i++)
-        share(edge_of(flow, variant, step, step->input_count + i), edge_of(flow, variant, step, i), step->edges[i]->type.ndim);
+        share(edge_of(flow, variant, step, step->input_count + i), edge_of(flow, variant, step, i),
+              step->edges[i]->type.ndim);
 }
 
 static void enter(Flow *flow, const Variant *variant, const Step *step, const Variant *body, uint64_t row) {
@@ -336,8 +351,10 @@ static int run_scan(Flow *flow, const Variant *variant, const Step *step) {
         TRY(allocate(flow, stack, stack->bytes));
         fits &= *stack->shape == length;
     }
-    for (size_t i = 0; i < step->scanned; i++) fits &= *edge_of(flow, variant, step, step->carried + i)->shape == length;
-    if (!fits) return dlg_fail(DLG_ERROR_INPUT, "the model cannot run on these inputs: a scan's tensors differ in length");
+    for (size_t i = 0; i < step->scanned; i++)
+        fits &= *edge_of(flow, variant, step, step->carried + i)->shape == length;
+    if (!fits)
+        return dlg_fail(DLG_ERROR_INPUT, "the model cannot run on these inputs: a scan's tensors differ in length");
     for (int64_t row = 0; row < length; row++) {
         TRY(count_iterations(flow, step, 0));
         TRY(iterate(flow, variant, step, step->bodies, (uint64_t)row));
@@ -346,9 +363,10 @@ static int run_scan(Flow *flow, const Variant *variant, const Step *step) {
 }
 
 static int run_steps(Flow *flow, const Variant *variant) {
-    static int (*const RUN[])(Flow *, const Variant *, const Step *) = {
-        [ControlKind_measure] = run_measure, [ControlKind_cond] = run_cond, [ControlKind_while] = run_while,
-        [ControlKind_scan] = run_scan};
+    static int (*const RUN[])(Flow *, const Variant *, const Step *) = {[ControlKind_measure] = run_measure,
+                                                                        [ControlKind_cond] = run_cond,
+                                                                        [ControlKind_while] = run_while,
+                                                                        [ControlKind_scan] = run_scan};
     for (size_t s = 0; s < variant->step_count; s++) {
         const Step *step = variant->steps + s;
         TRY(step->control == NONE ? run_call(flow, variant, step) : RUN[step->control](flow, variant, step));
@@ -423,7 +441,8 @@ int dlg_flow_finish(dlg_session *session, const Plan *plan) {
         memcpy(kept->data, new->data, (size_t)new->bytes);
     }
     for (size_t i = 0; i < method->changed_count; i++) {
-        const Slot *old = slot_of(flow, plan->variant, edges->inputs[method->changed[i]]), *new = flow->replacements + i;
+        const Slot *old = slot_of(flow, plan->variant, edges->inputs[method->changed[i]]),
+                   *new = flow->replacements + i;
         if (old->bytes && new->data != old->data) memcpy(old->data, new->data, (size_t)old->bytes);
     }
     session->torn = flow->was_torn;

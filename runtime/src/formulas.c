@@ -2,8 +2,8 @@
 #include "model.h"
 
 enum { FLOOR, CEIL, TRUNC, ROUND, ADD, MUL, DIV, MINIMUM, MAXIMUM, EQ, LE, FUNCTION_COUNT };
-static const char *const FUNCTIONS[] = {"floor", "ceil", "trunc", "round", "add", "mul", "div", "minimum", "maximum",
-                                        "eq",    "le"};
+static const char *const FUNCTIONS[] = {"floor", "ceil",    "trunc",   "round", "add", "mul",
+                                        "div",   "minimum", "maximum", "eq",    "le"};
 static const double LARGEST = 0x1p62;
 
 static int function_of(dlg_vector items) {
@@ -19,8 +19,9 @@ int dlg_check_formula(const Method *method, dlg_table formula) {
         return DLG_OK;
     }
     if (Literal_kind(formula) != LiteralKind_Tuple) return dlg_check_size(method, formula);
-    REQUIRE(items.count && function_of(items) < FUNCTION_COUNT && items.count == (function_of(items) <= ROUND ? 2u : 3u),
-            "a formula calls no known function");
+    REQUIRE(
+        items.count && function_of(items) < FUNCTION_COUNT && items.count == (function_of(items) <= ROUND ? 2u : 3u),
+        "a formula calls no known function");
     for (size_t i = 1; i < items.count; i++) TRY(dlg_check_formula(method, dlg_item_table(items, i)));
     return DLG_OK;
 }
@@ -66,7 +67,8 @@ int dlg_derive_dimensions(const Method *method, int64_t *dimensions) {
         if (!dimension->formula.at) continue;
         if (!evaluate(method, dimensions, dimension->formula, &value) ||
             (dimensions[i] = (int64_t)value) < dimension->low || dimensions[i] > dimension->high)
-            return dlg_fail(DLG_ERROR_INPUT, "the model cannot run with these sizes: %.80s would have no possible value",
+            return dlg_fail(DLG_ERROR_INPUT,
+                            "the model cannot run with these sizes: %.80s would have no possible value",
                             dimension->name);
     }
     return DLG_OK;

@@ -82,7 +82,8 @@ static int read_changes(dlg_model *model, dlg_table table, Method *method) {
         REQUIRE(found < model->state.output_count, "a method uses state that the file lacks");
         REQUIRE(position_of(reads, name) == i, "a signature lists a state twice");
         const Value *input = method->edges.inputs[arguments + i], *state = model->state.outputs[found];
-        REQUIRE(may_match(input, state) && Literal_kind(input->sizes) == LiteralKind_Ints, "a state is of another type");
+        REQUIRE(may_match(input, state) && Literal_kind(input->sizes) == LiteralKind_Ints,
+                "a state is of another type");
         method->states[i] = found;
     }
     method->write_count = writes.count;
@@ -104,7 +105,8 @@ static int read_bucket(dlg_model *model, dlg_table table, const Method *method, 
     KEEP(method->dimension_count, variant->fixed);
     REQUIRE(names.count == sizes.count, "a variant's sizes have no names");
     for (size_t i = 0; i < method->dimension_count; i++) {
-        const size_t found = i < method->shape_dimension_count ? position_of(names, method->dimension_names[i]) : names.count;
+        const size_t found =
+            i < method->shape_dimension_count ? position_of(names, method->dimension_names[i]) : names.count;
         variant->fixed[i] = found < names.count ? dlg_item_int(sizes, found) : NONE;
         named += variant->fixed[i] >= 0;
     }

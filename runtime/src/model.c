@@ -27,10 +27,14 @@ static int find_backend(dlg_model *model, Step *step) {
                         ops.count ? dlg_item_string(ops, 0) : "", ops.count > 1 ? ", ..." : "");
     if ((step->backend = dlg_backend_named(model->runtime, name))) return DLG_OK;
     if (!Step_native(step->table))
-        return dlg_fail(DLG_ERROR_BACKEND, "needs the backend %.80s, which runs only under Python; lower to a backend "
-                        "that has a library, such as xnnpack_like", name);
-    return dlg_fail(DLG_ERROR_BACKEND, "needs the backend %.80s; add it with dlg_runtime_load_backend first, "
-                    "or with delegate-run's --backend. `delegate config` gives its library", name);
+        return dlg_fail(DLG_ERROR_BACKEND,
+                        "needs the backend %.80s, which runs only under Python; lower to a backend "
+                        "that has a library, such as xnnpack_like",
+                        name);
+    return dlg_fail(DLG_ERROR_BACKEND,
+                    "needs the backend %.80s; add it with dlg_runtime_load_backend first, "
+                    "or with delegate-run's --backend. `delegate config` gives its library",
+                    name);
 }
 
 static int shared_pointer(dlg_model *model, Backend *backend, void ***pointer) {
@@ -63,14 +67,23 @@ static int create_with(dlg_model *model, Step *step, Kept **scratch) {
     TRY(dlg_keep(model->host, scratch, step->input_count + step->output_count, sizeof *edges, &edges));
     TRY(shared_pointer(model, step->backend, &shared));
     for (size_t i = 0; i < listed.count; i++) TRY(dlg_read_blob(model, dlg_item_table(listed, i), blobs + i));
-    for (size_t i = 0; i < step->input_count + step->output_count; i++) edges[i] = step->edges[i]->type, edges[i].data = NULL;
+    for (size_t i = 0; i < step->input_count + step->output_count; i++)
+        edges[i] = step->edges[i]->type, edges[i].data = NULL;
     for (size_t i = 0; i < step->output_count; i++)
         if (!(step->backend->table.flags & DLG_UPDATES_IN_PLACE)) step->updates[i] = NONE;
-    const dlg_step given = {
-        .size = sizeof given, .host = model->host, .data = buffer.data + data.at, .data_bytes = data.count,
-        .target = Payload_target(payload), .blobs = blobs, .blob_count = listed.count, .inputs = edges,
-        .outputs = edges + step->input_count, .input_count = step->input_count, .output_count = step->output_count,
-        .updates = step->updates, .shared = shared};
+    const dlg_step given = {.size = sizeof given,
+                            .host = model->host,
+                            .data = buffer.data + data.at,
+                            .data_bytes = data.count,
+                            .target = Payload_target(payload),
+                            .blobs = blobs,
+                            .blob_count = listed.count,
+                            .inputs = edges,
+                            .outputs = edges + step->input_count,
+                            .input_count = step->input_count,
+                            .output_count = step->output_count,
+                            .updates = step->updates,
+                            .shared = shared};
     const int status = dlg_backend_create(step->backend, &given, &step->executable, &step->state_bytes);
     if (status) return dlg_fail_within(status, "does not load on %.80s: ", step->backend->table.name);
     step->created = 1;
@@ -92,11 +105,13 @@ static int read_state(dlg_model *model, dlg_table root) {
     for (size_t i = 0; i < model->state.output_count; i++) {
         const Value *state = model->state.outputs[i];
         REQUIRE(state->constant != NONE, "a state has no initial value");
-        for (size_t j = 0; j < i; j++) REQUIRE(strcmp(state->name, model->state.outputs[j]->name), "a name is repeated");
+        for (size_t j = 0; j < i; j++)
+            REQUIRE(strcmp(state->name, model->state.outputs[j]->name), "a name is repeated");
         TRY(reserve_state(model, state->bytes, model->state_at + i));
         if (strcmp(state->name, ".generator")) continue;
-        REQUIRE(dlg_may_match(&state->type, &(dlg_tensor){.ndim = 1, .dtype = {DLG_INT, 64, 1}, .shape = (int64_t[]){2}}),
-                "the generator is not int64[2]");
+        REQUIRE(
+            dlg_may_match(&state->type, &(dlg_tensor){.ndim = 1, .dtype = {DLG_INT, 64, 1}, .shape = (int64_t[]){2}}),
+            "the generator is not int64[2]");
         model->generator = i;
     }
     return DLG_OK;
@@ -176,7 +191,8 @@ int dlg_model_open(dlg_runtime *runtime, const char *path, dlg_model **model) {
         return dlg_fail(DLG_ERROR_USAGE, "this build reads no files; use dlg_model_open_memory, or give open_file");
     const char *problem = options->open_file(options->context, path, &data, &bytes);
     if (problem)
-        return dlg_fail(DLG_ERROR_FORMAT, "cannot read %.200s: %.200s; give the path of a saved .dlg file", path, problem);
+        return dlg_fail(DLG_ERROR_FORMAT, "cannot read %.200s: %.200s; give the path of a saved .dlg file", path,
+                        problem);
     return open_bytes(runtime, path, data, bytes, model);
 }
 

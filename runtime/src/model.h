@@ -46,7 +46,7 @@ typedef struct Step {
     size_t input_count, output_count;
     Value **edges; /* the inputs, then the outputs */
     /* For a step that computes: */
-    struct Step *next;     /* among the model's */
+    struct Step *next; /* among the model's */
     struct Variant *owner; /* the method's variant, even for a step in a body */
     Backend *backend;
     void *executable;
@@ -69,7 +69,7 @@ typedef struct Variant {
     int64_t *fixed; /* for each dimension, its size or NONE */
     Step *steps;
     size_t step_count;
-    int owns_state;  /* a backend does */
+    int owns_state; /* a backend does */
     int has_control; /* or is a body */
     size_t first_slot; /* if so, where its values start among those of all such variants */
 } Variant;
@@ -78,13 +78,13 @@ enum { LEAF_TENSOR, LEAF_COMPLEX, LEAF_NUMBER }; /* the graph has a number n as 
 
 typedef struct {
     dlg_signature signature;
-    Edges edges;      /* its inputs: the arguments, then the state that it reads */
-    uint8_t *kinds;   /* of the arguments' leaves */
-    size_t axes;      /* of all the arguments together */
+    Edges edges; /* its inputs: the arguments, then the state that it reads */
+    uint8_t *kinds; /* of the arguments' leaves */
+    size_t axes; /* of all the arguments together */
     Dimension *dimensions;
     const char **dimension_names;
     size_t dimension_count, shape_dimension_count; /* the second are those that the arguments give, and come first */
-    size_t *states;  /* for each input after the arguments */
+    size_t *states; /* for each input after the arguments */
     size_t *changed; /* for each output after the results, the input that it replaces */
     size_t changed_count, write_count;
     dlg_vector guards, cautions;
@@ -109,19 +109,19 @@ struct dlg_model {
     dlg_vector constants, attachments;
     Kept *kept;
     uint64_t claimed; /* memory that the file asks for without holding its bytes */
-    Edges state;      /* its outputs */
+    Edges state; /* its outputs */
     size_t *state_at, state_bytes; /* in a session's block, which also holds the backends' */
     Method *methods;
     size_t method_count;
     Shared *shared;
-    Step *steps, **last_step;      /* those that compute */
+    Step *steps, **last_step; /* those that compute */
     size_t slot_count, step_count; /* the values and those steps of variants with control */
-    size_t generator;              /* among the state; or past its end */
+    size_t generator; /* among the state; or past its end */
 };
 
-#define REQUIRE(condition, problem)                        \
-    do {                                                   \
-        if (!(condition)) return dlg_malformed(problem);   \
+#define REQUIRE(condition, problem)                      \
+    do {                                                 \
+        if (!(condition)) return dlg_malformed(problem); \
     } while (0)
 int dlg_malformed(const char *problem);
 int dlg_check_limit(uint64_t found, uint64_t limit, const char *option, const char *what);
@@ -152,7 +152,7 @@ TypeText dlg_type_text(const dlg_tensor *tensor);
 /* sizes.c */
 int dlg_find_dimensions(dlg_model *model, Method *method, dlg_table table);
 size_t dlg_dimension_named(const Method *method, const char *name); /* or their count */
-size_t dlg_dimension_alone(const Method *method, dlg_table size);   /* the one that the size is, or their count */
+size_t dlg_dimension_alone(const Method *method, dlg_table size); /* the one that the size is, or their count */
 int dlg_check_size(const Method *method, dlg_table size);
 /* These return 0 on an overflow, a division by zero, or a dimension that is UNKNOWN. */
 int dlg_evaluate(const Method *method, const int64_t *dimensions, dlg_table size, int64_t *result);
@@ -187,7 +187,7 @@ typedef struct Plan {
     Kept *kept;
     const Method *method;
     const Variant *variant;
-    int64_t *shapes;     /* the arguments', one after another */
+    int64_t *shapes; /* the arguments', one after another */
     int64_t *dimensions;
     dlg_tensor *tensors; /* this and the next two are for each value */
     uint64_t *bytes;

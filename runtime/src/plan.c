@@ -9,13 +9,14 @@ static int choose_variant(Plan *plan, const int64_t *dimensions) {
     const Method *method = plan->method;
     for (plan->variant = method->variants; plan->variant < method->variants + method->variant_count; plan->variant++) {
         size_t i = 0;
-        while (i < method->dimension_count && (plan->variant->fixed[i] == NONE || plan->variant->fixed[i] == dimensions[i]))
+        while (i < method->dimension_count &&
+               (plan->variant->fixed[i] == NONE || plan->variant->fixed[i] == dimensions[i]))
             i++;
         if (i == method->dimension_count) return DLG_OK;
     }
     plan->variant = NULL;
     return dlg_fail(DLG_ERROR_INPUT, "these sizes are in none of the file's buckets, which `delegate inspect` lists; "
-                    "lower it for these too");
+                                     "lower it for these too");
 }
 
 static const char *warning_for(const Plan *plan, const int64_t *dimensions) {
@@ -24,17 +25,21 @@ static const char *warning_for(const Plan *plan, const int64_t *dimensions) {
     int64_t holds;
     for (size_t i = 0; i < method->cautions.count; i++)
         if (!dlg_evaluate(method, dimensions, Guard_condition(dlg_item_table(method->cautions, i)), &holds) || !holds)
-            return "export traced only sizes from 2, and this call has a 1; if the model tests that size, the result is "
+            return "export traced only sizes from 2, and this call has a 1; if the model tests that size, the result "
+                   "is "
                    "that of the other branch. To be sure, export a method for this size";
     for (size_t i = 0; i < method->dimension_count; i++) fixed += plan->variant->fixed[i] != NONE;
     if (fixed || method->variant_count == 1) return NULL;
-    return "these sizes are in none of the buckets, so the static-shape backends do not take them; lower it for these too";
+    return "these sizes are in none of the buckets, so the static-shape backends do not take them; lower it for these "
+           "too";
 }
 
 int dlg_check_arena(const dlg_model *model, uint64_t bytes) {
     if (sizeof(size_t) < sizeof bytes && bytes > SIZE_MAX / 2) /* backends count in size_t, which would wrap */
-        return dlg_fail(DLG_ERROR_MEMORY, "a call at these sizes needs %llu bytes, more than this CPU can address; "
-                        "use smaller inputs", (unsigned long long)bytes);
+        return dlg_fail(DLG_ERROR_MEMORY,
+                        "a call at these sizes needs %llu bytes, more than this CPU can address; "
+                        "use smaller inputs",
+                        (unsigned long long)bytes);
     const int status = dlg_check_limit(bytes, model->runtime->options.max_arena_bytes, "max_arena_bytes",
                                        "the bytes that it holds at once");
     return status ? dlg_fail_within(status, "a call at these sizes ") : DLG_OK;
@@ -78,8 +83,9 @@ static int size_values(const dlg_model *model, Plan *plan, const int64_t *dimens
     for (size_t i = 0; i < method->changed_count; i++)
         fits &= same_shape(plan->tensors + index_of(plan, edges->outputs[method->signature.output_count + i]),
                            plan->tensors[index_of(plan, edges->inputs[method->changed[i]])].shape);
-    return fits ? DLG_OK : dlg_fail(DLG_ERROR_INPUT, "the model cannot run with these sizes: a result or an input "
-                                    "would not have the shape of what it stands for");
+    return fits ? DLG_OK
+                : dlg_fail(DLG_ERROR_INPUT, "the model cannot run with these sizes: a result or an input "
+                                            "would not have the shape of what it stands for");
 }
 
 /* An output is given its input's memory if that is the state which it replaces, and nothing else reads that. */
@@ -128,7 +134,8 @@ static int place_made_values(const dlg_model *model, Plan *plan) {
             } else if (plan->places[i].home != IN_RESULT) {
                 records[i].last_step = value->last_step;
                 plan->places[i] = (Place){IN_WORK, lowest_gap(&live, records + i, s, aligned(plan->bytes[i]))};
-                if (records[i].end > plan->workspace_at) TRY(dlg_check_arena(model, plan->workspace_at = records[i].end));
+                if (records[i].end > plan->workspace_at)
+                    TRY(dlg_check_arena(model, plan->workspace_at = records[i].end));
             }
         }
     }
@@ -178,8 +185,8 @@ static int plan_steps(const dlg_model *model, Plan *plan, const int64_t *dimensi
         KEEP(step->input_count + step->output_count, planned->edges);
         for (size_t i = 0; i < step->input_count + step->output_count; i++)
             planned->edges[i] = plan->tensors[index_of(plan, step->edges[i])], planned->edges[i].data = NULL;
-        const dlg_shapes shapes = {sizeof shapes, planned->edges, planned->edges + step->input_count,
-                                   method->dimension_names, dimensions, method->dimension_count};
+        const dlg_shapes shapes = {sizeof shapes,           planned->edges, planned->edges + step->input_count,
+                                   method->dimension_names, dimensions,     method->dimension_count};
         TRY(dlg_backend_reshape(step->backend, step->executable, &shapes, &planned->plan, &workspace));
         planned->planned = 1;
         TRY(dlg_check_arena(model, workspace));
@@ -202,7 +209,8 @@ static int describe_results(const dlg_model *model, Plan *plan) {
         KEEP(2 * rank, shape);
         for (size_t axis = 0; axis < rank; axis++) {
             if ((shape[axis] = value->type.shape[axis]) == NONE &&
-                !dlg_evaluate(plan->method, plan->dimensions, dlg_item_table(Literal_items(value->sizes), axis), shape + axis))
+                !dlg_evaluate(plan->method, plan->dimensions, dlg_item_table(Literal_items(value->sizes), axis),
+                              shape + axis))
                 shape[axis] = NONE;
             shape[rank + axis] = shape[axis];
         }

@@ -84,8 +84,10 @@ int dlg_platform_find_entry(const char *library, dlg_entry *entry) {
     memcpy(entry, &symbol, sizeof symbol);
     if (symbol) return DLG_OK;
     dlclose(handle);
-    return dlg_fail(DLG_ERROR_BACKEND, "%.200s is no backend, since it does not export dlg_backend_entry; "
-                    "`delegate config` lists their libraries", library);
+    return dlg_fail(DLG_ERROR_BACKEND,
+                    "%.200s is no backend, since it does not export dlg_backend_entry; "
+                    "`delegate config` lists their libraries",
+                    library);
 }
 #else
 typedef int nothing_else; /* C forbids an empty file */

@@ -64,7 +64,8 @@ static void release(const dlg_host *host, void *memory) {
 
 static void parallel(const dlg_host *host, dlg_task task, void *context, int64_t count) {
     const dlg_runtime *runtime = (const dlg_runtime *)host;
-    if (count > 1 && runtime->options.parallel) runtime->options.parallel(runtime->options.context, task, context, count);
+    if (count > 1 && runtime->options.parallel)
+        runtime->options.parallel(runtime->options.context, task, context, count);
     else if (count < 2 || !dlg_pool_run(runtime->pool, task, context, count))
         for (int64_t index = 0; index < count; index++) task(context, index, 0);
 }
@@ -79,7 +80,8 @@ static int read_options(const dlg_options *given, dlg_options *options) {
             return dlg_fail(DLG_ERROR_USAGE, "dlg_options has an option that this runtime lacks; upgrade the runtime");
     }
     if (options->threads < 0 || options->threads > MAX_THREADS || (options->parallel && !options->threads))
-        return dlg_fail(DLG_ERROR_USAGE, "threads is %d; give 1 to %d, or 0 for all CPUs with the runtime's own threads",
+        return dlg_fail(DLG_ERROR_USAGE,
+                        "threads is %d; give 1 to %d, or 0 for all CPUs with the runtime's own threads",
                         options->threads, MAX_THREADS);
     if (!options->allocate != !options->release || !options->open_file != !options->close_file)
         return dlg_fail(DLG_ERROR_USAGE, "give allocate with release, and open_file with close_file");

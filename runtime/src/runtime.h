@@ -5,10 +5,10 @@
 
 enum { MAX_THREADS = 1024, MAX_RANK = 64, MAX_NESTING = 256 };
 
-#define TRY(call)                        \
-    do {                                 \
-        const int status_ = (call);      \
-        if (status_) return status_;     \
+#define TRY(call)                    \
+    do {                             \
+        const int status_ = (call);  \
+        if (status_) return status_; \
     } while (0)
 
 int dlg_fail(int status, const char *format, ...) DLG_PRINTF(2);

@@ -100,7 +100,8 @@ static int check_tensor(const char *side, const char *name, const dlg_tensor *wa
     span->start = (char *)((uintptr_t)given->data + (uintptr_t)given->byte_offset);
     if (!needs_data || !span->bytes) return DLG_OK;
     if (!given->data) return wrong(side, name, "has no data; set it");
-    if (given->device.device_type != DLG_CPU) return wrong(side, name, "must be on the CPU; set its device to {DLG_CPU, 0}");
+    if (given->device.device_type != DLG_CPU)
+        return wrong(side, name, "must be on the CPU; set its device to {DLG_CPU, 0}");
     if ((uintptr_t)span->start % (given->dtype.bits / (given->dtype.code == DLG_COMPLEX ? 16 : 8)))
         return wrong(side, name, "is not aligned to its elements; copy it");
     int64_t stride = 1;
@@ -136,7 +137,8 @@ static int read_arguments(dlg_session *session, const Method *method, const dlg_
 static int find_plan(dlg_session *session, const Method *method, Plan **result) {
     Plan **first = session->plans + (method - session->model->methods), **link = first, *plan;
     int count = 0;
-    for (; *link && memcmp((*link)->shapes, session->shapes, sizeof(int64_t) * method->axes); link = &(*link)->next) count++;
+    for (; *link && memcmp((*link)->shapes, session->shapes, sizeof(int64_t) * method->axes); link = &(*link)->next)
+        count++;
     if ((plan = *link)) *link = plan->next;
     else TRY(dlg_plan_create(session->model, method, session->shapes, &plan));
     plan->next = *first, *first = *result = plan;
@@ -190,12 +192,14 @@ static int check_changes(const dlg_session *session, const Plan *plan) {
     const Method *method = plan->method;
     const size_t count = method->signature.input_count;
     if (session->torn && (method->edges.input_count > count || plan->variant->owns_state))
-        return dlg_fail(DLG_ERROR_USAGE, "an earlier call stopped while it was changing the state; call dlg_session_reset");
+        return dlg_fail(DLG_ERROR_USAGE,
+                        "an earlier call stopped while it was changing the state; call dlg_session_reset");
     for (size_t i = method->write_count; i < method->changed_count; i++) {
         const Span *changed = session->arguments + method->changed[i];
         const size_t other = first_overlap(*changed, session->arguments, count, changed);
         if (other < count)
-            return dlg_fail(DLG_ERROR_INPUT, "the model changes its input %.80s, which shares memory with %.80s; pass a copy",
+            return dlg_fail(DLG_ERROR_INPUT,
+                            "the model changes its input %.80s, which shares memory with %.80s; pass a copy",
                             method->signature.input_names[method->changed[i]], method->signature.input_names[other]);
     }
     return DLG_OK;
@@ -220,8 +224,11 @@ static int execute(dlg_session *session, const Plan *plan) {
         dlg_tensor *tensors = plan->steps[s].edges;
         for (size_t i = 0; i < step->input_count + step->output_count; i++)
             tensors[i].data = address(session, plan, plan->places[step->edges[i] - edges->values]);
-        const dlg_call call = {.size = sizeof call, .host = session->model->host, .plan = plan->steps[s].plan,
-                               .inputs = tensors, .outputs = tensors + step->input_count,
+        const dlg_call call = {.size = sizeof call,
+                               .host = session->model->host,
+                               .plan = plan->steps[s].plan,
+                               .inputs = tensors,
+                               .outputs = tensors + step->input_count,
                                .workspace = session->work.memory + plan->workspace_at,
                                .state = step->state_bytes ? session->state + step->state_at : NULL};
         const int torn_before = session->torn;
@@ -248,7 +255,8 @@ static int holds_an_argument(const dlg_session *session, const Plan *plan, Block
 }
 
 static int clear_outputs(const dlg_tensor **outputs, size_t *output_count) {
-    if (!outputs || !output_count) return dlg_fail(DLG_ERROR_USAGE, "a call needs places for its outputs and their count");
+    if (!outputs || !output_count)
+        return dlg_fail(DLG_ERROR_USAGE, "a call needs places for its outputs and their count");
     *outputs = NULL, *output_count = 0;
     return DLG_OK;
 }
@@ -259,11 +267,13 @@ int dlg_run(dlg_session *session, const char *method, const dlg_tensor *inputs, 
     TRY(clear_outputs(outputs, output_count));
     TRY(begin(session, method, inputs, input_count, 1, &plan));
     const Block last = session->results, spare = session->spare;
-    const int last_is_read = holds_an_argument(session, plan, last), spare_is_read = holds_an_argument(session, plan, spare);
+    const int last_is_read = holds_an_argument(session, plan, last),
+              spare_is_read = holds_an_argument(session, plan, spare);
     if (last_is_read && spare_is_read)
         return dlg_fail(DLG_ERROR_INPUT, "an input is a result from before the last call; copy a result to keep it");
     TRY(run_control(session, plan));
-    if (last_is_read || (!spare_is_read && !has_room(last, plan->results_bytes) && has_room(spare, plan->results_bytes)))
+    if (last_is_read ||
+        (!spare_is_read && !has_room(last, plan->results_bytes) && has_room(spare, plan->results_bytes)))
         session->results = spare, session->spare = last;
     TRY(grow(session->model->host, &session->results, plan->results_bytes));
     const size_t count = plan->method->signature.output_count;
@@ -302,7 +312,8 @@ int dlg_run_into(dlg_session *session, const char *method, const dlg_tensor *inp
         const char *name = signature->output_names[i];
         Span *span = session->outputs + i;
         for (int axis = 0; axis < wanted->ndim; axis++)
-            if (wanted->shape[axis] < 0) return wrong("output", name, "has a size that depends on the data; use dlg_run");
+            if (wanted->shape[axis] < 0)
+                return wrong("output", name, "has a size that depends on the data; use dlg_run");
         TRY(check_tensor("output", name, wanted, outputs + i, 1, span));
         for (int axis = 0; axis < wanted->ndim; axis++)
             if (outputs[i].shape[axis] != wanted->shape[axis]) return wrong_type("output", name, wanted, outputs + i);

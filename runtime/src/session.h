@@ -19,10 +19,10 @@ struct dlg_session {
     dlg_model *model;
     Kept *kept;
     char *state;
-    int torn;     /* a call stopped while it was changing the state */
+    int torn; /* a call stopped while it was changing the state */
     Plan **plans; /* for each method, the most recent first */
     Block work, results, spare; /* the last two change places when a call takes the results of the one before */
-    const char *warning;        /* about the last call */
+    const char *warning; /* about the last call */
     uint64_t seed;
     struct Flow *flow;
     /* The call in progress. */

@@ -24,8 +24,10 @@ static size_t dimension_of(const Method *method, dlg_table symbol) {
 
 static Dimension bounds_of(dlg_table symbol) {
     const dlg_vector bounds = Literal_ints(symbol);
-    return (Dimension){Literal_text(symbol), bounds.count ? dlg_item_int(bounds, 0) : 0,
-                       bounds.count > 1 ? dlg_item_int(bounds, 1) : INT64_MAX, {0}};
+    return (Dimension){Literal_text(symbol),
+                       bounds.count ? dlg_item_int(bounds, 0) : 0,
+                       bounds.count > 1 ? dlg_item_int(bounds, 1) : INT64_MAX,
+                       {0}};
 }
 
 int dlg_check_size(const Method *method, dlg_table size) {
@@ -91,7 +93,8 @@ int dlg_evaluate(const Method *method, const int64_t *dimensions, dlg_table size
                 const dlg_vector atoms = Literal_items(dlg_item_table(items, i));
                 a = dlg_item_int(numbers, i);
                 for (size_t j = 0; j < atoms.count; j++)
-                    if (!dlg_evaluate(method, dimensions, dlg_item_table(atoms, j), &b) || !multiply(a, b, &a)) return 0;
+                    if (!dlg_evaluate(method, dimensions, dlg_item_table(atoms, j), &b) || !multiply(a, b, &a))
+                        return 0;
                 if (!add(*result, a, result)) return 0;
             }
             return 1;
@@ -145,7 +148,8 @@ static int add_listed_dimensions(Method *method, dlg_vector listed) {
         REQUIRE(Literal_kind(size) == LiteralKind_Symbol, "a dimension has no name");
         REQUIRE(dimension_of(method, size) == method->dimension_count, "a dimension is given twice");
         REQUIRE(found.low > UNKNOWN && found.low <= found.high, "a dimension has impossible bounds");
-        if ((found.formula = Dimension_formula(dlg_item_table(listed, i))).at) TRY(dlg_check_formula(method, found.formula));
+        if ((found.formula = Dimension_formula(dlg_item_table(listed, i))).at)
+            TRY(dlg_check_formula(method, found.formula));
         add_dimension(method, found);
     }
     return DLG_OK;
@@ -210,7 +214,8 @@ static int check_argument(const Method *method, const Value *input, const int64_
 
 int dlg_bind_dimensions(const Method *method, const int64_t *shapes, int64_t *dimensions) {
     Value *const *inputs = method->edges.inputs;
-    for (size_t i = 0; i < method->dimension_count; i++) dimensions[i] = i < method->shape_dimension_count ? NONE : UNKNOWN;
+    for (size_t i = 0; i < method->dimension_count; i++)
+        dimensions[i] = i < method->shape_dimension_count ? NONE : UNKNOWN;
     for (size_t i = 0, at = 0; i < method->signature.input_count; at += (size_t)inputs[i++]->type.ndim)
         TRY(bind_argument(method, inputs[i], shapes + at, dimensions));
     for (size_t i = 0; i < method->shape_dimension_count; i++)
@@ -224,7 +229,9 @@ int dlg_bind_dimensions(const Method *method, const int64_t *shapes, int64_t *di
         const dlg_table guard = dlg_item_table(method->guards, i);
         int64_t holds;
         if (!dlg_evaluate(method, dimensions, Guard_condition(guard), &holds) || !holds)
-            return dlg_fail(DLG_ERROR_INPUT, "the model was exported for sizes where %.400s; use other sizes, or export it again for these if PyTorch takes them",
+            return dlg_fail(DLG_ERROR_INPUT,
+                            "the model was exported for sizes where %.400s; use other sizes, or export it again for "
+                            "these if PyTorch takes them",
                             Guard_text(guard));
     }
     return DLG_OK;

@@ -38,8 +38,8 @@ static int read_call(dlg_model *model, const Method *method, const Variant *vari
     KEEP(step->output_count, step->updates);
     for (size_t i = 0; i < step->output_count; i++) {
         const int64_t input = updates.count ? dlg_item_int(updates, i) : NONE;
-        REQUIRE(input == NONE ||
-                    ((uint64_t)input < step->input_count && dlg_may_match(&step->edges[input]->type, &outputs[i]->type)),
+        REQUIRE(input == NONE || ((uint64_t)input < step->input_count &&
+                                  dlg_may_match(&step->edges[input]->type, &outputs[i]->type)),
                 "a step updates an input that it lacks, or of another type");
         step->updates[i] = (int32_t)input;
     }
@@ -62,15 +62,16 @@ static int all_fit(Value *const *inner, size_t count, Value *const *outer, size_
 }
 
 static int is_scalar(Value *const *values, size_t count, int code, int bits) {
-    return count == 1 && !(*values)->type.ndim && (*values)->type.dtype.code == code && (*values)->type.dtype.bits == bits;
+    return count == 1 && !(*values)->type.ndim && (*values)->type.dtype.code == code &&
+           (*values)->type.dtype.bits == bits;
 }
 
 static int control_fits(const Step *step) {
     Value *const *inputs = step->edges, *const *outputs = inputs + step->input_count;
     const size_t carried = step->carried, skipped = step->control == ControlKind_cond;
     if (step->control == ControlKind_measure)
-        return is_scalar(inputs, step->input_count, DLG_INT, 64) && is_scalar(outputs, step->output_count, DLG_INT, 64) &&
-               step->dimension_count == 1;
+        return is_scalar(inputs, step->input_count, DLG_INT, 64) &&
+               is_scalar(outputs, step->output_count, DLG_INT, 64) && step->dimension_count == 1;
     int fits = skipped ? step->input_count && is_scalar(inputs, 1, DLG_BOOL, 8) : !step->dimension_count;
     fits = fits && carried <= step->output_count && all_fit(outputs, carried, inputs, carried, 0, 0);
     for (size_t i = 0; fits && i < step->body_count; i++) {
@@ -78,7 +79,9 @@ static int control_fits(const Step *step) {
         fits = all_fit(body->inputs, body->input_count, inputs + skipped, step->input_count - skipped, carried,
                        carried + step->scanned);
         if (step->control == ControlKind_while && !i) fits &= is_scalar(body->outputs, body->output_count, DLG_BOOL, 8);
-        else fits &= all_fit(body->outputs, body->output_count, outputs, step->output_count, carried, step->scanned ? SIZE_MAX : 0);
+        else
+            fits &= all_fit(body->outputs, body->output_count, outputs, step->output_count, carried,
+                            step->scanned ? SIZE_MAX : 0);
     }
     return fits && (step->control != ControlKind_while || carried == step->output_count);
 }
@@ -95,8 +98,9 @@ static int read_control(dlg_model *model, const Method *method, Step *step, dlg_
             "a loop lacks operands");
     TRY(read_dimensions(model, method, Control_defines(table), step));
     for (size_t i = 0; i < step->dimension_count; i++)
-        REQUIRE(step->dimensions[i] >= method->shape_dimension_count && !method->dimensions[step->dimensions[i]].formula.at,
-                "a dimension is given twice");
+        REQUIRE(
+            step->dimensions[i] >= method->shape_dimension_count && !method->dimensions[step->dimensions[i]].formula.at,
+            "a dimension is given twice");
     KEEP(step->body_count = bodies.count, step->bodies);
     for (size_t i = 0; i < bodies.count; i++)
         TRY(dlg_read_steps(model, method, step->owner, dlg_item_table(bodies, i), step->bodies + i));

@@ -6,7 +6,7 @@ enum { END, SCALAR, TABLE, STRING, BYTES, NUMBERS, STRINGS, TABLES, NESTED };
 
 typedef struct {
     const char *required; /* its name, if it is; the others' would only take room */
-    uint8_t form;         /* END after a table's last */
+    uint8_t form; /* END after a table's last */
     uint8_t detail; /* a table's number, or the bytes of a scalar or an item */
 } Row;
 

@@ -7,10 +7,10 @@ static const struct {
     const char *name;
     dlg_dtype dtype;
 } DTYPES[] = {
-    {"bool", {DLG_BOOL, 8, 1}},         {"int8", {DLG_INT, 8, 1}},       {"int16", {DLG_INT, 16, 1}},
-    {"int32", {DLG_INT, 32, 1}},        {"int64", {DLG_INT, 64, 1}},     {"uint8", {DLG_UINT, 8, 1}},
-    {"uint16", {DLG_UINT, 16, 1}},      {"uint32", {DLG_UINT, 32, 1}},   {"uint64", {DLG_UINT, 64, 1}},
-    {"float16", {DLG_FLOAT, 16, 1}},    {"float32", {DLG_FLOAT, 32, 1}}, {"float64", {DLG_FLOAT, 64, 1}},
+    {"bool", {DLG_BOOL, 8, 1}},        {"int8", {DLG_INT, 8, 1}},       {"int16", {DLG_INT, 16, 1}},
+    {"int32", {DLG_INT, 32, 1}},       {"int64", {DLG_INT, 64, 1}},     {"uint8", {DLG_UINT, 8, 1}},
+    {"uint16", {DLG_UINT, 16, 1}},     {"uint32", {DLG_UINT, 32, 1}},   {"uint64", {DLG_UINT, 64, 1}},
+    {"float16", {DLG_FLOAT, 16, 1}},   {"float32", {DLG_FLOAT, 32, 1}}, {"float64", {DLG_FLOAT, 64, 1}},
     {"bfloat16", {DLG_BFLOAT, 16, 1}},
 };
 enum { DTYPE_COUNT = sizeof DTYPES / sizeof *DTYPES };
@@ -87,7 +87,8 @@ void dlg_unpack(const dlg_model *model, const Value *constant, void *to) {
 static int read_constant(const dlg_model *model, Value *value) {
     const dlg_dtype dtype = value->type.dtype;
     REQUIRE((uint64_t)value->constant < model->constants.count, "a value's constant is missing");
-    for (int axis = 0; axis < value->type.ndim; axis++) REQUIRE(value->type.shape[axis] >= 0, "a constant's size varies");
+    for (int axis = 0; axis < value->type.ndim; axis++)
+        REQUIRE(value->type.shape[axis] >= 0, "a constant's size varies");
     const dlg_table entry = dlg_item_table(model->constants, (uint64_t)value->constant);
     const uint64_t encoding = (uint64_t)Constant_encoding(entry), sizes[] = {value->bytes, (value->bytes + 1) / 2, 0};
     REQUIRE(encoding < Encoding_COUNT && sizes[encoding] == (uint64_t)Constant_size(entry) &&
@@ -122,8 +123,8 @@ static int read_type(dlg_model *model, const Method *method, dlg_table table, Va
     }
     const dlg_table codes = Type_quantization(table);
     if (!Quantization_shape(codes).count)
-        value->quantization = (dlg_quantization){(float)Quantization_only_scale(codes),
-                                                 (int32_t)Quantization_only_zero_point(codes)};
+        value->quantization =
+            (dlg_quantization){(float)Quantization_only_scale(codes), (int32_t)Quantization_only_zero_point(codes)};
     REQUIRE(dlg_bytes_of(&value->type, 0, &value->bytes), "a tensor's size overflows 60 bits");
     return DLG_OK;
 }

@@ -34,7 +34,8 @@ static const char *npy_parse(const char *header, dlg_tensor *tensor) {
     double bytes = item;
     for (; *(shape += strspn(shape, ", L")) != ')'; shape = end) {
         const long long size = strtoll(shape, &end, 10);
-        if (end == shape || size < 0 || tensor->ndim == NPY_MAX_RANK || (bytes *= (double)(size + !size)) > SIZE_MAX / 4)
+        if (end == shape || size < 0 || tensor->ndim == NPY_MAX_RANK ||
+            (bytes *= (double)(size + !size)) > (double)(SIZE_MAX / 4))
             return "its shape is damaged; save it again";
         tensor->shape[tensor->ndim++] = size;
     }
@@ -59,7 +60,8 @@ static const char *npy_read_open(FILE *file, dlg_tensor *tensor) {
         return "it is not a .npy file; save each input with numpy.save";
     if (start[6] > 1 && fread(start + 10, 2, 1, file) != 1) return "it is cut off; save it again";
     const size_t length = start[8] | (size_t)start[9] << 8 | (size_t)start[10] << 16 | (size_t)start[11] << 24;
-    if (length > NPY_MAX_HEADER || fread(header, 1, length, file) != length) return "its header is damaged; save it again";
+    if (length > NPY_MAX_HEADER || fread(header, 1, length, file) != length)
+        return "its header is damaged; save it again";
     header[length] = 0;
     const char *problem = npy_parse(header, tensor);
     if (problem) return problem;
@@ -88,7 +90,8 @@ static const char *npy_write(const char *path, const dlg_tensor *tensor) {
     char header[128 + 24 * NPY_MAX_RANK];
     int length = sprintf(header, "{'descr': '<%c%d', 'fortran_order': False, 'shape': (", NPY_KINDS[tensor->dtype.code],
                          tensor->dtype.bits / 8);
-    for (int axis = 0; axis < tensor->ndim; axis++) length += sprintf(header + length, "%lld,", (long long)tensor->shape[axis]);
+    for (int axis = 0; axis < tensor->ndim; axis++)
+        length += sprintf(header + length, "%lld,", (long long)tensor->shape[axis]);
     length += sprintf(header + length, ")}%*s\n", 63 - (length + 12) % 64, "");
     FILE *file = fopen(path, "wb");
     if (!file) return strerror(errno);

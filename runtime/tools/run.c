@@ -63,7 +63,8 @@ static uint64_t natural(const char *flag, const char *text, uint64_t least) {
 }
 
 static Arguments parse(int count, char **words) {
-    Arguments a = {.backends = items((size_t)count, sizeof(char *)), .files = items((size_t)count, sizeof(char *)),
+    Arguments a = {.backends = items((size_t)count, sizeof(char *)),
+                   .files = items((size_t)count, sizeof(char *)),
                    .options = {.size = sizeof a.options}};
     for (int i = 1; i < count; i++) {
         const char *flag = words[i];
@@ -95,8 +96,11 @@ static void show_name(const char *name) {
 
 static void show(const char *side, const char *const *names, const dlg_tensor *tensors, const dlg_quantization *scales,
                  size_t count) {
-    static const char *const KINDS[] = {[DLG_INT] = "int", [DLG_UINT] = "uint", [DLG_FLOAT] = "float",
-                                        [DLG_BFLOAT] = "bfloat", [DLG_COMPLEX] = "complex"};
+    static const char *const KINDS[] = {[DLG_INT] = "int",
+                                        [DLG_UINT] = "uint",
+                                        [DLG_FLOAT] = "float",
+                                        [DLG_BFLOAT] = "bfloat",
+                                        [DLG_COMPLEX] = "complex"};
     for (size_t i = 0; i < count; i++) {
         const dlg_tensor *tensor = tensors + i;
         printf("  %s ", side), show_name(names[i]);
@@ -124,7 +128,9 @@ static double now_ms(void) {
     return (double)time.tv_sec * 1e3 + (double)time.tv_nsec / 1e6;
 }
 
-static int ascending(const void *a, const void *b) { return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b); }
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
 
 static void save(const char *prefix, const dlg_tensor *outputs, size_t count) {
     char *path = items(strlen(prefix) + 32, 1);
@@ -155,13 +161,15 @@ static void run(const Arguments *a, dlg_model *model, double load_ms) {
         const double start = now_ms();
         check(dlg_run(session, a->method, inputs, a->file_count, &outputs, &count));
         times[call] = now_ms() - start;
-        if (!call && dlg_session_warning(session)) fprintf(stderr, "delegate-run: warning: %s\n", dlg_session_warning(session));
+        if (!call && dlg_session_warning(session))
+            fprintf(stderr, "delegate-run: warning: %s\n", dlg_session_warning(session));
         if (!call && a->output) save(a->output, outputs, count);
     }
     show("output", method->output_names, outputs, method->output_quantization, count);
     printf("load %.3f ms, first call %.3f ms", load_ms, times[0]);
     qsort(times + 1, (size_t)a->runs, sizeof *times, ascending);
-    if (a->runs) printf(", then median %.3f ms and least %.3f ms over %d calls", times[1 + a->runs / 2], times[1], a->runs);
+    if (a->runs)
+        printf(", then median %.3f ms and least %.3f ms over %d calls", times[1 + a->runs / 2], times[1], a->runs);
     putchar('\n');
     for (size_t i = 0; i < a->file_count; i++) free(inputs[i].data), free(inputs[i].shape);
     free(inputs), free(times), dlg_session_free(session);

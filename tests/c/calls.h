@@ -7,8 +7,8 @@
 
 #include "delegate.h"
 
-#define EXPECT(condition)                                                                              \
-    do {                                                                                               \
+#define EXPECT(condition)                                                                                        \
+    do {                                                                                                         \
         if (!(condition)) fprintf(stderr, "line %d: not %s (%s)\n", __LINE__, #condition, dlg_error()), abort(); \
     } while (0)
 
@@ -24,7 +24,8 @@ static void *counted_allocate(void *context, size_t bytes) {
 static void counted_release(void *context, void *memory) { live--, free(memory); }
 
 static dlg_options counting(int threads) {
-    return (dlg_options){.size = sizeof(dlg_options), .threads = threads, .allocate = counted_allocate, .release = counted_release};
+    return (dlg_options){
+        .size = sizeof(dlg_options), .threads = threads, .allocate = counted_allocate, .release = counted_release};
 }
 
 /* 0 if there are more than a million. */

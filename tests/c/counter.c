@@ -42,6 +42,7 @@ const dlg_backend *dlg_backend_entry(uint32_t abi_major, uint32_t abi_minor) {
     static const struct {
         dlg_backend table;
         const char *later; /* what a newer minor version might add */
-    } whole = {{SIZE, MAJOR, DLG_ABI_MINOR, NAME, 0, create, reshape, run, reset, destroy, forget, device_ns}, "unknown"};
+    } whole = {{SIZE, MAJOR, DLG_ABI_MINOR, NAME, 0, create, reshape, run, reset, destroy, forget, device_ns},
+               "unknown"};
     return abi_major < OLDEST_HOST ? NULL : &whole.table;
 }

@@ -104,7 +104,8 @@ static void the_platform_is_replaceable(void) {
     Opened o;
     long tasks = 0;
     dlg_options options = counting(3);
-    options.context = &tasks, options.parallel = backwards, options.open_file = read_whole, options.close_file = forget_whole;
+    options.context = &tasks, options.parallel = backwards, options.open_file = read_whole,
+    options.close_file = forget_whole;
     EXPECT(!open_all(options, &o));
     const uint64_t digest = digest_at(o.model, o.session, 9);
     free_all(o);
@@ -118,8 +119,10 @@ int main(int count, char **words) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } CHECKS[] = {{"allocations", known_shapes_allocate_nothing}, {"failures", each_allocation_may_fail},
-                  {"threads", threads_share_a_model}, {"platform", the_platform_is_replaceable}};
+    } CHECKS[] = {{"allocations", known_shapes_allocate_nothing},
+                  {"failures", each_allocation_may_fail},
+                  {"threads", threads_share_a_model},
+                  {"platform", the_platform_is_replaceable}};
     path = words[count - 1];
     for (size_t i = 0; i < sizeof CHECKS / sizeof *CHECKS; i++)
         if (count == 3 && !strcmp(words[1], CHECKS[i].name)) return CHECKS[i].run(), 0;

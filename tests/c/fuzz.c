@@ -20,7 +20,8 @@ static size_t program_bytes(const uint8_t *file, size_t bytes) {
 
 static void seal(uint8_t *file, size_t bytes) {
     const size_t program = program_bytes(file, bytes), rest = bytes - HEADER - program;
-    const uint64_t fields[] = {program, rest, dlg_checksum(file + HEADER, program), dlg_checksum(file + HEADER + program, rest)};
+    const uint64_t fields[] = {program, rest, dlg_checksum(file + HEADER, program),
+                               dlg_checksum(file + HEADER + program, rest)};
     memcpy(file + 16, fields, sizeof fields);
     const uint64_t own = dlg_checksum(file, 56);
     memcpy(file + 56, &own, 8);
@@ -64,8 +65,19 @@ int LLVMFuzzerTestOneInput(const uint8_t *given, size_t bytes) {
 
 /* Moving bytes would break every offset and stop at the first check, so most changes are to a number, in place. */
 size_t LLVMFuzzerCustomMutator(uint8_t *file, size_t bytes, size_t most, unsigned seed) {
-    static const int64_t EDGES[] = {0, 1, 2, 3, 4, 7, 8, 9, 16, 17, 64, 65, 255, 256, 1 << 16, INT32_MAX, 1ll << 31, 1ll << 32,
-                                    1ll << 39, 1ll << 62, INT64_MIN, -1, -2, 0x7fc00000, 0x7f800000, 0x7ff8000000000000};
+    static const int64_t EDGES[] = {0,          1,
+                                    2,          3,
+                                    4,          7,
+                                    8,          9,
+                                    16,         17,
+                                    64,         65,
+                                    255,        256,
+                                    1 << 16,    INT32_MAX,
+                                    1ll << 31,  1ll << 32,
+                                    1ll << 39,  1ll << 62,
+                                    INT64_MIN,  -1,
+                                    -2,         0x7fc00000,
+                                    0x7f800000, 0x7ff8000000000000};
 #define PICK(count) ((size_t)rand_r(&seed) % (count))
     const size_t program = bytes >= 2 * HEADER ? program_bytes(file, bytes) : 0;
     if (!program || !PICK(16)) return LLVMFuzzerMutate(file, bytes, most);
@@ -76,13 +88,19 @@ size_t LLVMFuzzerCustomMutator(uint8_t *file, size_t bytes, size_t most, unsigne
     for (size_t changes = 1 + PICK(5) / 3 + PICK(9) / 8; room && changes; changes--) {
         const size_t width = (size_t)1 << PICK(4), at = PICK(room / width) * width;
         const uint64_t old = word_at(start, at, width);
-        const uint64_t choices[] = {old + 1, old - 1, old + 4, old * 2, old ^ (uint64_t)1 << PICK(8 * width), PICK(24),
+        const uint64_t choices[] = {old + 1,
+                                    old - 1,
+                                    old + 4,
+                                    old * 2,
+                                    old ^ (uint64_t)1 << PICK(8 * width),
+                                    PICK(24),
                                     (uint64_t)EDGES[PICK(sizeof EDGES / sizeof *EDGES)]};
         const uint64_t new = choices[PICK(sizeof choices / sizeof *choices)];
         if (!PICK(8)) LLVMFuzzerMutate(start + at, width, width); /* it knows what the code compares with */
         else memcpy(start + at, &new, width);
         if (width < 8 || !old || old > 256 || PICK(2)) continue;
-        for (size_t place = HEADER; place < HEADER + program; place += 8) /* a size, wherever it is, so that types agree */
+        /* A size, wherever it is, so that types agree. */
+        for (size_t place = HEADER; place < HEADER + program; place += 8)
             if (word_at(file, place, 8) == old) memcpy(file + place, &new, 8);
     }
     return bytes;

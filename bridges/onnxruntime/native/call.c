@@ -7,10 +7,10 @@ enum { MAX_RANK = 64 }; /* the runtime's default limit */
 
 #define TYPE(name) ONNX_TENSOR_ELEMENT_DATA_TYPE_##name
 static const dlg_dtype DTYPES[] = {
-    [TYPE(BOOL)] = {DLG_BOOL, 8, 1},        [TYPE(INT8)] = {DLG_INT, 8, 1},       [TYPE(INT16)] = {DLG_INT, 16, 1},
-    [TYPE(INT32)] = {DLG_INT, 32, 1},       [TYPE(INT64)] = {DLG_INT, 64, 1},     [TYPE(UINT8)] = {DLG_UINT, 8, 1},
-    [TYPE(UINT16)] = {DLG_UINT, 16, 1},     [TYPE(UINT32)] = {DLG_UINT, 32, 1},   [TYPE(UINT64)] = {DLG_UINT, 64, 1},
-    [TYPE(FLOAT16)] = {DLG_FLOAT, 16, 1},   [TYPE(FLOAT)] = {DLG_FLOAT, 32, 1},   [TYPE(DOUBLE)] = {DLG_FLOAT, 64, 1},
+    [TYPE(BOOL)] = {DLG_BOOL, 8, 1},        [TYPE(INT8)] = {DLG_INT, 8, 1},     [TYPE(INT16)] = {DLG_INT, 16, 1},
+    [TYPE(INT32)] = {DLG_INT, 32, 1},       [TYPE(INT64)] = {DLG_INT, 64, 1},   [TYPE(UINT8)] = {DLG_UINT, 8, 1},
+    [TYPE(UINT16)] = {DLG_UINT, 16, 1},     [TYPE(UINT32)] = {DLG_UINT, 32, 1}, [TYPE(UINT64)] = {DLG_UINT, 64, 1},
+    [TYPE(FLOAT16)] = {DLG_FLOAT, 16, 1},   [TYPE(FLOAT)] = {DLG_FLOAT, 32, 1}, [TYPE(DOUBLE)] = {DLG_FLOAT, 64, 1},
     [TYPE(BFLOAT16)] = {DLG_BFLOAT, 16, 1},
 };
 
@@ -72,8 +72,10 @@ static OrtStatus *allocate_output(const Node *node, OrtKernelContext *context, s
     TRY(ort->KernelContext_GetOutput(context, position, shape, rank, &value));
     TRY(view(value, result, name, output));
     if (output->dtype.code == result->dtype.code && output->dtype.bits == result->dtype.bits) return NULL;
-    return fail(ORT_INVALID_GRAPH, "the graph gives the output %s another type than its model does; make the file "
-                "again with delegate_onnxruntime.wrap", name);
+    return fail(ORT_INVALID_GRAPH,
+                "the graph gives the output %s another type than its model does; make the file "
+                "again with delegate_onnxruntime.wrap",
+                name);
 }
 
 static size_t bytes_of(const dlg_tensor *tensor) {

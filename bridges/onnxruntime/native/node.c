@@ -53,8 +53,10 @@ OrtStatus *is_ours(const OrtNode *node, int *answer) {
 
 static OrtStatus *opened(int status) {
     if (status != DLG_ERROR_BACKEND) return checked(status);
-    return fail(ORT_FAIL, "%s. In ONNX Runtime, a backend comes from delegate_onnxruntime.register() once it is "
-                "installed, from the provider option `backends`, or from " BACKENDS_VARIABLE, dlg_error());
+    return fail(ORT_FAIL,
+                "%s. In ONNX Runtime, a backend comes from delegate_onnxruntime.register() once it is "
+                "installed, from the provider option `backends`, or from " BACKENDS_VARIABLE,
+                dlg_error());
 }
 
 static int lies_in(const char *path, const char *folder) {
@@ -94,9 +96,11 @@ static OrtStatus *open_beside(Node *node, const Opening *opening) {
     TRY(ort->Graph_GetModelPath(opening->graph, &model));
     if (!model || !*model) model = node->provider->model_path;
     if (!model || !*model)
-        return fail(ORT_INVALID_ARGUMENT, "the model is in the file %s, and a session made from bytes has no folder "
+        return fail(ORT_INVALID_ARGUMENT,
+                    "the model is in the file %s, and a session made from bytes has no folder "
                     "to look in; make it from the .onnx file's path, or give that path as the session's "
-                    "ep.context_file_path, or wrap with embed=True", opening->content);
+                    "ep.context_file_path, or wrap with embed=True",
+                    opening->content);
     TRY(find_beside(model, opening->content, path));
     TRY(opened(dlg_model_open(node->provider->runtime, path, &node->model)));
     return check_identity(path, opening->notes);

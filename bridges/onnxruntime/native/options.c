@@ -28,8 +28,10 @@ static OrtStatus *read_number(const char *name, const char *text, uint64_t *numb
         return fail(ORT_INVALID_ARGUMENT, "the option %s is '%s'; give a whole number from 0 to %llu", name, text,
                     NUMBERS[i].most);
     }
-    return fail(ORT_INVALID_ARGUMENT, PROVIDER_NAME " has no option '%s'; it has backends, threads, seed, "
-                "skip_weight_check, max_arena_bytes and max_iterations", name);
+    return fail(ORT_INVALID_ARGUMENT,
+                PROVIDER_NAME " has no option '%s'; it has backends, threads, seed, "
+                              "skip_weight_check, max_arena_bytes and max_iterations",
+                name);
 }
 
 static pthread_mutex_t registered_lock = PTHREAD_MUTEX_INITIALIZER;

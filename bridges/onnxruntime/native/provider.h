@@ -39,7 +39,7 @@ typedef struct {
     dlg_runtime *runtime;
     OrtStatus *fault; /* in the options; or NULL */
     uint64_t seed;
-    char *model_path;        /* for a session that was made from bytes; or NULL */
+    char *model_path; /* for a session that was made from bytes; or NULL */
     _Atomic uint64_t resets; /* that were asked for; each node catches up in its next call */
 } Provider;
 

@@ -53,7 +53,7 @@ static int run(void *executable, const dlg_call *call) {
 }
 
 const dlg_backend *dlg_backend_entry(uint32_t abi_major, uint32_t abi_minor) {
-    static const dlg_backend backend = {sizeof backend, DLG_ABI_MAJOR, DLG_ABI_MINOR, "probe", DLG_THREAD_SAFE,
-                                        create,         reshape,       run};
+    static const dlg_backend backend = {sizeof backend,  DLG_ABI_MAJOR, DLG_ABI_MINOR, "probe",
+                                        DLG_THREAD_SAFE, create,        reshape,       run};
     return &backend;
 }

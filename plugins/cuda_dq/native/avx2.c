@@ -7,7 +7,7 @@
 
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define VECTOR TARGET INLINE
-#define BLOCK 4             /* rows whose reductions and divisions are done together */
+#define BLOCK 4 /* rows whose reductions and divisions are done together */
 #define PREFETCH_BYTES 2048 /* past what is being read or written */
 
 VECTOR __m128i load_128(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
@@ -43,9 +43,9 @@ VECTOR void measure(struct running *so_far, enum element element, const uint8_t 
 
 /* Lane r of the result reduces rows[r].field. */
 #define FOLD(op, width, a, b) op(_mm_unpacklo_epi##width(a, b), _mm_unpackhi_epi##width(a, b))
-#define ACROSS(op, rows, field)                                                   \
-    _mm_castsi128_ps(FOLD(op, 64, FOLD(op, 32, rows[0].field, rows[1].field), \
-                          FOLD(op, 32, rows[2].field, rows[3].field)))
+#define ACROSS(op, rows, field) \
+    _mm_castsi128_ps(           \
+        FOLD(op, 64, FOLD(op, 32, rows[0].field, rows[1].field), FOLD(op, 32, rows[2].field, rows[3].field)))
 
 VECTOR __m128 not_finite(__m128 x) {
     return _mm_cmp_ps(_mm_andnot_ps(_mm_set1_ps(-0.0f), x), _mm_set1_ps(__builtin_inff()), _CMP_NLT_UQ);
@@ -100,7 +100,8 @@ VECTOR __m256i pack(unsigned bits, __m256i a, __m256i b, __m256i c, __m256i d) {
     }
     __m128i nibbles = _mm_packus_epi16(lower(pairs), upper(pairs));
     __m128i bytes = _mm_maddubs_epi16(nibbles, _mm_set1_epi16(1 | 16 << 8));
-    return _mm256_castsi128_si256(_mm_shuffle_epi8(bytes, _mm_setr_epi8(0, 8, 2, 10, 4, 12, 6, 14, 0, 0, 0, 0, 0, 0, 0, 0)));
+    return _mm256_castsi128_si256(
+        _mm_shuffle_epi8(bytes, _mm_setr_epi8(0, 8, 2, 10, 4, 12, 6, 14, 0, 0, 0, 0, 0, 0, 0, 0)));
 }
 
 /* Encodes the row `in` and measures the row `next` in one loop, so that memory is read at an even pace. */
@@ -114,10 +115,9 @@ VECTOR struct extremes encode(enum layout layout, enum element element, const ui
         for (size_t line = 0; line < 32 * element_bytes(element); line += 64)
             __builtin_prefetch((const void *)(ahead + column * element_bytes(element) + line));
         for (size_t i = 0; i < 32; i += 8) measure(&seen, element, next, column + i);
-        __m256i packed = pack(bits, unclamped(element, in, column, bias, inverse),
-                              unclamped(element, in, column + 8, bias, inverse),
-                              unclamped(element, in, column + 16, bias, inverse),
-                              unclamped(element, in, column + 24, bias, inverse));
+        __m256i packed = pack(
+            bits, unclamped(element, in, column, bias, inverse), unclamped(element, in, column + 8, bias, inverse),
+            unclamped(element, in, column + 16, bias, inverse), unclamped(element, in, column + 24, bias, inverse));
         uint8_t *target = out + code_bytes(layout, column);
         if (bits == 8) __builtin_prefetch((const void *)((uintptr_t)target + PREFETCH_BYTES), 1);
         if (bits == 8) store_256(target, packed);
@@ -185,9 +185,9 @@ VECTOR __m256 decode(unsigned bits, const uint8_t *codes, __m256 placed_scale, _
         memcpy(&word, codes, 4);
         lanes = _mm256_set1_epi32(word);
         if (bits == 4) lanes = _mm256_shuffle_epi8(lanes, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
-        lanes = _mm256_and_si256(lanes, bits == 4 ? _mm256_setr_epi32(15, 240, 15, 240, 15, 240, 15, 240)
-                                                  : _mm256_setr_epi32(3, 3 << 2, 3 << 4, 3 << 6, 3 << 8, 3 << 10,
-                                                                      3 << 12, 3 << 14));
+        lanes = _mm256_and_si256(
+            lanes, bits == 4 ? _mm256_setr_epi32(15, 240, 15, 240, 15, 240, 15, 240)
+                             : _mm256_setr_epi32(3, 3 << 2, 3 << 4, 3 << 6, 3 << 8, 3 << 10, 3 << 12, 3 << 14));
     }
     return _mm256_fmadd_ps(_mm256_cvtepi32_ps(lanes), placed_scale, bias);
 }
@@ -212,7 +212,8 @@ VECTOR size_t look_up(unsigned bits, enum element element, const uint8_t *in, ui
                       __m256 scale, __m256 bias) {
     const __m128i split = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
     const __m128i mask = _mm_set1_epi8((char)((1 << bits) - 1)), nibble = _mm_set1_epi8(15);
-    __m128i first = narrow(element, _mm256_fmadd_ps(_mm256_setr_ps(0, 1, 2, 3, 4, 5, 6, 7), scale, bias)), second = first;
+    __m128i first = narrow(element, _mm256_fmadd_ps(_mm256_setr_ps(0, 1, 2, 3, 4, 5, 6, 7), scale, bias)),
+            second = first;
     if (bits == 4) second = narrow(element, _mm256_fmadd_ps(_mm256_setr_ps(8, 9, 10, 11, 12, 13, 14, 15), scale, bias));
     first = _mm_shuffle_epi8(first, split);
     second = _mm_shuffle_epi8(second, split);

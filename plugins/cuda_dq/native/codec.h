@@ -31,15 +31,21 @@ struct codec {
 };
 
 /* Specializes a file's quantize() and dequantize() for each layout and element. */
-#define EACH_ELEMENT(X, layout) X(layout, F32) X(layout, F16) X(layout, BF16)
-#define EACH_FORMAT(X) \
-    EACH_ELEMENT(X, ROWS_8_F32) EACH_ELEMENT(X, ROWS_8_F16) EACH_ELEMENT(X, ROWS_4) EACH_ELEMENT(X, ROWS_2)
-#define SPECIALIZE(name, layout, element)                                                                        \
+#define EACH_ELEMENT(X, layout) \
+    X(layout, F32)              \
+    X(layout, F16)              \
+    X(layout, BF16)
+#define EACH_FORMAT(X)          \
+    EACH_ELEMENT(X, ROWS_8_F32) \
+    EACH_ELEMENT(X, ROWS_8_F16) \
+    EACH_ELEMENT(X, ROWS_4)     \
+    EACH_ELEMENT(X, ROWS_2)
+#define SPECIALIZE(name, layout, element)                                                                          \
     TARGET static void name##_##layout##_##element(const uint8_t *in, uint8_t *out, size_t rows, size_t columns) { \
-        name(layout, element, in, out, rows, columns);                                                           \
+        name(layout, element, in, out, rows, columns);                                                             \
     }
 #define KERNELS(layout, element) SPECIALIZE(quantize, layout, element) SPECIALIZE(dequantize, layout, element)
-#define ENTRIES(layout, element)                                 \
+#define ENTRIES(layout, element)                                \
     .quantize[layout][element] = quantize_##layout##_##element, \
     .dequantize[layout][element] = dequantize_##layout##_##element,
 #define DEFINE_CODEC(name) EACH_FORMAT(KERNELS) const struct codec name = {EACH_FORMAT(ENTRIES)}

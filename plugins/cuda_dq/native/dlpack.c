@@ -60,8 +60,8 @@ PyObject *dlpack_capsule(PyObject *module, PyObject *args) {
     unsigned long long address;
     unsigned char type_code, bits;
     int device_type, device, versioned, copied;
-    if (!PyArg_ParseTuple(args, "OKiibbO!pp", &owner, &address, &device_type, &device, &type_code, &bits,
-                          &PyTuple_Type, &shape, &versioned, &copied))
+    if (!PyArg_ParseTuple(args, "OKiibbO!pp", &owner, &address, &device_type, &device, &type_code, &bits, &PyTuple_Type,
+                          &shape, &versioned, &copied))
         return NULL;
     const Py_ssize_t rank = PyTuple_GET_SIZE(shape);
     struct export *export = malloc(sizeof *export + 2 * (size_t)rank * sizeof(int64_t));
@@ -71,8 +71,8 @@ PyObject *dlpack_capsule(PyObject *module, PyObject *args) {
         sizes[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis));
         strides[axis] = axis == rank - 1 ? 1 : strides[axis + 1] * (sizes[axis + 1] > 0 ? sizes[axis + 1] : 1);
     }
-    struct tensor tensor = {(void *)(uintptr_t)address, device_type, device, (int32_t)rank, type_code, bits, 1,
-                            sizes, strides, 0};
+    struct tensor tensor = {
+        (void *)(uintptr_t)address, device_type, device, (int32_t)rank, type_code, bits, 1, sizes, strides, 0};
     if (versioned) export->versioned = (struct versioned){1, 0, owner, delete_export, copied * FLAG_IS_COPIED, tensor};
     else export->plain = (struct plain){tensor, owner, delete_export};
     PyObject *capsule = PyErr_Occurred() ? NULL : PyCapsule_New(export, NAMES[versioned], delete_unused);

@@ -26,15 +26,14 @@ static PyObject *run(PyObject *args, int quantizing) {
         PyBuffer_Release(&in);
         return NULL;
     }
-    int valid = isa >= 0 && isa < isa_count && layout >= 0 && layout < LAYOUTS && element >= 0 &&
-                element < ELEMENTS && rows >= 0 && columns >= 0 && columns <= PY_SSIZE_T_MAX / 4 &&
-                columns % (8 / code_bits(layout)) == 0 &&
+    int valid = isa >= 0 && isa < isa_count && layout >= 0 && layout < LAYOUTS && element >= 0 && element < ELEMENTS &&
+                rows >= 0 && columns >= 0 && columns <= PY_SSIZE_T_MAX / 4 && columns % (8 / code_bits(layout)) == 0 &&
                 holds(quantizing ? &in : &out, rows, columns * element_bytes(element)) &&
                 holds(quantizing ? &out : &in, rows, row_bytes(layout, columns));
     if (valid) {
         const struct codec *codec = isas[isa].codec;
-        Py_BEGIN_ALLOW_THREADS
-        (quantizing ? codec->quantize : codec->dequantize)[layout][element](in.buf, out.buf, rows, columns);
+        Py_BEGIN_ALLOW_THREADS(quantizing ? codec->quantize : codec->dequantize)[layout][element](in.buf, out.buf, rows,
+                                                                                                  columns);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&in);

@@ -20,7 +20,7 @@ INLINE float float_of(uint32_t bits) {
 
 INLINE float from_f16(uint16_t half) {
     uint32_t magnitude = half & 0x7fffu;
-    uint32_t bits = magnitude >= 0x7c00 ? INFINITY_BITS | magnitude << 13
+    uint32_t bits = magnitude >= 0x7c00  ? INFINITY_BITS | magnitude << 13
                     : magnitude >= 0x400 ? (magnitude << 13) + (112u << 23)
                                          : bits_of((float)(int32_t)magnitude * 0x1p-24f);
     return float_of(bits | (uint32_t)(half & 0x8000u) << 16);
@@ -29,7 +29,7 @@ INLINE float from_f16(uint16_t half) {
 INLINE uint16_t to_f16(float x) {
     uint32_t magnitude = bits_of(x) & 0x7fffffffu;
     /* The last place of 0.5 is that of a subnormal half, so the addition does the rounding. */
-    uint32_t half = magnitude > INFINITY_BITS    ? 0x7e00
+    uint32_t half = magnitude > INFINITY_BITS   ? 0x7e00
                     : magnitude >= (143u << 23) ? 0x7c00
                     : magnitude < (113u << 23)  ? bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f)
                                                 : (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;

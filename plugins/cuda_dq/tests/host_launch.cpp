@@ -12,7 +12,9 @@
 #define __global__
 #define __device__
 #define __launch_bounds__(threads)
-static struct { unsigned x; } blockIdx, threadIdx;
+static struct {
+    unsigned x;
+} blockIdx, threadIdx;
 
 template <typename To, typename From>
 static To cast_bits(From from) {
@@ -34,7 +36,7 @@ static unsigned __byte_perm(unsigned low, unsigned high, unsigned places) {
 static float from_f16(unsigned half) {
     unsigned magnitude = (half & 0x7fff) << 13;
     unsigned bits = magnitude >= 0x0f800000 ? magnitude | 0x7f800000
-                                       : __float_as_uint(__uint_as_float(magnitude) * __uint_as_float(239u << 23));
+                                            : __float_as_uint(__uint_as_float(magnitude) * __uint_as_float(239u << 23));
     return __uint_as_float(bits | (half & 0x8000) << 16);
 }
 
@@ -42,9 +44,9 @@ static unsigned to_f16(float x) {
     unsigned magnitude = __float_as_uint(x) & 0x7fffffff;
     // The last place of 0.5 is that of a subnormal half, so the addition does the rounding.
     unsigned half = magnitude > 0x7f800000      ? 0x7e00
-               : magnitude >= (143u << 23) ? 0x7c00
-               : magnitude < (113u << 23)  ? __float_as_uint(__uint_as_float(magnitude) + 0.5f) - (126u << 23)
-                                           : (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+                    : magnitude >= (143u << 23) ? 0x7c00
+                    : magnitude < (113u << 23)  ? __float_as_uint(__uint_as_float(magnitude) + 0.5f) - (126u << 23)
+                                                : (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
     return half | (__float_as_uint(x) >> 16 & 0x8000);
 }
 
@@ -55,8 +57,13 @@ static void take(void *into, u64 size) {
 }
 
 int main() {
-    struct { u64 blocks, threads, pieces, buffers; } launch;
-    struct Buffer { u64 address, size; u8 *bytes; };
+    struct {
+        u64 blocks, threads, pieces, buffers;
+    } launch;
+    struct Buffer {
+        u64 address, size;
+        u8 *bytes;
+    };
     take(&launch, sizeof launch);
     std::vector<Buffer> buffers(launch.buffers);
     for (Buffer &buffer : buffers) {

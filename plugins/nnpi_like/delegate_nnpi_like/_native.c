@@ -19,7 +19,7 @@ static const float ROUNDER = 12582912.0f;
 
 struct epilogue {
     Py_ssize_t blocks, rows, columns, stride_bytes, itemsize;
-    const float *sums;        /* [blocks][rows][columns] */
+    const float *sums; /* [blocks][rows][columns] */
     const double *parameters; /* [3][columns]: correction, multiplier, offset */
     float low, high;
     int zero_point;
@@ -79,9 +79,8 @@ static PyObject *finish(PyObject *module, PyObject *args) {
         PyObject_GetBuffer(out_object, &out, PyBUF_STRIDED) ||
         (table_object != Py_None && PyObject_GetBuffer(table_object, &table, PyBUF_C_CONTIGUOUS)))
         goto release;
-    if (sums.ndim != 3 || sums.itemsize != 4 || sums.shape[0] < 1 || out.ndim != 2 ||
-        out.shape[0] != sums.shape[1] || out.shape[1] != sums.shape[2] ||
-        (out.shape[1] > 1 && out.strides[1] != out.itemsize) ||
+    if (sums.ndim != 3 || sums.itemsize != 4 || sums.shape[0] < 1 || out.ndim != 2 || out.shape[0] != sums.shape[1] ||
+        out.shape[1] != sums.shape[2] || (out.shape[1] > 1 && out.strides[1] != out.itemsize) ||
         parameters.len != 3 * out.shape[1] * (Py_ssize_t)sizeof(double) ||
         (table.buf ? table.len != 256 * out.itemsize || out.itemsize > 4 || out.itemsize == 3 : out.itemsize != 4)) {
         PyErr_SetString(PyExc_ValueError, "the epilogue's arrays do not fit each other");
@@ -90,10 +89,8 @@ static PyObject *finish(PyObject *module, PyObject *args) {
     e.blocks = sums.shape[0], e.rows = out.shape[0], e.columns = out.shape[1];
     e.stride_bytes = out.strides[0], e.itemsize = out.itemsize;
     e.sums = sums.buf, e.parameters = parameters.buf, e.table = table.buf, e.out = out.buf;
-    Py_BEGIN_ALLOW_THREADS
-    run_epilogue(&e);
-    Py_END_ALLOW_THREADS
-    result = Py_NewRef(Py_None);
+    Py_BEGIN_ALLOW_THREADS run_epilogue(&e);
+    Py_END_ALLOW_THREADS result = Py_NewRef(Py_None);
 release:
     PyBuffer_Release(&sums), PyBuffer_Release(&parameters), PyBuffer_Release(&table), PyBuffer_Release(&out);
     return result;
@@ -121,8 +118,7 @@ static PyObject *wait_for(PyObject *module, PyObject *args) {
     const int64_t *counter = parse_counter(args, &counters, &count);
     if (!counter) return NULL;
     if (__atomic_load_n(counter, __ATOMIC_ACQUIRE) < count) {
-        Py_BEGIN_ALLOW_THREADS
-        const int64_t start = now_ns();
+        Py_BEGIN_ALLOW_THREADS const int64_t start = now_ns();
         while (__atomic_load_n(counter, __ATOMIC_ACQUIRE) < count) {
             if (now_ns() - start < SPIN_NS) sched_yield();
             else nanosleep(&(struct timespec){0, NAP_NS}, NULL);

@@ -31,14 +31,17 @@
 
 enum { PAYLOAD_VERSION = 1 };
 
+#define ALL_KINDS(X)  \
+    OPERATOR_KINDS(X) \
+    PLAIN_KINDS(X)    \
+    SPECIAL_KINDS(X)
 #define KIND_ROW(name) [Kind_##name] = &name##_kind,
-static const OperatorKind *const KINDS[Kind_COUNT] = {
-    OPERATOR_KINDS(KIND_ROW) PLAIN_KINDS(KIND_ROW) SPECIAL_KINDS(KIND_ROW)};
+static const OperatorKind *const KINDS[Kind_COUNT] = {ALL_KINDS(KIND_ROW)};
 static const dlg_dtype DTYPES[TYPE_COUNT] = {
-    [TYPE_float32] = {DLG_FLOAT, 32, 1}, [TYPE_int8] = {DLG_INT, 8, 1},   [TYPE_uint8] = {DLG_UINT, 8, 1},
-    [TYPE_bool] = {DLG_BOOL, 8, 1},      [TYPE_int32] = {DLG_INT, 32, 1}, [TYPE_int64] = {DLG_INT, 64, 1},
+    [TYPE_float32] = {DLG_FLOAT, 32, 1}, [TYPE_int8] = {DLG_INT, 8, 1},         [TYPE_uint8] = {DLG_UINT, 8, 1},
+    [TYPE_bool] = {DLG_BOOL, 8, 1},      [TYPE_int32] = {DLG_INT, 32, 1},       [TYPE_int64] = {DLG_INT, 64, 1},
     [TYPE_float16] = {DLG_FLOAT, 16, 1}, [TYPE_bfloat16] = {DLG_BFLOAT, 16, 1}, [TYPE_int16] = {DLG_INT, 16, 1},
-    [TYPE_uint16] = {DLG_UINT, 16, 1},   [TYPE_uint32] = {DLG_UINT, 32, 1}, [TYPE_uint64] = {DLG_UINT, 64, 1},
+    [TYPE_uint16] = {DLG_UINT, 16, 1},   [TYPE_uint32] = {DLG_UINT, 32, 1},     [TYPE_uint64] = {DLG_UINT, 64, 1},
     [TYPE_float64] = {DLG_FLOAT, 64, 1}};
 
 static void read_tensors(Builder *b, dlg_vector listed) {
@@ -55,7 +58,8 @@ static void read_tensors(Builder *b, dlg_vector listed) {
         tensor->type = (int)Tensor_type(table), tensor->rank = (int)shape.count;
         tensor->constant = blob < 0 ? NULL : p->blobs + blob, tensor->defined = blob >= 0 || i < p->input_count;
         for (size_t axis = 0; axis < shape.count; axis++)
-            require(b, (tensor->shape[axis] = (i64)dlg_item_uint(shape, axis)) < (i64)p->sizes.count, "a size is missing");
+            require(b, (tensor->shape[axis] = (i64)dlg_item_uint(shape, axis)) < (i64)p->sizes.count,
+                    "a size is missing");
     }
 }
 
@@ -79,9 +83,11 @@ static void read_operator(Builder *b, dlg_table table, Operator *op, i64 *budget
     op->node = Operator_node(table), op->label = Operator_label(table), op->options = Operator_kind(table);
     op->input_count = (i64)inputs.count, op->output_count = (i64)outputs.count;
     b->op = op;
-    require(b, Operator_kind_type(table) < Kind_COUNT && (op->kind = KINDS[Operator_kind_type(table)]), "its kind is unknown");
-    require(b, op->input_count >= op->kind->least_inputs && op->input_count <= op->kind->most_inputs &&
-                   op->output_count >= op->kind->least_outputs && op->output_count <= op->kind->most_outputs,
+    require(b, Operator_kind_type(table) < Kind_COUNT && (op->kind = KINDS[Operator_kind_type(table)]),
+            "its kind is unknown");
+    require(b,
+            op->input_count >= op->kind->least_inputs && op->input_count <= op->kind->most_inputs &&
+                op->output_count >= op->kind->least_outputs && op->output_count <= op->kind->most_outputs,
             "it has too many or too few operands or results");
     op->inputs = read_list(b, inputs, 1, budget), op->outputs = read_list(b, outputs, 0, budget);
 }
@@ -107,15 +113,17 @@ static void read_program(Builder *b, const dlg_step *step) {
     i64 budget = (i64)step->data_bytes / 4;
     require(b, root.at != 0, "it lacks its identifier");
     if (Operators_version(root) > PAYLOAD_VERSION)
-        longjmp(b->failed, step->host->fail(DLG_ERROR_FORMAT, "the payload has version %lld; upgrade delegate-xnnpack-like",
-                                            (long long)Operators_version(root)));
+        longjmp(b->failed,
+                step->host->fail(DLG_ERROR_FORMAT, "the payload has version %lld; upgrade delegate-xnnpack-like",
+                                 (long long)Operators_version(root)));
     p->sizes = Operators_sizes(root), p->least_task = max(Operators_least_task(root), 1);
     p->input_count = (i64)step->input_count, p->output_count = (i64)step->output_count;
     p->blobs = zeros(b, &p->memory, p->blob_count = (i64)step->blob_count, sizeof(dlg_blob));
     for (i64 i = 0; i < p->blob_count; i++) p->blobs[i] = step->blobs[i];
     read_tensors(b, Operators_tensors(root));
     p->operators = zeros(b, &p->memory, p->operator_count = (i64)operators.count, sizeof(Operator));
-    for (i64 i = 0; i < p->operator_count; i++) read_operator(b, dlg_item_table(operators, (size_t)i), p->operators + i, &budget);
+    for (i64 i = 0; i < p->operator_count; i++)
+        read_operator(b, dlg_item_table(operators, (size_t)i), p->operators + i, &budget);
     b->op = NULL;
     require(b, outputs.count == step->output_count, "its inputs or outputs are not the step's");
     p->outputs = read_list(b, outputs, 1, &budget);
@@ -216,7 +224,8 @@ static void plan(Builder *b, const dlg_shapes *shapes) {
 }
 
 /* With `step`, reads it; else plans for `shapes`. The builder is the caller's, so that a jump leaves it whole. */
-static int attempt(Builder *b, const dlg_step *step, const dlg_shapes *shapes, void **schedule, size_t *workspace_bytes) {
+static int attempt(Builder *b, const dlg_step *step, const dlg_shapes *shapes, void **schedule,
+                   size_t *workspace_bytes) {
     switch (setjmp(b->failed)) {
         case 0: break;
         case DLG_ERROR_MEMORY: return DLG_ERROR_MEMORY;
@@ -252,12 +261,13 @@ static int create(const dlg_step *step, void **executable, size_t *state_bytes) 
     const Isa *isa = xnnpack_like_choose();
     if (!isa)
         return host->fail(DLG_ERROR_USAGE, ISA_VARIABLE " names no instruction set; unset it, or use one of portable, "
-                          "neon, i8mm, avx2, avxvnni, avx512bw, avx512, zen");
+                                                        "neon, i8mm, avx2, avxvnni, avx512bw, avx512, zen");
     Program *p = host->allocate(host, sizeof *p);
     Machine *machine = *step->shared;
     if (p && !machine && (machine = host->allocate(host, sizeof *machine)))
         *machine = (Machine){.host = host, .isa = isa, .shared = step->shared}, *step->shared = machine;
-    if (!p || !machine) return host->release(host, p), host->fail(DLG_ERROR_MEMORY, "out of memory in xnnpack_like; free some");
+    if (!p || !machine)
+        return host->release(host, p), host->fail(DLG_ERROR_MEMORY, "out of memory in xnnpack_like; free some");
     *p = (Program){.machine = machine}, machine->users++;
     const int status = build(p, step, NULL, NULL, NULL);
     if (status) destroy(p);
@@ -272,9 +282,14 @@ static int reshape(void *executable, const dlg_shapes *shapes, void **schedule, 
 static int run(void *executable, const dlg_call *call) { return run_schedule(executable, call->plan, call); }
 
 const dlg_backend *dlg_backend_entry(uint32_t abi_major, uint32_t abi_minor) {
-    static const dlg_backend backend = {
-        .size = sizeof backend, .abi_major = DLG_ABI_MAJOR, .abi_minor = DLG_ABI_MINOR, .name = "xnnpack_like",
-        .flags = DLG_THREAD_SAFE | DLG_UPDATES_IN_PLACE, .create = create, .reshape = reshape, .run = run,
-        .destroy = destroy};
+    static const dlg_backend backend = {.size = sizeof backend,
+                                        .abi_major = DLG_ABI_MAJOR,
+                                        .abi_minor = DLG_ABI_MINOR,
+                                        .name = "xnnpack_like",
+                                        .flags = DLG_THREAD_SAFE | DLG_UPDATES_IN_PLACE,
+                                        .create = create,
+                                        .reshape = reshape,
+                                        .run = run,
+                                        .destroy = destroy};
     return &backend;
 }

@@ -21,7 +21,7 @@ SMALL i64 type_bytes(i64 type) {
     return type == TYPE_int64 ? 8 : type == TYPE_float32 || type == TYPE_int32 ? 4 : is_half(type) ? 2 : 1;
 }
 
-enum { PAIRED_ROWS = 8 };   /* see kernels/paired_floats.h */
+enum { PAIRED_ROWS = 8 }; /* see kernels/paired_floats.h */
 enum { GROUP_CHUNK = 32 }; /* see kernels/gemm_grouped.h */
 SMALL i64 grouped_chunk_bytes(i64 panel, i64 bits) { return panel * (2 + GROUP_CHUNK * bits / 8); }
 
@@ -49,17 +49,23 @@ SMALL i64 largest_part(i64 parts, i64 size, i64 unit) { return min(blocks(blocks
 #define GROUP(Type, name, FIELDS) \
     union {                       \
         Type name;                \
-        struct { FIELDS };        \
+        struct {                  \
+            FIELDS                \
+        };                        \
     }
-#define GEOMETRY_FIELDS                                                                             \
-    i64 in_height, in_width, out_height, out_width, window_height, window_width, stride_y, stride_x, \
-        dilation_y, dilation_x, top, left;
+#define GEOMETRY_FIELDS                                                                                          \
+    i64 in_height, in_width, out_height, out_width, window_height, window_width, stride_y, stride_x, dilation_y, \
+        dilation_x, top, left;
 /* A float result gets its residual, is clamped, then activated. For codes, low and high have the zero point off. */
-#define EPILOGUE_FIELDS                     \
-    i64 out_type, out_zero, activation;     \
+#define EPILOGUE_FIELDS                 \
+    i64 out_type, out_zero, activation; \
     double low, high;
-typedef struct { GEOMETRY_FIELDS } Geometry;
-typedef struct { EPILOGUE_FIELDS } Epilogue;
+typedef struct {
+    GEOMETRY_FIELDS
+} Geometry;
+typedef struct {
+    EPILOGUE_FIELDS
+} Epilogue;
 
 typedef struct {
     void *x, *out, *residual, *row_scale, *row_zero;
@@ -134,7 +140,8 @@ typedef struct {
     i64 cell, sides, steps, batch, width, hidden, down, given_step, given_row, y_step, y_row;
 } recur_args;
 
-/* With `bits`, the table is codes. Their `scales` are for blocks of rows and groups of columns, or else end each row. */
+/* With `bits`, the table is codes. Their `scales` are for blocks of rows and groups of columns, or else end each row.
+ */
 typedef struct {
     void *out, *table, *indices, *edges, *weights;
     const void *scales;
@@ -150,22 +157,44 @@ typedef struct {
 } pack_args;
 
 /* Name, arguments, and the function beside the kernel that says how much scratch a task needs. */
-#define KERNELS(X)                                                                                                   \
-    X(f32_gemm, gemm, f32_gemm_scratch) X(qs8_gemm, gemm, qs8_gemm_scratch) X(qs4_gemm, gemm, qs4_gemm_scratch)      \
-    X(weight_only_gemm, gemm, weight_only_scratch) X(f32_winograd, winograd, winograd_scratch)                       \
-    X(qs8_winograd, winograd, winograd_scratch) X(depthwise, window, depthwise_scratch)                              \
-    X(qs8_depthwise, window, qs8_depthwise_scratch) X(max_pool, window, no_scratch) X(avg_pool, window, no_scratch)  \
-    X(f32_map, map, no_scratch) X(i64_map, map, no_scratch) X(copy, copy, no_scratch) X(lookup, table, no_scratch)   \
-    X(take, indexed, no_scratch) X(put, indexed, no_scratch) X(blend, indexed, no_scratch)                           \
-    X(reduce, rows, no_scratch) X(softmax, rows, no_scratch) X(normalize, rows, no_scratch)                          \
-    X(quantize_rows, rows, no_scratch) X(attention, attention, attention_scratch)                                    \
-    X(attend_few, attention, attend_few_scratch) X(join_parts, rows, no_scratch) X(rotate, map, no_scratch)          \
-    X(grouped_gemm, gemm, grouped_gemm_scratch) X(recur, recur, recur_scratch)                                       \
-    X(pool_bags, bags, pool_bags_scratch) X(pack_rows, bags, no_scratch)                                             \
-    X(pack_codes, pack, pack_bytes_scratch) X(pack_qs8_winograd, pack, pack_bytes_scratch)                           \
-    X(pack_floats, pack, pack_floats_scratch) X(pack_f32_winograd, pack, pack_floats_scratch)                       \
-    X(few_winograd, winograd, few_winograd_scratch) X(pack_few_winograd, pack, no_scratch)                           \
-    X(pack_paired, pack, pack_floats_scratch) X(pack_bfloats, pack, pack_floats_scratch)                            \
+#define KERNELS(X)                                  \
+    X(f32_gemm, gemm, f32_gemm_scratch)             \
+    X(qs8_gemm, gemm, qs8_gemm_scratch)             \
+    X(qs4_gemm, gemm, qs4_gemm_scratch)             \
+    X(weight_only_gemm, gemm, weight_only_scratch)  \
+    X(f32_winograd, winograd, winograd_scratch)     \
+    X(qs8_winograd, winograd, winograd_scratch)     \
+    X(depthwise, window, depthwise_scratch)         \
+    X(qs8_depthwise, window, qs8_depthwise_scratch) \
+    X(max_pool, window, no_scratch)                 \
+    X(avg_pool, window, no_scratch)                 \
+    X(f32_map, map, no_scratch)                     \
+    X(i64_map, map, no_scratch)                     \
+    X(copy, copy, no_scratch)                       \
+    X(lookup, table, no_scratch)                    \
+    X(take, indexed, no_scratch)                    \
+    X(put, indexed, no_scratch)                     \
+    X(blend, indexed, no_scratch)                   \
+    X(reduce, rows, no_scratch)                     \
+    X(softmax, rows, no_scratch)                    \
+    X(normalize, rows, no_scratch)                  \
+    X(quantize_rows, rows, no_scratch)              \
+    X(attention, attention, attention_scratch)      \
+    X(attend_few, attention, attend_few_scratch)    \
+    X(join_parts, rows, no_scratch)                 \
+    X(rotate, map, no_scratch)                      \
+    X(grouped_gemm, gemm, grouped_gemm_scratch)     \
+    X(recur, recur, recur_scratch)                  \
+    X(pool_bags, bags, pool_bags_scratch)           \
+    X(pack_rows, bags, no_scratch)                  \
+    X(pack_codes, pack, pack_bytes_scratch)         \
+    X(pack_qs8_winograd, pack, pack_bytes_scratch)  \
+    X(pack_floats, pack, pack_floats_scratch)       \
+    X(pack_f32_winograd, pack, pack_floats_scratch) \
+    X(few_winograd, winograd, few_winograd_scratch) \
+    X(pack_few_winograd, pack, no_scratch)          \
+    X(pack_paired, pack, pack_floats_scratch)       \
+    X(pack_bfloats, pack, pack_floats_scratch)      \
     X(qs8_windows, gemm, qs8_windows_scratch)
 
 /* The first index out of range that a run met. */

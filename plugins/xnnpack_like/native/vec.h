@@ -8,10 +8,10 @@
 
 #if defined(COMPACT) /* the same code, unspecialized, which sanitizers and emulators compile in seconds */
 #define INLINE static inline __attribute__((unused))
-#define UNROLL
+#define UNROLLED_FOR for
 #else
 #define INLINE static inline __attribute__((always_inline, unused))
-#define UNROLL _Pragma("GCC unroll 36")
+#define UNROLLED_FOR _Pragma("GCC unroll 36") for
 #endif
 #if !defined(WIDE_TILE_ROWS) /* of a tile with int16 weights */
 #define WIDE_TILE_ROWS CODE_TILE_ROWS
@@ -188,14 +188,6 @@ INLINE int32_t lane_sum_int(vi x) {
     FOLD(x, PLUS);
     return x[0];
 }
-INLINE float lane_max(vf x) {
-    FOLD(x, maximum);
-    return x[0];
-}
-INLINE float lane_min(vf x) {
-    FOLD(x, minimum);
-    return x[0];
-}
 
 #define ZIP_2(i) i, LANES + i, i + 1, LANES + i + 1
 #define ZIP_4(i) ZIP_2(i), ZIP_2(i + 2)
@@ -227,18 +219,18 @@ INLINE float lane_min(vf x) {
 
 /* Folds each of LANES vectors with `step(a, b)`, and leaves x[i]'s result in lane i of x[0]. That may be done in two
  * stages: first on each `count` vectors that lie LANES / count apart, and then on their results. */
-#define FOLD_EACH(x, count, step)                                                              \
-    UNROLL for (int half = (count) / 2; half > 0; half /= 2)                                   \
-        UNROLL for (int at = 0; at < half; at++)                                               \
-            x[at] = step(ZIPPED(x[at], x[at + half], 0), ZIPPED(x[at], x[at + half], LANES / 2))
+#define FOLD_EACH(x, count, step)                              \
+    UNROLLED_FOR (int half = (count) / 2; half > 0; half /= 2) \
+        UNROLLED_FOR (int at = 0; at < half; at++)             \
+    x[at] = step(ZIPPED(x[at], x[at + half], 0), ZIPPED(x[at], x[at + half], LANES / 2))
 INLINE vi larger(vi a, vi b) { return (vi)choose(a > b, (vf)a, (vf)b); }
 
 /* A square of LANES by LANES words. */
 INLINE void transpose(vi x[LANES]) {
-    UNROLL for (int size = 1; size < LANES; size *= 2) {
+    UNROLLED_FOR (int size = 1; size < LANES; size *= 2) {
         vi y[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++)
+        UNROLLED_FOR (int i = 0; i < LANES / 2; i++)
             y[2 * i] = ZIPPED(x[i], x[i + LANES / 2], 0), y[2 * i + 1] = ZIPPED(x[i], x[i + LANES / 2], LANES / 2);
-        UNROLL for (int i = 0; i < LANES; i++) x[i] = y[i];
+        UNROLLED_FOR (int i = 0; i < LANES; i++) x[i] = y[i];
     }
 }

@@ -18,7 +18,7 @@ namespace {
 
 using namespace executorch::runtime;
 
-constexpr char NAME[] = "DelegateSdkBackend";  // that of the Python class
+constexpr char NAME[] = "DelegateSdkBackend"; // that of the Python class
 
 // ExecuTorch's errors are bare codes, so the words go to its log, which cuts a message at 256 bytes.
 void report([[maybe_unused]] const std::string &text) {
@@ -47,7 +47,7 @@ Error failure_of(int status) {
 }
 
 class Region {
-  public:
+   public:
     ~Region() {
         dlg_session_free(session_);
         dlg_model_free(model_);
@@ -100,7 +100,7 @@ class Region {
         return Error::Ok;
     }
 
-  private:
+   private:
     static bool varies(const dlg_tensor &tensor) {
         return std::find(tensor.shape, tensor.shape + tensor.ndim, -1) != tensor.shape + tensor.ndim;
     }
@@ -128,7 +128,7 @@ class Region {
     dlg_session *session_ = nullptr;
     const dlg_signature *signature_ = nullptr;
     bool outputs_vary_ = false;
-    std::string warning_;  // the last one that was logged
+    std::string warning_; // the last one that was logged
     // Kept between calls, which then allocate nothing.
     std::vector<Operand> operands_;
     std::vector<dlg_tensor> tensors_;
@@ -136,7 +136,7 @@ class Region {
 };
 
 class SdkBackend final : public BackendInterface {
-  public:
+   public:
     Error use(dlg_runtime *runtime) {
         const std::lock_guard lock(mutex_);
         if (runtime != runtime_) dlg_runtime_free(runtime_);
@@ -161,19 +161,19 @@ class SdkBackend final : public BackendInterface {
 
     void destroy(DelegateHandle *handle) const override { delete static_cast<Region *>(handle); }
 
-  private:
+   private:
     mutable std::mutex mutex_;
-    mutable uint64_t opened_ = 0;  // seeds each region, or all would draw the same random numbers
+    mutable uint64_t opened_ = 0; // seeds each region, or all would draw the same random numbers
     dlg_runtime *runtime_ = nullptr;
 };
 
 SdkBackend &backend() {
-    static auto *only = new SdkBackend;  // never freed, as a method may outlive static objects
+    static auto *only = new SdkBackend; // never freed, as a method may outlive static objects
     return *only;
 }
 
-}  // namespace
-}  // namespace delegate_executorch
+} // namespace
+} // namespace delegate_executorch
 
 int delegate_executorch_register(dlg_runtime *runtime) {
     executorch::runtime::runtime_init();

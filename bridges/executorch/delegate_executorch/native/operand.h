@@ -18,13 +18,20 @@ inline dlg_dtype dtype_of(const Tensor &tensor) {
         ScalarType type;
         uint8_t code;
     } codes[] = {
-        {ScalarType::Float, DLG_FLOAT},          {ScalarType::Half, DLG_FLOAT},
-        {ScalarType::Double, DLG_FLOAT},         {ScalarType::BFloat16, DLG_BFLOAT},
-        {ScalarType::Char, DLG_INT},             {ScalarType::Short, DLG_INT},
-        {ScalarType::Int, DLG_INT},              {ScalarType::Long, DLG_INT},
-        {ScalarType::Byte, DLG_UINT},            {ScalarType::UInt16, DLG_UINT},
-        {ScalarType::UInt32, DLG_UINT},          {ScalarType::UInt64, DLG_UINT},
-        {ScalarType::ComplexFloat, DLG_COMPLEX}, {ScalarType::ComplexDouble, DLG_COMPLEX},
+        {ScalarType::Float, DLG_FLOAT},
+        {ScalarType::Half, DLG_FLOAT},
+        {ScalarType::Double, DLG_FLOAT},
+        {ScalarType::BFloat16, DLG_BFLOAT},
+        {ScalarType::Char, DLG_INT},
+        {ScalarType::Short, DLG_INT},
+        {ScalarType::Int, DLG_INT},
+        {ScalarType::Long, DLG_INT},
+        {ScalarType::Byte, DLG_UINT},
+        {ScalarType::UInt16, DLG_UINT},
+        {ScalarType::UInt32, DLG_UINT},
+        {ScalarType::UInt64, DLG_UINT},
+        {ScalarType::ComplexFloat, DLG_COMPLEX},
+        {ScalarType::ComplexDouble, DLG_COMPLEX},
         {ScalarType::Bool, DLG_BOOL},
     };
     for (const auto &row : codes)
@@ -34,7 +41,7 @@ inline dlg_dtype dtype_of(const Tensor &tensor) {
 
 // One input or output. A tensor in C order is used where it lies; any other goes through a copy.
 class Operand {
-  public:
+   public:
     dlg_tensor view(int64_t number) {
         number_ = number;
         return {&number_, {DLG_CPU, 0}, 0, {DLG_INT, 64, 1}, nullptr, nullptr, 0};
@@ -65,7 +72,7 @@ class Operand {
         if (copied_) transfer<false>(0, data_, copy_.data());
     }
 
-  private:
+   private:
     bool is_in_order() const {
         int64_t stride = 1;
         for (size_t axis = shape_.size(); axis-- > 0; stride *= shape_[axis])
@@ -74,7 +81,8 @@ class Operand {
     }
 
     // Returns where the next element of the copy lies.
-    template <bool reading> char *transfer(size_t axis, char *theirs, char *ours) const {
+    template <bool reading>
+    char *transfer(size_t axis, char *theirs, char *ours) const {
         for (int64_t index = 0; index < shape_[axis]; index++, theirs += strides_[axis] * width_) {
             if (axis + 1 < shape_.size()) {
                 ours = transfer<reading>(axis + 1, theirs, ours);
@@ -94,4 +102,4 @@ class Operand {
     bool copied_ = false;
 };
 
-}  // namespace delegate_executorch
+} // namespace delegate_executorch

@@ -19,18 +19,18 @@ constexpr u32 THREADS = 256, GROUP = 8, GROUPS_PER_THREAD = 4, BLOCK_GROUPS = TH
 // Part of one tensor. The slab and its offsets are 16-byte aligned, and so is `target`.
 struct alignas(16) Piece {
     u32 first_block, codes, element;
-    u32 groups;            // how many go the fast way: none, unless it, `run_groups` and `channels` are under 2^30
-    u64 source;            // offset in the slab
-    u64 target;            // address
-    u64 count;             // of elements
-    u64 run;               // how many elements in a row share a scale
-    u64 run_inverse;       // for `divide`, of `run_groups`
-    u64 phase;             // integer codes only: how far into its run the piece's first element is,
-    u64 parameters;        // the offset of the (scale, zero point) float pairs,
-    u32 channels;          // their number,
-    u32 first_channel;     // which of them the first element has,
-    u64 channels_inverse;  // and, for `divide`, the inverse of their number
-    u32 run_groups;        // run / GROUP
+    u32 groups; // how many go the fast way: none, unless it, `run_groups` and `channels` are under 2^30
+    u64 source; // offset in the slab
+    u64 target; // address
+    u64 count; // of elements
+    u64 run; // how many elements in a row share a scale
+    u64 run_inverse; // for `divide`, of `run_groups`
+    u64 phase; // integer codes only: how far into its run the piece's first element is,
+    u64 parameters; // the offset of the (scale, zero point) float pairs,
+    u32 channels; // their number,
+    u32 first_channel; // which of them the first element has,
+    u64 channels_inverse; // and, for `divide`, the inverse of their number
+    u32 run_groups; // run / GROUP
 };
 
 template <typename T, int N>

@@ -34,7 +34,7 @@ INLINE vi in_order(vi packed) {
 /* Sixteen entries at a time. Adding 112 sets the top bit of any other index, for which the shuffle gives 0. */
 INLINE vb looked_up(const uint8_t table[256], vb x) {
     vb result = {0};
-    UNROLL for (int i = 0; i < 256; i += 16, x -= 16) {
+    UNROLLED_FOR (int i = 0; i < 256; i += 16, x -= 16) {
         const raw entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(table + i)));
         result |= (vb)_mm256_shuffle_epi8(entries, _mm256_adds_epu8((raw)x, _mm256_set1_epi8(112)));
         PIN(x);

@@ -13,7 +13,8 @@
 #include <sys/sysctl.h>
 #endif
 
-extern const Isa xnnpack_like_portable, xnnpack_like_avx2, xnnpack_like_avx512bw, xnnpack_like_avx512, xnnpack_like_neon;
+extern const Isa xnnpack_like_portable, xnnpack_like_avx2, xnnpack_like_avx512bw, xnnpack_like_avx512,
+    xnnpack_like_neon;
 extern const Isa xnnpack_like_avxvnni, xnnpack_like_i8mm, xnnpack_like_zen;
 
 #if WITH_AVXVNNI && !defined(EMULATE_AVX512)
@@ -30,7 +31,8 @@ static int has_avxvnni(void) {
 #if WITH_I8MM
 static inline int has_i8mm(void) {
 #if defined(__linux__)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP && getauxval(AT_HWCAP2) & 1 << 13; /* HWCAP2_I8MM, which older headers lack */
+    /* HWCAP2_I8MM, which older headers lack. */
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP && getauxval(AT_HWCAP2) & 1 << 13;
 #elif defined(__APPLE__)
     int has = 0;
     return !sysctlbyname("hw.optional.arm.FEAT_I8MM", &has, &(size_t){sizeof has}, NULL, 0) && has;
@@ -55,7 +57,8 @@ static int available_isas(const Isa **found) {
 #elif defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2")) {
-        if (__builtin_cpu_supports("avx512vnni")) found[count++] = &xnnpack_like_zen, found[count++] = &xnnpack_like_avx512;
+        if (__builtin_cpu_supports("avx512vnni"))
+            found[count++] = &xnnpack_like_zen, found[count++] = &xnnpack_like_avx512;
         found[count++] = &xnnpack_like_avx512bw;
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -78,8 +81,8 @@ static int level_of(const char *name) {
     static const struct {
         const char *name;
         int level;
-    } LEVELS[] = {{"portable", 0}, {"neon", 1}, {"avx2", 1}, {"i8mm", 2}, {"avxvnni", 2},
-                  {"avx512bw", 3}, {"avx512", 4}, {"zen", 5}};
+    } LEVELS[] = {{"portable", 0}, {"neon", 1},     {"avx2", 1},   {"i8mm", 2},
+                  {"avxvnni", 2},  {"avx512bw", 3}, {"avx512", 4}, {"zen", 5}};
     while (isspace((unsigned char)*name)) name++;
     size_t length = strlen(name);
     while (length && isspace((unsigned char)name[length - 1])) length--;
@@ -110,4 +113,6 @@ int xnnpack_like_has_bfloat_products(const Isa *isa) {
 
 /* These two are for tests and benchmarks. */
 DLG_EXPORT const char *xnnpack_like_isa(void) { return xnnpack_like_choose() ? xnnpack_like_choose()->name : NULL; }
-DLG_EXPORT double xnnpack_like_peak(int codes, i64 rounds) { return xnnpack_like_choose() ? xnnpack_like_choose()->peak(codes, rounds) : 0; }
+DLG_EXPORT double xnnpack_like_peak(int codes, i64 rounds) {
+    return xnnpack_like_choose() ? xnnpack_like_choose()->peak(codes, rounds) : 0;
+}

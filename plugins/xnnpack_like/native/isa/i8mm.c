@@ -11,7 +11,9 @@
 #define INTERLEAVED 1
 #include "neon.h"
 
-INLINE vi square_products(vi sums, vi rows, vi columns) { return vmmlaq_s32(sums, (int8x16_t)rows, (int8x16_t)columns); }
+INLINE vi square_products(vi sums, vi rows, vi columns) {
+    return vmmlaq_s32(sums, (int8x16_t)rows, (int8x16_t)columns);
+}
 INLINE vi zip_halves(vi a, vi b, int high) {
     const int64x2_t x = (int64x2_t)a, y = (int64x2_t)b;
     return (vi)(high ? vzip2q_s64(x, y) : vzip1q_s64(x, y));

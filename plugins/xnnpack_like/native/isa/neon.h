@@ -32,7 +32,7 @@ INLINE vi pack_bytes(const vi x[4], int16_t zero, int8_t least) {
 INLINE vi in_order(vi packed) { return packed; }
 INLINE vb looked_up(const uint8_t table[256], vb x) {
     vb result = {0};
-    UNROLL for (int i = 0; i < 256; i += 64) result = vqtbx4q_u8(result, vld1q_u8_x4(table + i), x - (uint8_t)i);
+    UNROLLED_FOR (int i = 0; i < 256; i += 64) result = vqtbx4q_u8(result, vld1q_u8_x4(table + i), x - (uint8_t)i);
     return result;
 }
 INLINE vh widen_half(const void *bytes, int is_signed) {

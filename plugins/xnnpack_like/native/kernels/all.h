@@ -36,11 +36,11 @@ static double peak(int codes, i64 rounds) {
     enum { CHAINS = 12 };
     static volatile float seed;
     vf sums[CHAINS], a = splat(seed), b = splat(seed);
-    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = splat(seed);
+    UNROLLED_FOR (int i = 0; i < CHAINS; i++) sums[i] = splat(seed);
     for (i64 round = 0; !codes && round < rounds; round++)
-        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = multiply_add(sums[i], a, b);
+        UNROLLED_FOR (int i = 0; i < CHAINS; i++) sums[i] = multiply_add(sums[i], a, b);
     for (i64 round = 0; codes && round < rounds; round++)
-        UNROLL for (int i = 0; i < CHAINS; i++)
+        UNROLLED_FOR (int i = 0; i < CHAINS; i++)
 #if PAIRED
             sums[i] = (vf)pair_products((vi)sums[i], (vh)sums[(i + CHAINS / 2) % CHAINS], (vh)b);
 #elif INTERLEAVED
@@ -48,7 +48,7 @@ static double peak(int codes, i64 rounds) {
 #else
             sums[i] = (vf)quad_products((vi)sums[i], (vi)a, (vi)b);
 #endif
-    UNROLL for (int i = 0; i < CHAINS; i++) seed = 0 * sums[i][0] == 1;
+    UNROLLED_FOR (int i = 0; i < CHAINS; i++) seed = 0 * sums[i][0] == 1;
     return 2.0 * (double)rounds * CHAINS * LANES * (!codes ? 1 : PAIRED ? 2 : INTERLEAVED ? 8 : 4);
 }
 
@@ -70,8 +70,19 @@ KERNELS(ENTRY_POINTS)
 #else
 #define CODES SIGNED_DOTS
 #endif
-#define DEFINE_ISA(name, spare_adders)                                                                          \
-    const Isa xnnpack_like_##name = {#name, spare_adders, LANES, PANEL, TILE_ROWS, CODE_TILE_ROWS, SLICE, QUERY_RUN, \
-                                     CODES, !PAIRED && !INTERLEAVED, staged_row_bytes, peak, KERNELS(TABLE_ROW)};
+#define DEFINE_ISA(name, spare_adders)                        \
+    const Isa xnnpack_like_##name = {#name,                   \
+                                     spare_adders,            \
+                                     LANES,                   \
+                                     PANEL,                   \
+                                     TILE_ROWS,               \
+                                     CODE_TILE_ROWS,          \
+                                     SLICE,                   \
+                                     QUERY_RUN,               \
+                                     CODES,                   \
+                                     !PAIRED && !INTERLEAVED, \
+                                     staged_row_bytes,        \
+                                     peak,                    \
+                                     KERNELS(TABLE_ROW)};
 #define EXPAND_AND_DEFINE_ISA(name) DEFINE_ISA(name, 0)
 EXPAND_AND_DEFINE_ISA(ISA)

@@ -24,8 +24,8 @@ typedef struct {
 
 #define AT(name, head, position) \
     (batch * t->name##_strides[0] + (head) * t->name##_strides[1] + (position) * t->name##_strides[2])
-#define CACHED(name)                                                                              \
-    ((Cached){(const char *)t->name + AT(name, head, 0) * type_bytes(t->cache_type),              \
+#define CACHED(name)                                                                               \
+    ((Cached){(const char *)t->name + AT(name, head, 0) * type_bytes(t->cache_type),               \
               t->name##_scale ? (const float *)t->name##_scale + AT(name##_scale, head, 0) : NULL, \
               t->name##_strides[2] * type_bytes(t->cache_type)})
 
@@ -35,9 +35,11 @@ INLINE Query row_at(const attention_args *t, i64 batch, i64 head, i64 query, i64
     const i64 end = t->end ? ((const i64 *)t->end)[AT(end, 0, query)] : t->causal ? query + 1 : t->keys;
     const i64 first = min(max(start, 0), t->keys), place = (batch * t->queries + query) * t->heads * t->group + own;
     return (Query){(const float *)t->query + AT(query, own, query),
-                 t->mask ? (const char *)t->mask + AT(mask, own, query) * type_bytes(t->mask_type) : NULL,
-                 (float *)t->out + place * (t->parts > 1 ? t->parts * (t->value_width + 2) : t->value_width),
-                 {first, min(max(end, first), t->keys)}, -INFINITY, 0};
+                   t->mask ? (const char *)t->mask + AT(mask, own, query) * type_bytes(t->mask_type) : NULL,
+                   (float *)t->out + place * (t->parts > 1 ? t->parts * (t->value_width + 2) : t->value_width),
+                   {first, min(max(end, first), t->keys)},
+                   -INFINITY,
+                   0};
 }
 
 /* Whether a mask blocks `count` keys from k on: one, or as many as fill 8 bytes. */
@@ -70,7 +72,8 @@ INLINE float apply_mask(float *scores, const char *mask, Part span, Part seen, c
                                        at_least(load(scores + 2 * LANES), load(scores + 3 * LANES))));
     for (; k < span.end; k += LANES, scores += LANES) {
         vf x = load(scores);
-        if (type == TYPE_bool) x += (vf)((widen_n((const uint8_t *)mask + k, 0, span.end - k) == 0) & (vi)splat(-INFINITY));
+        if (type == TYPE_bool)
+            x += (vf)((widen_n((const uint8_t *)mask + k, 0, span.end - k) == 0) & (vi)splat(-INFINITY));
         if (type == TYPE_float32) x += load_n((const float *)mask + k, span.end - k);
         if (k < seen.first || seen.end - k < LANES)
             x = choose(first_lanes(max(seen.end - k, 0)) & ~first_lanes(max(seen.first - k, 0)), x, splat(-INFINITY));
@@ -101,8 +104,8 @@ static void weigh(const attention_args *t, Query *rows, i64 count, float *scores
             row->total *= shrink, scale_row(sums + i * stride, stride, shrink);
         }
         row->peak = peaks[i] > row->peak ? peaks[i] : row->peak;
-        row->total += exponentiate(scores + i * KEY_BLOCK, scores + i * KEY_BLOCK, round_up(span.end - span.first, LANES),
-                                   row->peak == -INFINITY ? 0 : row->peak);
+        row->total += exponentiate(scores + i * KEY_BLOCK, scores + i * KEY_BLOCK,
+                                   round_up(span.end - span.first, LANES), row->peak == -INFINITY ? 0 : row->peak);
     }
 }
 
@@ -132,10 +135,10 @@ INLINE void pack_block(const attention_args *t, Cached key, Cached value, i64 ba
         for (i64 e = 0; e < t->width; e += LANES) {
             float *to = keys + (k - base) / PANEL * PANEL * t->width + k % PANEL + e * PANEL;
             vi x[LANES];
-            UNROLL for (int i = 0; i < LANES; i++)
+            UNROLLED_FOR (int i = 0; i < LANES; i++)
                 x[i] = (vi)cached_at(key, min(max(k + i, used.first), used.end - 1), e, t->width, type);
             transpose(x);
-            UNROLL for (int i = 0; i < LANES; i++)
+            UNROLLED_FOR (int i = 0; i < LANES; i++)
                 if (e + i < t->width) store(to + i * PANEL, (vf)x[i]);
         }
     for (i64 k = used.first; k < used.end; k++)
@@ -147,7 +150,8 @@ INLINE void pack_block(const attention_args *t, Cached key, Cached value, i64 ba
 /* A run of scores, the two kinds of panel, and then each row's query, sums and record. */
 INLINE i64 attention_scratch(const attention_args *t) {
     const i64 width = round_up(t->width, LANES), value_width = round_up(t->value_width, PANEL);
-    return 4 * KEY_BLOCK * (QUERY_RUN + width + value_width) + t->block * (4 * (width + value_width) + (i64)sizeof(Query));
+    return 4 * KEY_BLOCK * (QUERY_RUN + width + value_width) +
+           t->block * (4 * (width + value_width) + (i64)sizeof(Query));
 }
 
 INLINE void scale_query(const attention_args *t, const Query *row, float *to) {
@@ -161,13 +165,15 @@ static void attention(const attention_args *t, i64 task, const Worker *worker) {
     const i64 count = min(t->block, t->queries * t->group - first);
     const i64 head = task / per_head % t->heads, batch = task / per_head / t->heads;
     const i64 width = round_up(t->width, LANES), stride = round_up(t->value_width, LANES);
-    float *scores = (float *)worker->scratch, *keys = scores + QUERY_RUN * KEY_BLOCK, *values = keys + KEY_BLOCK * width;
+    float *scores = (float *)worker->scratch, *keys = scores + QUERY_RUN * KEY_BLOCK,
+          *values = keys + KEY_BLOCK * width;
     float *queries = values + KEY_BLOCK * round_up(stride, PANEL), *sums = queries + t->block * width;
     Query *rows = (Query *)(sums + t->block * stride);
     Part all = {0, 0};
     for (i64 i = 0, query = first / t->group, member = first % t->group; i < count; i++) {
         rows[i] = row_at(t, batch, head, query, member), all = joined(all, rows[i].seen);
-        for (i64 e = 0; e < width; e += 16) __builtin_prefetch(stepped(rows[i].query, 4 * e), 0, 2); /* rows lie far apart */
+        /* Rows lie far apart. */
+        for (i64 e = 0; e < width; e += 16) __builtin_prefetch(stepped(rows[i].query, 4 * e), 0, 2);
         if (++member == t->group) member = 0, query++;
     }
     memset(sums, 0, (size_t)(4 * count * stride));
@@ -181,8 +187,11 @@ static void attention(const attention_args *t, i64 task, const Worker *worker) {
             if (is_empty(seen)) continue;
             if (!packed++) BY_CACHE_TYPE(pack_block, t, CACHED(key), CACHED(value), base, block, keys, values)
             const Part span = {seen.first / PANEL * PANEL, seen.end};
-            Strip s = {.a = (const char *)(queries + run * width), .a_stride_bytes = 4 * width, .depth = t->width,
-                       .rows = n, .out_stride = KEY_BLOCK};
+            Strip s = {.a = (const char *)(queries + run * width),
+                       .a_stride_bytes = 4 * width,
+                       .depth = t->width,
+                       .rows = n,
+                       .out_stride = KEY_BLOCK};
             for (i64 k = span.first; k < span.end; k += PANEL) {
                 s.b = (const char *)(keys + (k - base) * t->width), s.out = scores + k - span.first;
                 s.columns = min(PANEL, round_up(span.end - k, LANES));
@@ -191,8 +200,11 @@ static void attention(const attention_args *t, i64 task, const Worker *worker) {
             for (i64 i = 0; i < n && block.end == all.end; i++)
                 for (i64 e = 0; e < stride; e += 16) __builtin_prefetch(stepped(rows[run + i].out, 4 * e), 1, 2);
             weigh(t, rows + run, n, scores, span, sums + run * stride, stride);
-            s = (Strip){.a = (const char *)(scores + seen.first - span.first), .a_stride_bytes = 4 * KEY_BLOCK,
-                        .depth = seen.end - seen.first, .rows = n, .out_stride = stride};
+            s = (Strip){.a = (const char *)(scores + seen.first - span.first),
+                        .a_stride_bytes = 4 * KEY_BLOCK,
+                        .depth = seen.end - seen.first,
+                        .rows = n,
+                        .out_stride = stride};
             for (i64 e = 0; e < stride; e += PANEL) {
                 s.b = (const char *)(values + e * KEY_BLOCK + (seen.first - base) * PANEL);
                 s.residual = s.out = sums + run * stride + e, s.columns = min(PANEL, stride - e);
@@ -214,26 +226,30 @@ INLINE void score_keys(const attention_args *t, const float *queries, Cached key
     for (int quad = 0; quad < QUADS; quad++) {
         vf sums[MEMBERS][4];
         const char *from[4], *ahead = value.rows + (k + 4 * quad) * value.stride_bytes;
-        FOR_TILE sums[i][j] = splat(0);
-        UNROLL for (int j = 0; j < 4; j++) from[j] = stepped(key.rows, min(k + quad + j * QUADS, last) * key.stride_bytes);
+        FOR_TILE (i, j) sums[i][j] = splat(0);
+        UNROLLED_FOR (int j = 0; j < 4; j++)
+            from[j] = stepped(key.rows, min(k + quad + j * QUADS, last) * key.stride_bytes);
         for (i64 line = 0; line < value_bytes; line += 64)
-            UNROLL for (int j = 0; j < 4; j++) __builtin_prefetch(stepped(ahead, j * value.stride_bytes + line), 0, 2);
-#define SCORE_STEP(n)                                                                                               \
-    UNROLL for (int j = 0; j < 4; j++) {                                                                            \
-        const vf x = load_as_floats(from[j] + e * type_bytes(type), n, type);                                       \
-        UNROLL for (int i = 0; i < rows; i++) sums[i][j] = multiply_add(x, load(queries + i * padded + e), sums[i][j]); \
+            UNROLLED_FOR (int j = 0; j < 4; j++)
+                __builtin_prefetch(stepped(ahead, j * value.stride_bytes + line), 0, 2);
+#define SCORE_STEP(n)                                                                 \
+    UNROLLED_FOR (int j = 0; j < 4; j++) {                                            \
+        const vf x = load_as_floats(from[j] + e * type_bytes(type), n, type);         \
+        UNROLLED_FOR (int i = 0; i < rows; i++)                                       \
+            sums[i][j] = multiply_add(x, load(queries + i * padded + e), sums[i][j]); \
     }
         i64 e = 0;
         for (; e + LANES <= width; e += LANES) SCORE_STEP(LANES)
         if (e < width) SCORE_STEP(width - e)
-        UNROLL for (int i = 0; i < rows; i++) {
+        UNROLLED_FOR (int i = 0; i < rows; i++) {
             FOLD_EACH(sums[i], 4, PLUS);
             folded[i][quad] = sums[i][0];
         }
     }
-    UNROLL for (int i = 0; i < rows; i++) {
+    UNROLLED_FOR (int i = 0; i < rows; i++) {
         FOLD_EACH(folded[i], QUADS, PLUS);
-        store(scores + i * KEY_BLOCK, folded[i][0] * (type == TYPE_int8 ? load_n(key.scales + k, last + 1 - k) : splat(1)));
+        store(scores + i * KEY_BLOCK,
+              folded[i][0] * (type == TYPE_int8 ? load_n(key.scales + k, last + 1 - k) : splat(1)));
     }
 }
 
@@ -241,16 +257,17 @@ INLINE void add_values(const float *weights, Cached value, Part span, i64 e, i64
                        const char *ahead, const int rows, const int vectors, const int type) {
     vf totals[MEMBERS][4];
     const char *from = value.rows + span.first * value.stride_bytes + e * type_bytes(type);
-    FOR_TILE totals[i][j] = load(sums + i * stride + e + j * LANES);
+    FOR_TILE (i, j) totals[i][j] = load(sums + i * stride + e + j * LANES);
     for (i64 k = 0; k < span.end - span.first; k++, from += value.stride_bytes) {
-        UNROLL for (int line = 0; line < vectors * LANES * type_bytes(type); line += 64)
+        UNROLLED_FOR (int line = 0; line < vectors * LANES * type_bytes(type); line += 64)
             __builtin_prefetch(ahead + k * value.stride_bytes + e * type_bytes(type) + line, 0, 2);
-        UNROLL for (int j = 0; j < vectors; j++) {
+        UNROLLED_FOR (int j = 0; j < vectors; j++) {
             const vf x = load_as_floats(from + j * LANES * type_bytes(type), n, type);
-            UNROLL for (int i = 0; i < rows; i++) totals[i][j] = multiply_add(splat(weights[i * KEY_BLOCK + k]), x, totals[i][j]);
+            UNROLLED_FOR (int i = 0; i < rows; i++)
+                totals[i][j] = multiply_add(splat(weights[i * KEY_BLOCK + k]), x, totals[i][j]);
         }
     }
-    FOR_TILE store(sums + i * stride + e + j * LANES, totals[i][j]);
+    FOR_TILE (i, j) store(sums + i * stride + e + j * LANES, totals[i][j]);
 }
 
 /* Each pass prefetches what the next one reads, so that memory is never idle. */
@@ -267,8 +284,10 @@ INLINE void attend_block(const attention_args *t, Query *records, Cached key, Ca
         }
     const char *ahead = key.rows + (span.end + count <= records->seen.end ? span.end : span.first) * key.stride_bytes;
     i64 e = 0;
-    for (; e + 4 * LANES <= t->value_width; e += 4 * LANES) add_values(scores, value, span, e, LANES, sums, stride, ahead, rows, 4, type);
-    for (; e < t->value_width; e += LANES) add_values(scores, value, span, e, t->value_width - e, sums, stride, ahead, rows, 1, type);
+    for (; e + 4 * LANES <= t->value_width; e += 4 * LANES)
+        add_values(scores, value, span, e, LANES, sums, stride, ahead, rows, 4, type);
+    for (; e < t->value_width; e += LANES)
+        add_values(scores, value, span, e, t->value_width - e, sums, stride, ahead, rows, 1, type);
 }
 
 INLINE i64 attend_few_scratch(const attention_args *t) {
@@ -282,22 +301,28 @@ static void attend_few(const attention_args *t, i64 task, const Worker *worker) 
     const i64 part = task % t->parts, query = task / t->parts % t->queries, matrix = task / t->parts / t->queries;
     const i64 head = matrix % t->heads, batch = matrix / t->heads;
     const i64 width = round_up(t->width, LANES), stride = round_up(t->value_width, LANES);
-    float *scores = (float *)worker->scratch, *queries = scores + MEMBERS * KEY_BLOCK, *sums = queries + MEMBERS * width;
+    float *scores = (float *)worker->scratch, *queries = scores + MEMBERS * KEY_BLOCK,
+          *sums = queries + MEMBERS * width;
     const Part whole = row_at(t, batch, head, query, 0).seen;
     const i64 length = max(round_up(blocks(whole.end - whole.first, t->parts), LANES), LEAST_PART);
     const Part own = common(whole, (Part){whole.first + part * length, whole.first + (part + 1) * length});
     for (i64 member = 0; member < t->group; member += MEMBERS) {
         const i64 count = min(MEMBERS, t->group - member);
         Query rows[MEMBERS];
-        for (i64 i = 0; i < count; i++) rows[i] = row_at(t, batch, head, query, member + i), scale_query(t, rows + i, queries + i * width);
+        for (i64 i = 0; i < count; i++)
+            rows[i] = row_at(t, batch, head, query, member + i), scale_query(t, rows + i, queries + i * width);
         memset(sums, 0, (size_t)(4 * count * stride));
         for (i64 base = own.first; base < own.end; base += FEW_BLOCK) {
             Part span = {0, 0};
-            for (i64 i = 0; i < count; i++) span = joined(span, seen_in(t, rows + i, (Part){base, min(base + FEW_BLOCK, own.end)}));
-#define MEMBERS_CASE(n) \
+            for (i64 i = 0; i < count; i++)
+                span = joined(span, seen_in(t, rows + i, (Part){base, min(base + FEW_BLOCK, own.end)}));
+#define MEMBERS_CASE(n)                                \
     if (n <= MEMBERS && count == n && !is_empty(span)) \
         BY_CACHE_TYPE(attend_block, t, rows, CACHED(key), CACHED(value), span, scores, queries, sums, min(n, MEMBERS))
-            MEMBERS_CASE(1) MEMBERS_CASE(2) MEMBERS_CASE(3) MEMBERS_CASE(4)
+            MEMBERS_CASE(1)
+            MEMBERS_CASE(2)
+            MEMBERS_CASE(3)
+            MEMBERS_CASE(4)
         }
         for (i64 i = 0; i < count; i++) {
             float *out = rows[i].out + part * (t->value_width + 2);

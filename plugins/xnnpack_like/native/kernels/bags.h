@@ -76,7 +76,7 @@ INLINE void pool_chunk(const char *from, vf *sums, i64 chunk, Scaling s, int32_t
         return;
     }
     const vi bytes = widen(from + chunk * LANES, 0) ^ flips;
-    UNROLL for (int i = 0; i < per_byte(bits); i++) {
+    UNROLLED_FOR (int i = 0; i < per_byte(bits); i++) {
         const vi shifted = bytes >> i * bits;
         const vf codes = to_float(i == per_byte(bits) - 1 ? shifted : shifted & ((1 << bits) - 1));
         sums[i] = largest ? maximum(sums[i], fused(codes, scale, bias)) : multiply_add(codes, scale, sums[i]);
@@ -90,14 +90,14 @@ INLINE void store_bag(const bags_args *a, const vf *sums, float *out, float divi
     for (const float *end = out + a->width; out < end; out += group)
         for (i64 k = 0; k < group; k += places * LANES, sums += places) {
             vf x[4], y[4];
-            UNROLL for (int i = 0; i < places; i++) x[i] = divisor > 1 ? sums[i] / divisor : sums[i];
-            UNROLL for (int size = 1; size < places; size *= 2) {
-                UNROLL for (int i = 0; i < places / 2; i++)
+            UNROLLED_FOR (int i = 0; i < places; i++) x[i] = divisor > 1 ? sums[i] / divisor : sums[i];
+            UNROLLED_FOR (int size = 1; size < places; size *= 2) {
+                UNROLLED_FOR (int i = 0; i < places / 2; i++)
                     y[2 * i] = ZIPPED(x[i], x[i + places / 2], 0),
-                    y[2 * i + 1] = ZIPPED(x[i], x[i + places / 2], LANES / 2);
-                UNROLL for (int i = 0; i < places; i++) x[i] = y[i];
+                          y[2 * i + 1] = ZIPPED(x[i], x[i + places / 2], LANES / 2);
+                UNROLLED_FOR (int i = 0; i < places; i++) x[i] = y[i];
             }
-            UNROLL for (int i = 0; i < places; i++)
+            UNROLLED_FOR (int i = 0; i < places; i++)
                 if (k + i * LANES < group) store_n(out + k + i * LANES, x[i], group - k - i * LANES);
         }
 }
@@ -105,10 +105,10 @@ INLINE void store_bag(const bags_args *a, const vf *sums, float *out, float divi
 /* What the loops are compiled for. */
 typedef struct {
     int type, bits;
-    int in_row;  /* no scales lie apart from the table */
+    int in_row; /* no scales lie apart from the table */
     int largest; /* or else the sum */
-    int held;    /* the number of sums, if they are to stay in registers; else 0 */
-    int plain;   /* the indices are int64, and have no weights */
+    int held; /* the number of sums, if they are to stay in registers; else 0 */
+    int plain; /* the indices are int64, and have no weights */
 } Pooling;
 
 /* Sums that are held get no bias; it is returned. */
@@ -121,13 +121,13 @@ INLINE float pool_row(const bags_args *a, const char *row, i64 index, float weig
         if (p.bits)
             s = p.in_row ? trailer_of(a, row + a->row_bytes) : scaling_at(a, first_scale(a, index) + group, flip);
         if (!p.plain) s.scale *= weight, s.bias *= weight;
-        UNROLL for (int c = 0; c < p.held / per_byte(p.bits); c++)
+        UNROLLED_FOR (int c = 0; c < p.held / per_byte(p.bits); c++)
             pool_chunk(row, sums, c, s, flips, p.type, p.bits, p.largest);
         if (p.held) return s.bias;
         _Pragma("GCC unroll 4") for (i64 c = 0; c < chunks; c++) {
             vf *own = sums + c * per_byte(p.bits);
             const int biased = p.bits && !p.largest ? per_byte(p.bits) : 0;
-            UNROLL for (int i = 0; i < biased; i++) own[i] += s.bias;
+            UNROLLED_FOR (int i = 0; i < biased; i++) own[i] += s.bias;
             pool_chunk(row, sums, c, s, flips, p.type, p.bits, p.largest);
         }
     }
@@ -144,7 +144,7 @@ INLINE i64 pool_run(const bags_args *args, i64 i, i64 stop, i64 last, vf *sums, 
     const int ragged = p.bits || ((uintptr_t)a->table | (uintptr_t)a->row_bytes) % 64;
     vf registers[16];
     float biases = 0;
-    UNROLL for (int j = 0; j < p.held; j++) registers[j] = sums[j];
+    UNROLLED_FOR (int j = 0; j < p.held; j++) registers[j] = sums[j];
     for (; i < stop; i++) {
 #define INDEX(i) (p.plain ? ((const i64 *)a->indices)[i] : index_at(a, i))
         const i64 index = INDEX(i);
@@ -154,11 +154,11 @@ INLINE i64 pool_run(const bags_args *args, i64 i, i64 stop, i64 last, vf *sums, 
         const char *row = (const char *)a->table + index * a->row_bytes;
         biases += pool_row(a, row, index, weight_at(a, i), p.held ? registers : sums, p);
         if (!p.bits || i % 16) continue; /* biases cancel much of the sums, so those must not grow for long */
-        UNROLL for (int j = 0; j < p.held; j++) registers[j] += biases;
+        UNROLLED_FOR (int j = 0; j < p.held; j++) registers[j] += biases;
         biases = 0;
 #undef INDEX
     }
-    UNROLL for (int j = 0; j < p.held; j++) sums[j] = registers[j] + biases;
+    UNROLLED_FOR (int j = 0; j < p.held; j++) sums[j] = registers[j] + biases;
     return i;
 }
 
@@ -170,7 +170,8 @@ INLINE void pool_table(const bags_args *a, i64 task, const Worker *worker, const
     const int plain = usual && a->index_type == TYPE_int64 && !a->weights;
     const i64 held = a->groups == 1 && !largest ? vectors : 0;
     vf *sums = (vf *)worker->scratch;
-#define AS(...) (Pooling){type, bits, in_row, __VA_ARGS__}
+#define AS(...) \
+    (Pooling) { type, bits, in_row, __VA_ARGS__ }
 #define RUN(...) pool_run(a, i, stop, last, sums, AS(__VA_ARGS__))
 #define HELD_RUN(count) (plain ? RUN(0, count, 1) : RUN(0, count, 0))
     for (i64 bag = first, i = edges ? edges[first] : first; bag < end; bag++) {

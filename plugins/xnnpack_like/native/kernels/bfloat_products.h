@@ -25,7 +25,8 @@ static void pack_bfloats(const pack_args *p, i64 task, const Worker *worker) {
         transpose_columns(p, task, j, 4, words);
         for (i64 k = 0; k < depth; k += 2, to += PANEL) {
             vf w[2];
-            UNROLL for (int i = 0; i < 2; i++) w[i] = k + i < depth ? (vf)words[(k + i) % channels * taps + (k + i) / channels] : splat(0);
+            UNROLLED_FOR (int i = 0; i < 2; i++)
+                w[i] = k + i < depth ? (vf)words[(k + i) % channels * taps + (k + i) / channels] : splat(0);
             store(to, (vf)to_bfloats(ZIPPED(w[0], w[1], 0), ZIPPED(w[0], w[1], LANES / 2)));
         }
     }
@@ -35,20 +36,21 @@ static void round_rows(FloatRows rows, char *to) {
     for (i64 i = 0; i < rows.count; i++, to += float_row_bytes(rows.depth)) {
         const float *x = (const float *)(rows.first + i * rows.stride_bytes);
         for (i64 k = 0, n = rows.depth; n > 0; k += 2 * LANES, n -= 2 * LANES)
-            store(to + 2 * k, (vf)to_bfloats(load_n(x + k, n), n > LANES ? load_n(x + k + LANES, n - LANES) : splat(0)));
+            store(to + 2 * k,
+                  (vf)to_bfloats(load_n(x + k, n), n > LANES ? load_n(x + k + LANES, n - LANES) : splat(0)));
     }
 }
 
 INLINE void bfloat_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors) {
     vf sums[TILE_ROWS][TILE_VECTORS];
-    FOR_TILE sums[i][j] = load(s->bias + j * LANES);
+    FOR_TILE (i, j) sums[i][j] = load(s->bias + j * LANES);
     const i64 stride = s->a_stride_bytes;
     const char *a = s->a + row * stride;
     for (const char *b = s->b, *end = b + 2 * PANEL * s->depth; b < end; a += 4, b += 4 * PANEL, ahead += step) {
         vi weights[TILE_VECTORS];
         __builtin_prefetch(ahead, 0, 2);
-        UNROLL for (int j = 0; j < vectors; j++) weights[j] = load_int(b + j * VECTOR_BYTES);
-        FOR_TILE sums[i][j] = bfloat_products(sums[i][j], splat_word(a + i * stride), weights[j]);
+        UNROLLED_FOR (int j = 0; j < vectors; j++) weights[j] = load_int(b + j * VECTOR_BYTES);
+        FOR_TILE (i, j) sums[i][j] = bfloat_products(sums[i][j], splat_word(a + i * stride), weights[j]);
     }
     finish_floats(s, sums, row, 0, rows, vectors);
 }

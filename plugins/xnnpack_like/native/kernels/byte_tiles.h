@@ -23,7 +23,7 @@ typedef struct {
 INLINE int32_t take_safe(int left[4], const int centered) {
     const int low = centered ? -128 : 0, high = centered ? 127 : 255;
     uint32_t word = 0;
-    UNROLL for (int i = 0; i < 2; i++) {
+    UNROLLED_FOR (int i = 0; i < 2; i++) {
         const i64 a = min(max(left[i], low), high), b = min(max(left[i + 2], low - min(a, 0)), high - max(a, 0));
         left[i] -= (int)a, left[i + 2] -= (int)b;
         word |= (uint32_t)((a & 255) | (b & 255) << 8) << 16 * i;
@@ -35,9 +35,9 @@ INLINE int32_t take_safe(int left[4], const int centered) {
 INLINE Extra *evict(const uint8_t *codes, int base, i64 k, int32_t *words, Extra *extra, const Extra *most,
                     const int form) {
     const int centered = form & CENTERED_BYTES;
-    UNROLL for (int quad = 0; quad < words_of(form); quad++) {
+    UNROLLED_FOR (int quad = 0; quad < words_of(form); quad++) {
         int left[4];
-        UNROLL for (int i = 0; i < 4; i++) left[i] = codes[4 * quad + i] - base;
+        UNROLLED_FOR (int i = 0; i < 4; i++) left[i] = codes[4 * quad + i] - base;
         words[k / 4 + quad] = quad ? 0 : take_safe(left, centered);
         while (left[0] | left[1] | left[2] | left[3]) {
             if (extra == most) return NULL;
@@ -113,20 +113,21 @@ INLINE void byte_steps(const Strip *s, vi sums[][TILE_VECTORS], i64 row, const c
         __builtin_prefetch(ahead, 0, 2);
         if (VECTOR_BYTES == 64) __builtin_prefetch(ahead + step, 0, 2);
         vi b0[TILE_VECTORS], b1[TILE_VECTORS];
-        UNROLL for (int j = 0; j < vectors; j++) b0[j] = WEIGHTS(b), b1[j] = WEIGHTS(b + 4 * PANEL);
-        FOR_TILE sums[i][j] = pair_products(
-            sums[i][j], PRODUCTS(splat_word(a + i * stride), b0[j]) + PRODUCTS(splat_word(a + i * stride + 4), b1[j]),
-            ones);
+        UNROLLED_FOR (int j = 0; j < vectors; j++) b0[j] = WEIGHTS(b), b1[j] = WEIGHTS(b + 4 * PANEL);
+        FOR_TILE (i, j)
+            sums[i][j] = pair_products(
+                sums[i][j],
+                PRODUCTS(splat_word(a + i * stride), b0[j]) + PRODUCTS(splat_word(a + i * stride + 4), b1[j]), ones);
     }
     for (const char *end = s->b + s->depth * PANEL; b < end; a += 4, b += 4 * PANEL, ahead += step) {
         __builtin_prefetch(ahead, 0, 2);
         vi weights[TILE_VECTORS];
-        UNROLL for (int j = 0; j < vectors; j++) weights[j] = WEIGHTS(b);
-        FOR_TILE sums[i][j] = pair_products(sums[i][j], PRODUCTS(splat_word(a + i * stride), weights[j]), ones);
+        UNROLLED_FOR (int j = 0; j < vectors; j++) weights[j] = WEIGHTS(b);
+        FOR_TILE (i, j) sums[i][j] = pair_products(sums[i][j], PRODUCTS(splat_word(a + i * stride), weights[j]), ones);
     }
-    UNROLL for (int i = 0; i < rows; i++)
+    UNROLLED_FOR (int i = 0; i < rows; i++)
         for (const Extra *e = (const Extra *)(first + i * stride + round_up(s->depth, VECTOR_BYTES)); e->codes; e++)
-            UNROLL for (int j = 0; j < vectors; j++)
+            UNROLLED_FOR (int j = 0; j < vectors; j++)
                 sums[i][j] = pair_products(sums[i][j], PRODUCTS(splat_word(e), WEIGHTS(s->b + e->offset)), ones);
 }
 
@@ -134,13 +135,14 @@ INLINE void byte_tile(const Strip *s, i64 row, const char *ahead, i64 step, cons
                       const int form) {
     vi sums[TILE_ROWS][TILE_VECTORS];
     if (s->bytes & CENTERED_BYTES) {
-        FOR_TILE sums[i][j] = splat_int(s->row_terms[row + i]);
+        FOR_TILE (i, j) sums[i][j] = splat_int(s->row_terms[row + i]);
         byte_steps(s, sums, row, ahead, step, rows, vectors, 1);
     } else {
-        FOR_TILE sums[i][j] = load_int(s->column_sums + j * LANES) * s->row_terms[row + i];
+        FOR_TILE (i, j) sums[i][j] = load_int(s->column_sums + j * LANES) * s->row_terms[row + i];
         byte_steps(s, sums, row, ahead, step, rows, vectors, 0);
     }
-    if (s->column_factors) FOR_TILE sums[i][j] += load_int(s->column_factors + j * LANES) * s->row_factors[row + i];
+    if (s->column_factors)
+        FOR_TILE (i, j) sums[i][j] += load_int(s->column_factors + j * LANES) * s->row_factors[row + i];
     finish_sums(s, sums, row, rows, vectors, form);
 }
 

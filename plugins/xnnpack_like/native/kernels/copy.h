@@ -1,13 +1,13 @@
 /* Copies between strided views. */
 
 /* Planes to pixels, for the few channels of an image. Fixed counts let the compiler use its shuffles. */
-#define DEFINE_INTERLEAVE(name, type, PLANES)                                                      \
-    static void name(type *restrict to, const type *restrict from, i64 plane, i64 n) {             \
-        for (; n >= 64; n -= 64, from += 64, to += 64 * PLANES)                                    \
-            for (int r = 0; r < 64; r++)                                                           \
-                UNROLL for (int i = 0; i < PLANES; i++) to[r * PLANES + i] = from[i * plane + r];  \
-        for (i64 r = 0; r < n; r++)                                                                \
-            UNROLL for (int i = 0; i < PLANES; i++) to[r * PLANES + i] = from[i * plane + r];      \
+#define DEFINE_INTERLEAVE(name, type, PLANES)                                                       \
+    static void name(type *restrict to, const type *restrict from, i64 plane, i64 n) {              \
+        for (; n >= 64; n -= 64, from += 64, to += 64 * PLANES)                                     \
+            for (int r = 0; r < 64; r++)                                                            \
+                UNROLLED_FOR (int i = 0; i < PLANES; i++) to[r * PLANES + i] = from[i * plane + r]; \
+        for (i64 r = 0; r < n; r++)                                                                 \
+            UNROLLED_FOR (int i = 0; i < PLANES; i++) to[r * PLANES + i] = from[i * plane + r];     \
     }
 DEFINE_INTERLEAVE(interleave_bytes, uint8_t, 3)
 DEFINE_INTERLEAVE(interleave_words, uint32_t, 3)
@@ -16,7 +16,7 @@ DEFINE_INTERLEAVE(interleave_words, uint32_t, 3)
 INLINE void transpose_rows(char *to, i64 to_row, const char *from, i64 from_step, i64 n, i64 size, const int item) {
     for (i64 i = 0; i < size; i += LANES, from += LANES * from_step * item, to += LANES * item) {
         vi x[LANES];
-        UNROLL for (int k = 0; k < LANES; k++) {
+        UNROLLED_FOR (int k = 0; k < LANES; k++) {
             const void *p = from + min(k, size - i - 1) * from_step * item;
             x[k] = item == 1 ? widen_n(p, 0, n) : (vi)load_n(p, n);
         }
@@ -37,8 +37,8 @@ static void copy(const copy_args *c, i64 task, const Worker *worker) {
     const i64 bytes = size * c->item_bytes, last = outer - 1, from_row = c->x_strides[last],
               to_row = c->out_strides[last];
     const int interleaves = size == 3 && from_row == 1 && to_row == 3 && to_step == 1;
-    const int transposes = from_row == 1 && to_step == 1 && from_step != 1 && (c->item_bytes == 1 || c->item_bytes == 4) &&
-                           2 * min(size, c->shape[last]) > LANES;
+    const int transposes = from_row == 1 && to_step == 1 && from_step != 1 &&
+                           (c->item_bytes == 1 || c->item_bytes == 4) && 2 * min(size, c->shape[last]) > LANES;
     i64 done = task * c->block;
     const i64 end = min(done + c->block, c->count);
     Cursor at = cursor_at(done, c->shape, outer);

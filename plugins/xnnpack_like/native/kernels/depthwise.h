@@ -25,19 +25,19 @@ INLINE void add_windows(const window_args *w, const Row *row, vf sums[RUN], cons
         const float *from = row->lines[line] + c - row->channel + left * pixel;
         const int span = taps ? (run - 1) * fixed_stride + taps : 0;
         vf weights[7];
-        UNROLL for (int kx = 0; kx < taps; kx++) weights[kx] = load(weight + kx * LANES);
-        UNROLL for (int p = 0; p < span; p++) {
+        UNROLLED_FOR (int kx = 0; kx < taps; kx++) weights[kx] = load(weight + kx * LANES);
+        UNROLLED_FOR (int p = 0; p < span; p++) {
             if (p) from = stepped(from, 4 * pixel);
             if ((p < taps / 2 || p >= span - taps / 2) && (uint64_t)(left + p) >= width) continue;
             const vf value = load_once(from);
-            UNROLL for (int i = 0; i < run; i++)
+            UNROLLED_FOR (int i = 0; i < run; i++)
                 if (p >= i * fixed_stride && p - i * fixed_stride < taps)
                     sums[i] = multiply_add(value, weights[p - i * fixed_stride], sums[i]);
         }
         for (i64 kx = 0, p = 0; !taps && kx < across; kx++, p += w->dilation_x) {
             if (run == 1 && (uint64_t)(left + p) >= width) continue;
             const vf tap = load_once(weight + kx * LANES);
-            UNROLL for (int i = 0; i < run; i++)
+            UNROLLED_FOR (int i = 0; i < run; i++)
                 sums[i] = multiply_add(load_n(from + p * pixel + i * stride * pixel, n), tap, sums[i]);
         }
     }
@@ -49,28 +49,36 @@ INLINE void depthwise_run(const window_args *w, const Row *row, i64 x, i64 c, co
     const float *weight = (const float *)w->weight + (c * group * w->window_height + row->first_line * LANES) * across;
     const vf bias = load((const float *)w->bias + c);
     vf sums[RUN];
-    UNROLL for (int i = 0; i < run; i++) sums[i] = codes ? splat(0) : bias;
+    UNROLLED_FOR (int i = 0; i < run; i++) sums[i] = codes ? splat(0) : bias;
     for (i64 pass = 1;; pass++, weight += w->window_height * across * LANES) {
         add_windows(w, row, sums, weight, x, c, n, run, taps, fixed_stride);
         if (group == 1) break;
         const i64 bit = pass < group ? pass & -pass : group / 2;
-#define SWAP_SUMS(d) \
-    if (d < LANES && bit == d) UNROLL for (int i = 0; i < run; i++) sums[i] = SWAPPED(sums[i], d % LANES);
-        SWAP_SUMS(1) SWAP_SUMS(2) SWAP_SUMS(4) SWAP_SUMS(8)
+#define SWAP_SUMS(d)           \
+    if (d < LANES && bit == d) \
+        UNROLLED_FOR (int i = 0; i < run; i++) sums[i] = SWAPPED(sums[i], d % LANES);
+        SWAP_SUMS(1)
+        SWAP_SUMS(2)
+        SWAP_SUMS(4)
+        SWAP_SUMS(8)
         if (pass == group) break;
     }
     const vf low = splat((float)w->low), high = splat((float)w->high);
     const vf scale = codes ? load((const float *)w->scale + c) : splat(1);
-    UNROLL for (int i = 0; i < run; i++) sums[i] = clamp(codes ? fused(sums[i], scale, bias) : sums[i], low, high);
+    UNROLLED_FOR (int i = 0; i < run; i++) sums[i] = clamp(codes ? fused(sums[i], scale, bias) : sums[i], low, high);
     const i64 at = row->out + x * channels + c;
     const int32_t zero = (int32_t)w->out_zero;
     const int to_codes = codes && w->out_type != TYPE_float32;
     uint8_t *out = (uint8_t *)w->out + (to_codes ? at : 4 * at);
-#define FOR_RESULTS(item) UNROLL for (int i = 0; i < run; i++, out = stepped(out, item * channels))
-    if (n < LANES && to_codes) FOR_RESULTS(1) narrow_n(out, nearest(sums[i]) + zero, n);
-    else if (n < LANES) FOR_RESULTS(4) store_n((float *)out, sums[i], n);
-    else if (to_codes) FOR_RESULTS(1) narrow(out, nearest(sums[i]) + zero);
-    else FOR_RESULTS(4) store(out, sums[i]);
+#define FOR_RESULTS(item) UNROLLED_FOR (int i = 0; i < run; i++, out = stepped(out, item * channels))
+    if (n < LANES && to_codes)
+        FOR_RESULTS (1) narrow_n(out, nearest(sums[i]) + zero, n);
+    else if (n < LANES)
+        FOR_RESULTS (4) store_n((float *)out, sums[i], n);
+    else if (to_codes)
+        FOR_RESULTS (1) narrow(out, nearest(sums[i]) + zero);
+    else
+        FOR_RESULTS (4) store(out, sums[i]);
 }
 
 /* The row's channels from c on, for any window. */
@@ -103,7 +111,14 @@ INLINE void fixed_row(const window_args *restrict w, const Row *restrict row, co
     if (end < row->end) any_channels(w, row, end);
 }
 
-#define FIXED_WINDOWS(X) X(3, 1, 0) X(3, 2, 0) X(5, 1, 0) X(5, 2, 0) X(7, 1, 0) X(3, 1, 1) X(3, 2, 1)
+#define FIXED_WINDOWS(X) \
+    X(3, 1, 0)           \
+    X(3, 2, 0)           \
+    X(5, 1, 0)           \
+    X(5, 2, 0)           \
+    X(7, 1, 0)           \
+    X(3, 1, 1)           \
+    X(3, 2, 1)
 #define DEFINE_ROW(taps, stride, grouped)                                                 \
     static void row_##taps##_##stride##_##grouped(const window_args *w, const Row *row) { \
         if (w->x_type == TYPE_float32) fixed_row(w, row, 0, taps, stride, grouped);       \
@@ -116,7 +131,7 @@ typedef void (*RowKernel)(const window_args *w, const Row *row);
 INLINE RowKernel row_kernel(const window_args *w) {
     const i64 right = (w->out_width - 1) * w->stride_x + w->window_width - w->left - w->in_width;
     if (w->dilation_x != 1 || w->out_width < SHORT_RUN || max(w->left, right) > w->window_width / 2) return any_row;
-#define CHOOSE_ROW(taps, stride, grouped)                                            \
+#define CHOOSE_ROW(taps, stride, grouped)                                              \
     if (w->window_width == taps && w->stride_x == stride && (w->group > 1) == grouped) \
         return row_##taps##_##stride##_##grouped;
     FIXED_WINDOWS(CHOOSE_ROW)

@@ -21,14 +21,15 @@ static void qs8_depthwise(const window_args *w, i64 task, const Worker *worker) 
 #else
 INLINE void load_column(vi column[4], const char *const lines[4], i64 offset, const int stride) {
     vi rows[4];
-    UNROLL for (int y = 0; y < 4; y++) rows[y] = y < 5 - stride ? (vi)load_once(lines[y] + offset) : rows[2];
-    UNROLL for (int j = 0; j < 4; j++)
+    UNROLLED_FOR (int y = 0; y < 4; y++) rows[y] = y < 5 - stride ? (vi)load_once(lines[y] + offset) : rows[2];
+    UNROLLED_FOR (int j = 0; j < 4; j++)
         column[j] = zip_pairs(zip_bytes(rows[0], rows[1], j / 2), zip_bytes(rows[2], rows[3], j / 2), j % 2);
 }
 
 INLINE void load_or_pad(vi column[4], const char *const lines[4], i64 x, i64 width, vi padding, const int stride) {
     if ((uint64_t)x < (uint64_t)width) load_column(column, lines, x * SLICE, stride);
-    else UNROLL for (int j = 0; j < 4; j++) column[j] = padding;
+    else
+        UNROLLED_FOR (int j = 0; j < 4; j++) column[j] = padding;
 }
 
 /* One slice's constants. */
@@ -49,16 +50,17 @@ INLINE void apply_filter(Filter *f, vi columns[3][4], uint8_t *out, i64 out_line
     f->weight = stepped(f->weight, 0), f->initial = stepped(f->initial, 0); /* they would not fit the registers */
     f->scale = stepped(f->scale, 0), f->bias = stepped(f->bias, 0);
     vi codes[2];
-    UNROLL for (int y = 0; y < rows; y++) {
+    UNROLLED_FOR (int y = 0; y < rows; y++) {
         vi sums[4];
-        UNROLL for (int j = 0; j < 4; j++) {
+        UNROLLED_FOR (int j = 0; j < 4; j++) {
             sums[j] = load_int(f->initial + j * LANES);
-            UNROLL for (int kx = 0; kx < 3; kx++)
-                sums[j] = quad_products(sums[j], columns[kx][j], load_int(f->weight + (3 * y + kx) * SLICE + j * LANES));
+            UNROLLED_FOR (int kx = 0; kx < 3; kx++)
+                sums[j] =
+                    quad_products(sums[j], columns[kx][j], load_int(f->weight + (3 * y + kx) * SLICE + j * LANES));
         }
         codes[y] = requantized(f->packer, sums, f->scale, f->bias, 4);
     }
-    UNROLL for (int y = 0; y < rows; y++) store_bytes(out + y * out_line, codes[y], n);
+    UNROLLED_FOR (int y = 0; y < rows; y++) store_bytes(out + y * out_line, codes[y], n);
 }
 
 INLINE void dot_rows(const window_args *w, const char *const lines[4], i64 channel, uint8_t *out, const int rows,
@@ -68,27 +70,30 @@ INLINE void dot_rows(const window_args *w, const char *const lines[4], i64 chann
     const vi padding = splat_int(((int32_t)w->ring_zero & 255) * 0x01010101);
     vi columns[3][4];
     i64 x = -w->left;
-    UNROLL for (int kx = stride; kx < 3; kx++) load_or_pad(columns[kx], lines, x++, width, padding, stride);
+    UNROLLED_FOR (int kx = stride; kx < 3; kx++) load_or_pad(columns[kx], lines, x++, width, padding, stride);
     for (const uint8_t *end = out + out_line; out < end; out += channels) {
-        UNROLL for (int kx = 0; kx < 3; kx++) {
+        UNROLLED_FOR (int kx = 0; kx < 3; kx++) {
             if (kx + stride >= 3) load_or_pad(columns[kx], lines, x++, width, padding, stride);
-            else UNROLL for (int j = 0; j < 4; j++) columns[kx][j] = columns[kx + stride][j];
+            else
+                UNROLLED_FOR (int j = 0; j < 4; j++) columns[kx][j] = columns[kx + stride][j];
         }
         apply_filter(&filter, columns, out, out_line, channels - channel, rows);
     }
 }
 
 static void dot_shared_vectors(const window_args *w, Band band, char *padded) {
-    const i64 channels = w->channels, line = padded_line_bytes(&w->geometry, channels), out_line = w->out_width * channels;
+    const i64 channels = w->channels, line = padded_line_bytes(&w->geometry, channels),
+              out_line = w->out_width * channels;
     const i64 first = (band.image * padded_height(&w->geometry) + band.first) * line;
     uint8_t *out = (uint8_t *)w->out + (band.image * w->out_height + band.first) * out_line;
     Filter filter = filter_at(w, 0);
-    pad_lines(w->x, w->x_type, w->x_zero, &w->geometry, channels, (Part){first, first + (band.rows + 2) * line}, padded);
+    pad_lines(w->x, w->x_type, w->x_zero, &w->geometry, channels, (Part){first, first + (band.rows + 2) * line},
+              padded);
     for (i64 y = 0; y < band.rows; y += 2, padded += 2 * line, out += 2 * out_line)
         for (i64 i = 0; i < out_line; i += SLICE) {
             const char *const lines[4] = {padded, padded + line, padded + 2 * line, padded + 3 * line};
             vi columns[3][4];
-            UNROLL for (int kx = 0; kx < 3; kx++) load_column(columns[kx], lines, i + kx * channels, 1);
+            UNROLLED_FOR (int kx = 0; kx < 3; kx++) load_column(columns[kx], lines, i + kx * channels, 1);
             if (y + 1 < band.rows) apply_filter(&filter, columns, out + i, out_line, out_line - i, 2);
             else apply_filter(&filter, columns, out + i, out_line, out_line - i, 1);
         }
@@ -103,7 +108,7 @@ static void qs8_depthwise(const window_args *w, i64 task, const Worker *worker) 
         for (i64 y = 0, top = ring.top; y < ring.out_rows; y += together, top += 2) {
             fill_ring(w, &ring, channel, top + 2 + together);
             const char *lines[4];
-            UNROLL for (int i = 0; i < 4; i++)
+            UNROLLED_FOR (int i = 0; i < 4; i++)
                 lines[i] = top + i >= 0 && top + i < ring.rows ? ring_line(w, &ring, top + i) : worker->scratch;
             uint8_t *out = (uint8_t *)w->out + ring.out + y * w->out_width * w->channels + channel;
             if (together == 1) dot_rows(w, lines, channel, out, 1, 2);

@@ -49,7 +49,7 @@ INLINE void activate_strip(const gemm_args *g, const Strip *s) {
 INLINE void end_strip(const gemm_args *g, const Strip *s, Block block, i64 column) {
     if (block.rows > 1) return activate_strip(g, s);
     const i64 before = column - block.column;
-    UNROLL for (int j = 0; j < PANEL; j += 16) __builtin_prefetch(stepped(s->bias, 4 * (2 * PANEL + j)));
+    UNROLLED_FOR (int j = 0; j < PANEL; j += 16) __builtin_prefetch(stepped(s->bias, 4 * (2 * PANEL + j)));
     if (column + PANEL >= block.end) activate(g->activation, (float *)s->out - before, 1, before + s->columns, 0);
 }
 
@@ -72,7 +72,8 @@ static void staged_gemm(const gemm_args *g, Block block, char *scratch) {
     float *terms = (float *)(scratch + block.rows * stride), *scales = terms + block.rows;
     char *windows = (char *)terms + round_up(8 * block.rows, 64);
     for (i64 row = 0; row < block.rows; row += run) {
-        FloatRows x = {(const char *)g->x + 4 * (block.row + row) * g->x_stride, 4 * g->x_stride, min(run, block.rows - row), g->depth};
+        FloatRows x = {(const char *)g->x + 4 * (block.row + row) * g->x_stride, 4 * g->x_stride,
+                       min(run, block.rows - row), g->depth};
         if (g->gathers) {
             gather(g, g->x, block.row + row, x.count, 4, 0, 0, windows);
             x.first = windows, x.stride_bytes = gathered_bytes(4 * g->depth);
@@ -116,7 +117,10 @@ static void f32_gemm(const gemm_args *g, i64 task, const Worker *worker) {
             if (streams_rows) /* then the weights are in cache, and the next block of rows is what is not */
                 s.next_bytes = block.rows * s.a_stride_bytes,
                 s.next = column == block.column ? s.a + s.next_bytes : NULL;
-            (s.doubled ? narrow_strip : item == 4 ? f32_strip : g->weight_type == TYPE_float16 ? f16_strip : bf16_strip)(&s);
+            (s.doubled                        ? narrow_strip
+             : item == 4                      ? f32_strip
+             : g->weight_type == TYPE_float16 ? f16_strip
+                                              : bf16_strip)(&s);
             if (last) end_strip(g, &s, block, column);
         }
     }

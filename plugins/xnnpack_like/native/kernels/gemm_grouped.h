@@ -23,39 +23,44 @@ INLINE void grouped_tile(const gemm_args *g, const Strip *s, i64 row, i64 first_
     const i64 chunks = g->depth / GROUP_CHUNK, stride = g->x_stride, chunk_bytes = grouped_chunk_bytes(PANEL, bits);
     const char *a = s->a + row * stride, *panel = s->b;
     vf sums[GROUP_ROWS][TILE_VECTORS];
-    FOR_TILE sums[i][j] = load(s->bias + (first_vector + j) * LANES);
+    FOR_TILE (i, j) sums[i][j] = load(s->bias + (first_vector + j) * LANES);
     terms += row * chunks;
     for (i64 chunk = 0; chunk < chunks; chunk++, a += GROUP_CHUNK, panel += chunk_bytes, terms++) {
         const char *b = panel + first_vector * VECTOR_BYTES;
         /* Without a dot product, bytes go as two halves, whose sums fit int16. */
         vi low[GROUP_ROWS][TILE_VECTORS], high[GROUP_ROWS][TILE_VECTORS];
-        FOR_TILE low[i][j] = splat_int(PAIRED ? 0 : terms[i * chunks].offset), high[i][j] = (vi){0};
+        FOR_TILE (i, j) low[i][j] = splat_int(PAIRED ? 0 : terms[i * chunks].offset), high[i][j] = (vi){0};
         if (rows == 1) /* a few lines lead the CPU's own prefetcher; asking for all of them is slower */
-            UNROLL for (int line = 0; line < chunk_bytes; line += 256) __builtin_prefetch(panel + 2048 + line, 0, 2);
-        else UNROLL for (int line = 0; line < 2; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
-        UNROLL for (int k = 0; k < GROUP_CHUNK; k += 32 / bits, b += 4 * PANEL)
-            UNROLL for (int j = 0; j < vectors; j++) {
+            UNROLLED_FOR (int line = 0; line < chunk_bytes; line += 256) __builtin_prefetch(panel + 2048 + line, 0, 2);
+        else
+            UNROLLED_FOR (int line = 0; line < 2; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+        UNROLLED_FOR (int k = 0; k < GROUP_CHUNK; k += 32 / bits, b += 4 * PANEL)
+            UNROLLED_FOR (int j = 0; j < vectors; j++) {
                 const vi word = (vi)load_once(b + j * VECTOR_BYTES);
                 const vi first = word & 0x0f0f0f0f, second = (vi)((vu)word >> 4) & 0x0f0f0f0f;
-                UNROLL for (int i = 0; i < rows; i++) {
+                UNROLLED_FOR (int i = 0; i < rows; i++) {
                     const vi codes = splat_word(a + i * stride + k);
                     if (bits == 4)
-                        low[i][j] = small_products(small_products(low[i][j], first, codes), second, splat_word(a + i * stride + k + 4));
+                        low[i][j] = small_products(small_products(low[i][j], first, codes), second,
+                                                   splat_word(a + i * stride + k + 4));
                     else if (PAIRED)
-                        low[i][j] = small_products(low[i][j], first, codes), high[i][j] = small_products(high[i][j], second, codes);
-                    else low[i][j] = small_products(low[i][j], OFFSETS_BYTES ? word : word ^ (int32_t)0x80808080u, codes);
+                        low[i][j] = small_products(low[i][j], first, codes),
+                        high[i][j] = small_products(high[i][j], second, codes);
+                    else
+                        low[i][j] =
+                            small_products(low[i][j], OFFSETS_BYTES ? word : word ^ (int32_t)0x80808080u, codes);
                 }
             }
-        UNROLL for (int j = 0; j < vectors; j++) {
+        UNROLLED_FOR (int j = 0; j < vectors; j++) {
             const vf scale = widen_float16(panel + chunk_bytes - 2 * PANEL + 2 * (first_vector + j) * LANES);
-            UNROLL for (int i = 0; i < rows; i++) {
+            UNROLLED_FOR (int i = 0; i < rows; i++) {
                 vi total = small_total(low[i][j]);
                 if (PAIRED) total += terms[i * chunks].offset + (bits == 8 ? small_total(high[i][j]) * 16 : (vi){0});
                 sums[i][j] = multiply_add(to_float(total) * scale, splat(terms[i * chunks].scale), sums[i][j]);
             }
         }
     }
-    FOR_TILE store(tile + i * PANEL + (first_vector + j) * LANES, sums[i][j]);
+    FOR_TILE (i, j) store(tile + i * PANEL + (first_vector + j) * LANES, sums[i][j]);
 }
 
 INLINE void grouped_strip(const gemm_args *g, const Strip *s, const ChunkTerms *terms, const int bits) {
@@ -66,7 +71,7 @@ INLINE void grouped_strip(const gemm_args *g, const Strip *s, const ChunkTerms *
         const i64 left = s->rows - row;
         rows = left >= GROUP_ROWS ? GROUP_ROWS : left >= 2 ? 2 : 1;
         for (i64 i = row; i < row + rows; i++)
-            UNROLL for (int j = 0; j < PANEL; j += 16) {
+            UNROLLED_FOR (int j = 0; j < PANEL; j += 16) {
                 __builtin_prefetch((const float *)s->out + i * s->out_stride + j, 1);
                 if (s->residual) __builtin_prefetch(s->residual + i * s->out_stride + j);
             }
@@ -80,7 +85,9 @@ INLINE void grouped_strip(const gemm_args *g, const Strip *s, const ChunkTerms *
     }
 }
 
-INLINE i64 grouped_gemm_scratch(const gemm_args *g) { return most_rows(g) * (g->depth / GROUP_CHUNK) * (i64)sizeof(ChunkTerms); }
+INLINE i64 grouped_gemm_scratch(const gemm_args *g) {
+    return most_rows(g) * (g->depth / GROUP_CHUNK) * (i64)sizeof(ChunkTerms);
+}
 
 /* row_scale is [rows, depth / group]. */
 static void grouped_gemm(const gemm_args *g, i64 task, const Worker *worker) {
@@ -94,9 +101,9 @@ static void grouped_gemm(const gemm_args *g, i64 task, const Worker *worker) {
         const float *scale = (const float *)g->row_scale + (block.row + i) * (g->depth / g->group);
         for (i64 first = 0, within = 0; first < chunks; first += LANES) {
             vi sums[LANES];
-            UNROLL for (int c = 0; c < LANES; c++) sums[c] = (vi){0};
-            UNROLL for (int c = 0; c < LANES; c++)
-                UNROLL for (int k = 0; k < GROUP_CHUNK; k += LANES)
+            UNROLLED_FOR (int c = 0; c < LANES; c++) sums[c] = (vi){0};
+            UNROLLED_FOR (int c = 0; c < LANES; c++)
+                UNROLLED_FOR (int k = 0; k < GROUP_CHUNK; k += LANES)
                     sums[c] += widen(s.a + i * g->x_stride + min(first + c, chunks - 1) * GROUP_CHUNK + k, 1);
             FOLD_EACH(sums, LANES, PLUS);
             for (i64 c = 0; c < min(LANES, chunks - first); c++) {

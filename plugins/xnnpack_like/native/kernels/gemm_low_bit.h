@@ -25,18 +25,18 @@ INLINE void decode_panel(const gemm_args *g, const Strip *s, i64 column, const f
     i64 at = column * blocks(g->depth, g->group);
     for (i64 start = 0; start < g->depth; start += g->group, at += PANEL) {
         vf zero[TILE_VECTORS], scale[TILE_VECTORS], partial[2][TILE_VECTORS] = {{{0}}};
-        UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+        UNROLLED_FOR (int j = 0; j < TILE_VECTORS; j++)
             zero[j] = group_zero(g, at + j * LANES, bits), scale[j] = load((const float *)g->scale + at + j * LANES);
         for (i64 k = start; k < start + g->group; k += per_lane, b += 4 * PANEL) {
             __builtin_prefetch(b + 1024, 0, 2);
-            UNROLL for (int t = 0; t < per_lane; t++)
-                UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
+            UNROLLED_FOR (int t = 0; t < per_lane; t++)
+                UNROLLED_FOR (int j = 0; j < TILE_VECTORS; j++) {
                     const vf weight = unpack(load_int(b + j * VECTOR_BYTES), t, zero[j], bits, middle);
                     if (panel) store(panel + (k + t) * PANEL + j * LANES, weight * scale[j]);
                     else partial[t % 2][j] = multiply_add(weight, splat(x[k + t]), partial[t % 2][j]);
                 }
         }
-        UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+        UNROLLED_FOR (int j = 0; j < TILE_VECTORS; j++)
             if (!panel) sums[j] = multiply_add(partial[0][j] + partial[1][j], scale[j], sums[j]);
     }
 }
@@ -49,7 +49,7 @@ INLINE void weight_only_block(const gemm_args *g, Block block, float *scratch, c
         aim(&s, g, block, column, round_up(g->depth, g->group) * PANEL * bits / 8);
         if (g->rows == 1 && g->depth % g->group == 0) {
             vf sums[TILE_VECTORS];
-            UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = load(s.bias + j * LANES);
+            UNROLLED_FOR (int j = 0; j < TILE_VECTORS; j++) sums[j] = load(s.bias + j * LANES);
             decode_panel(g, &s, column, x, NULL, sums, bits, middle);
             finish_ragged(&s, (const float *)sums, 0, 1);
         } else {
@@ -82,38 +82,38 @@ INLINE void nibble_tile(const gemm_args *g, const Strip *s, Block block, i64 col
     const i64 groups = g->depth / g->group, stride = g->x_stride;
     const char *a = s->a + row * stride, *b = s->b;
     vf sums[TILE_ROWS][TILE_VECTORS];
-    FOR_TILE sums[i][j] = splat(0);
+    FOR_TILE (i, j) sums[i][j] = splat(0);
     for (i64 group = 0, at = column * groups; group < groups; group++, at += PANEL) {
         vi totals[NIBBLE_ROWS][TILE_VECTORS] = {{{0}}};
         for (i64 left = g->group; left > 0; left -= 32) {
             vi partial[NIBBLE_ROWS][TILE_VECTORS] = {{{0}}};
             for (const char *end = a + min(left, 32); a < end; a += 8, b += 4 * PANEL) {
                 __builtin_prefetch(b + 1024, 0, 2);
-                UNROLL for (int j = 0; j < vectors; j++) {
+                UNROLLED_FOR (int j = 0; j < vectors; j++) {
                     const vi word = load_int(b + j * VECTOR_BYTES), low = word & 0x0f0f0f0f,
                              high = (vi)((vu)word >> 4) & 0x0f0f0f0f;
-                    UNROLL for (int i = 0; i < rows; i++)
+                    UNROLLED_FOR (int i = 0; i < rows; i++)
                         partial[i][j] = small_products(small_products(partial[i][j], low, splat_word(a + i * stride)),
                                                        high, splat_word(a + i * stride + 4));
                 }
             }
-            FOR_TILE totals[i][j] += small_total(partial[i][j]);
+            FOR_TILE (i, j) totals[i][j] += small_total(partial[i][j]);
         }
         __builtin_prefetch((const float *)g->scale + at + 8 * PANEL, 0, 2);
-        FOR_TILE {
+        FOR_TILE (i, j) {
             const vf centered = multiply_add(group_zero(g, at + j * LANES, 4),
                                              splat(-code_sums[(row + i) * groups + group]), to_float(totals[i][j]));
             sums[i][j] = fused(centered, load((const float *)g->scale + at + j * LANES), sums[i][j]);
         }
     }
-    FOR_TILE {
+    FOR_TILE (i, j) {
         const i64 which = g->per_row ? block.row + row + i : 0;
         const vf centered = multiply_add(splat((float)-((const int32_t *)g->row_zero)[which]),
                                          load(s->column_factors + j * LANES), sums[i][j]);
         sums[i][j] = multiply_add(centered, splat(((const float *)g->row_scale)[which]), load(s->bias + j * LANES));
     }
     float tile[NIBBLE_ROWS * PANEL];
-    FOR_TILE store(tile + i * PANEL + j * LANES, sums[i][j]);
+    FOR_TILE (i, j) store(tile + i * PANEL + j * LANES, sums[i][j]);
     finish_ragged(s, tile, row, rows);
 }
 

@@ -76,7 +76,7 @@ static const float *read_floats(const void *p, i64 first, i64 stride, i64 type, 
 INLINE void store_four_codes(uint8_t *out, const vf y[4], float inverse, vf low, vf high, int32_t zero, int is_signed) {
 #if PACKS
     vi codes[4];
-    UNROLL for (int j = 0; j < 4; j++) {
+    UNROLLED_FOR (int j = 0; j < 4; j++) {
         const vf x = y[j] * inverse;
         codes[j] = nearest(at_most(x, high)), codes[j] = (vi)choose(x == x, (vf)codes[j], (vf)splat_int(-zero));
     }
@@ -84,7 +84,7 @@ INLINE void store_four_codes(uint8_t *out, const vf y[4], float inverse, vf low,
     if (low[0] + (float)zero <= 0) /* or else the lower clamp would move NaN's code */
         return store(out, (vf)(in_order(pack_bytes(codes, packer.zero, packer.least)) ^ packer.flip));
 #endif
-    UNROLL for (int j = 0; j < 4; j++) narrow(out + j * LANES, to_codes(y[j] * inverse, low, high, zero));
+    UNROLLED_FOR (int j = 0; j < 4; j++) narrow(out + j * LANES, to_codes(y[j] * inverse, low, high, zero));
 }
 
 /* Floats out of an integer type's range give its lowest value, as on x86. */
@@ -111,8 +111,9 @@ static void write_floats(const map_args *m, const float *y, i64 first, i64 n) {
         default: {
             i64 i = 0;
             for (vf four[4]; i + 4 * LANES <= n; i += 4 * LANES) {
-                UNROLL for (int j = 0; j < 4; j++) four[j] = load(y + i + j * LANES);
-                store_four_codes((uint8_t *)out + first + i, four, inverse[0], low, high, zero, m->out_type == TYPE_int8);
+                UNROLLED_FOR (int j = 0; j < 4; j++) four[j] = load(y + i + j * LANES);
+                store_four_codes((uint8_t *)out + first + i, four, inverse[0], low, high, zero,
+                                 m->out_type == TYPE_int8);
             }
             for (; i < n; i += LANES)
                 narrow_n((uint8_t *)out + first + i, to_codes(load_n(y + i, n - i) * inverse, low, high, zero), n - i);
@@ -126,10 +127,21 @@ INLINE vf power(vf a, vf b) {
     return a;
 }
 
-#define FLOAT_MEANINGS(X)                                                                                       \
-    X(add, a + b) X(sub, a - b) X(mul, a * b) X(div, a / b) X(maximum, maximum(a, b)) X(minimum, minimum(a, b)) \
-    X(pow, power(a, b)) X(eq, truth(a == b)) X(ne, truth(a != b)) X(lt, truth(a < b)) X(le, truth(a <= b))      \
-    X(gt, truth(a > b)) X(ge, truth(a >= b)) X(where, choose(a != 0, b, load_n(third + i, n - i)))
+#define FLOAT_MEANINGS(X)     \
+    X(add, a + b)             \
+    X(sub, a - b)             \
+    X(mul, (a * b))           \
+    X(div, a / b)             \
+    X(maximum, maximum(a, b)) \
+    X(minimum, minimum(a, b)) \
+    X(pow, power(a, b))       \
+    X(eq, truth(a == b))      \
+    X(ne, truth(a != b))      \
+    X(lt, truth(a < b))       \
+    X(le, truth(a <= b))      \
+    X(gt, truth(a > b))       \
+    X(ge, truth(a >= b))      \
+    X(where, choose(a != 0, b, load_n(third + i, n - i)))
 
 /* The residual add of a quantized network, in one pass. */
 static void add_codes(const map_args *m, const uint8_t *a, const uint8_t *b, uint8_t *out, i64 n) {
@@ -142,7 +154,7 @@ static void add_codes(const map_args *m, const uint8_t *a, const uint8_t *b, uin
     const int never_nan = isfinite(256 * a_scale + 256 * b_scale) && isnormal(inverse);
     for (; never_nan && i + 4 * LANES <= n; i += 4 * LANES) {
         vi x[4];
-        UNROLL for (int j = 0; j < 4; j++) {
+        UNROLLED_FOR (int j = 0; j < 4; j++) {
             const vf sum = to_float(widen(a + i + j * LANES, 1) - a_zero) * a_scale +
                            to_float(widen(b + i + j * LANES, 1) - b_zero) * b_scale;
             x[j] = nearest(at_most(sum * inverse, high));
@@ -219,7 +231,11 @@ static void read_integers(const void *p, i64 first, i64 stride, i64 type, i64 n,
 #define READ_CASE(name)           \
     if (p && type == TYPE_##name) \
         for (i64 i = 0; i < n; i++) buffer[i] = integer_at(p, first + i * stride, TYPE_##name);
-    READ_CASE(int8) READ_CASE(uint8) READ_CASE(bool) READ_CASE(int32) READ_CASE(int64)
+    READ_CASE(int8)
+    READ_CASE(uint8)
+    READ_CASE(bool)
+    READ_CASE(int32)
+    READ_CASE(int64)
 }
 
 /* Attention masks are made of these, and are large. Each operand is dense or broadcast. */
@@ -232,11 +248,25 @@ static void and_bools(const uint8_t *a, i64 a_step, const uint8_t *b, i64 b_step
 }
 
 /* `index` makes flat offsets: a + step * (b, checked against `size`). */
-#define INTEGER_MEANINGS(X)                                                                                     \
-    X(add, a[i] + b[i]) X(sub, a[i] - b[i]) X(mul, a[i] * b[i]) X(maximum, max(a[i], b[i]))                     \
-    X(minimum, min(a[i], b[i])) X(eq, a[i] == b[i]) X(ne, a[i] != b[i]) X(lt, a[i] < b[i]) X(le, a[i] <= b[i])  \
-    X(gt, a[i] > b[i]) X(ge, a[i] >= b[i]) X(where, a[i] ? b[i] : c[i]) X(and, a[i] & b[i]) X(or, a[i] | b[i])  \
-    X(xor, a[i] ^ b[i]) X(not, m->out_type == TYPE_bool ? !a[i] : ~a[i]) X(neg, -a[i]) X(abs, max(a[i], -a[i])) \
+#define INTEGER_MEANINGS(X)                          \
+    X(add, a[i] + b[i])                              \
+    X(sub, a[i] - b[i])                              \
+    X(mul, a[i] * b[i])                              \
+    X(maximum, max(a[i], b[i]))                      \
+    X(minimum, min(a[i], b[i]))                      \
+    X(eq, a[i] == b[i])                              \
+    X(ne, a[i] != b[i])                              \
+    X(lt, a[i] < b[i])                               \
+    X(le, a[i] <= b[i])                              \
+    X(gt, a[i] > b[i])                               \
+    X(ge, a[i] >= b[i])                              \
+    X(where, a[i] ? b[i] : c[i])                     \
+    X(and, a[i] & b[i])                              \
+    X(or, a[i] | b[i])                               \
+    X(xor, a[i] ^ b[i])                              \
+    X(not, m->out_type == TYPE_bool ? !a[i] : ~a[i]) \
+    X(neg, -a[i])                                    \
+    X(abs, max(a[i], -a[i]))                         \
     X(index, a[i] + m->step * checked(b[i], m->size, m->wraps, worker))
 
 static void i64_map(const map_args *m, i64 task, const Worker *worker) {

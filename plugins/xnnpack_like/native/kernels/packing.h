@@ -13,9 +13,9 @@ static vi transpose_columns(const pack_args *p, i64 task, i64 j, i64 item, vi *w
     for (i64 k = 0; k < bytes; k += VECTOR_BYTES, words += LANES) {
         const char *from = (const char *)p->x + (task / panels * p->columns + first) * bytes + k;
         vi x[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) x[i] = i < count ? load_bytes(from + i * bytes, bytes - k) : (vi){0};
+        UNROLLED_FOR (int i = 0; i < LANES; i++) x[i] = i < count ? load_bytes(from + i * bytes, bytes - k) : (vi){0};
         transpose(x);
-        UNROLL for (int i = 0; i < LANES; i++) words[i] = x[i];
+        UNROLLED_FOR (int i = 0; i < LANES; i++) words[i] = x[i];
     }
     return first_lanes(count);
 }
@@ -47,7 +47,7 @@ static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
             vu word = {0};
             if (taps == 1 && k + 4 <= depth) word = (vu)words[k / 4] ^ flip * 0x01010101, index += 4;
             else
-                UNROLL for (int i = 0; i < 4; i++) {
+                UNROLLED_FOR (int i = 0; i < 4; i++) {
                     if (k + i < depth) word |= (byte_at(words, (uint64_t)index) ^ flip) << 8 * i;
                     index += index + taps < depth ? taps : taps - depth + 1;
                 }
@@ -68,19 +68,19 @@ static void pack_codes(const pack_args *p, i64 task, const Worker *worker) {
 }
 
 /* G g G^T for one vector of square filters, where `matrix` is G, with `side` rows of `width`. */
-#define TRANSFORM_FILTER(type, scalar, width, g, result)                                   \
-    for (i64 y = 0; y < side; y++) {                                                       \
-        const scalar *matrix = p->matrix;                                                  \
-        type row[5];                                                                       \
-        UNROLL for (int x = 0; x < width; x++) {                                           \
-            row[x] = g[x] * matrix[width * y];                                             \
-            UNROLL for (int k = 1; k < width; k++) row[x] += g[width * k + x] * matrix[width * y + k]; \
-        }                                                                                  \
-        for (i64 x = 0; x < side; x++) {                                                   \
-            type sum = row[0] * matrix[width * x];                                         \
-            UNROLL for (int k = 1; k < width; k++) sum += row[k] * matrix[width * x + k];  \
-            result[y * side + x] = sum;                                                    \
-        }                                                                                  \
+#define TRANSFORM_FILTER(type, scalar, width, g, result)                                                 \
+    for (i64 y = 0; y < side; y++) {                                                                     \
+        const scalar *matrix = p->matrix;                                                                \
+        type row[5];                                                                                     \
+        UNROLLED_FOR (int x = 0; x < width; x++) {                                                       \
+            row[x] = g[x] * matrix[width * y];                                                           \
+            UNROLLED_FOR (int k = 1; k < width; k++) row[x] += g[width * k + x] * matrix[width * y + k]; \
+        }                                                                                                \
+        for (i64 x = 0; x < side; x++) {                                                                 \
+            type sum = row[0] * matrix[width * x];                                                       \
+            UNROLLED_FOR (int k = 1; k < width; k++) sum += row[k] * matrix[width * x + k];              \
+            result[y * side + x] = sum;                                                                  \
+        }                                                                                                \
     }
 
 static void pack_f32_winograd(const pack_args *p, i64 task, const Worker *worker) {
@@ -107,10 +107,10 @@ static void pack_qs8_winograd(const pack_args *p, i64 task, const Worker *worker
         transpose_columns(p, task, j, 1, words);
         for (i64 c = 0; c < channels; c += 4) {
             vh u[2][36];
-            UNROLL for (int pair = 0; pair < 2; pair++) {
+            UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
                 const vi *four = words + c / 4 * 9;
                 vh g[9];
-                UNROLL for (int tap = 0; tap < 9; tap++)
+                UNROLLED_FOR (int tap = 0; tap < 9; tap++)
                     g[tap] = (vh)(byte_at(four, 18 * pair + tap) << 8 | byte_at(four, 18 * pair + 9 + tap) << 24) >> 8;
                 TRANSFORM_FILTER(vh, int16_t, 3, g, u[pair])
             }

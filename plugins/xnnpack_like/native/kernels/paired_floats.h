@@ -13,7 +13,9 @@ INLINE void aim_at_balanced(Strip *s, const char *rows, const float *terms, cons
 }
 
 #if !SPARE_ADDERS
-INLINE void balance_rows(FloatRows rows, const float *factors, char *to, float *terms, float *scales) { __builtin_trap(); }
+INLINE void balance_rows(FloatRows rows, const float *factors, char *to, float *terms, float *scales) {
+    __builtin_trap();
+}
 INLINE void paired_strip(const Strip *s) { __builtin_trap(); }
 static void pack_paired(const pack_args *p, i64 task, const Worker *worker) { __builtin_trap(); }
 #else
@@ -26,7 +28,8 @@ static void pack_paired(const pack_args *p, i64 task, const Worker *worker) {
     vi *words = (vi *)worker->scratch;
     for (i64 j = 0; j < PANEL; j += LANES) {
         float *const first = (float *)p->out + (task * PANEL + j / HALF * HALF) * depth + j % HALF, *to = first;
-        const vf scale = load((const float *)p->scale + task * PANEL + j), inverse = choose(scale == 0, scale, 1 / scale);
+        const vf scale = load((const float *)p->scale + task * PANEL + j),
+                 inverse = choose(scale == 0, scale, 1 / scale);
         transpose_columns(p, task, j / LANES, 4, words);
         for (i64 tap = 0, k = 0; tap < taps; tap++)
             for (i64 c = 0; c < channels; c++, k++, to += HALF)
@@ -57,7 +60,7 @@ static void balance_rows(FloatRows rows, const float *factors, char *to, float *
     } while (0)
         i64 k = 0;
         for (; k + LANES < last; k += 2 * LANES)
-            UNROLL for (int j = 0; j < 2; j++) BALANCE_STEP(k + j * LANES, load(x + k + j * LANES), j);
+            UNROLLED_FOR (int j = 0; j < 2; j++) BALANCE_STEP(k + j * LANES, load(x + k + j * LANES), j);
         if (k < last) BALANCE_STEP(k, load(x + k), 0);
         BALANCE_STEP(last, load_n(x + last, depth - last), 1);
         const int32_t power = ((((vi)splat(lane_sum(squares[0] + squares[1]) * share))[0] >> 23 & 255) - 126) >> 1;
@@ -79,22 +82,24 @@ static void balance_rows(FloatRows rows, const float *factors, char *to, float *
 
 INLINE void paired_tile(const Strip *s, i64 row, const char *ahead, i64 step, const int rows, const int vectors) {
     vf sums[PAIRED_ROWS][TILE_VECTORS];
-    FOR_TILE sums[i][j] = load(s->initial + j * LANES) + ((const float *)s->row_terms)[row + i];
+    FOR_TILE (i, j) sums[i][j] = load(s->initial + j * LANES) + ((const float *)s->row_terms)[row + i];
     const i64 stride = s->a_stride_bytes / 4, half = s->depth * HALF;
     const float *a = (const float *)s->a + row * stride;
     for (const float *b = (const float *)s->b, *end = b + half; b < end; a += 4, b += 4 * HALF, ahead += 2 * step) {
         vf w[4][TILE_VECTORS];
-        UNROLL for (int j = 0; j < 2; j++) __builtin_prefetch(ahead + j * step, 0, 2);
-        UNROLL for (int k = 0; k < 4; k++)
-            UNROLL for (int j = 0; j < vectors; j++) w[k][j] = load_once(WEIGHTS(k));
-        UNROLL for (int i = 0; i < rows; i++) {
+        UNROLLED_FOR (int j = 0; j < 2; j++) __builtin_prefetch(ahead + j * step, 0, 2);
+        UNROLLED_FOR (int k = 0; k < 4; k++)
+            UNROLLED_FOR (int j = 0; j < vectors; j++) w[k][j] = load_once(WEIGHTS(k));
+        UNROLLED_FOR (int i = 0; i < rows; i++) {
             const float *x = a + i * stride;
-            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(x[0] + w[1][j], x[1] + w[0][j], sums[i][j]);
-            UNROLL for (int k = 2; k < 4; k++)
-                UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(splat(x[k]), w[k][j], sums[i][j]);
+            UNROLLED_FOR (int j = 0; j < vectors; j++)
+                sums[i][j] = multiply_add(x[0] + w[1][j], x[1] + w[0][j], sums[i][j]);
+            UNROLLED_FOR (int k = 2; k < 4; k++)
+                UNROLLED_FOR (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(splat(x[k]), w[k][j], sums[i][j]);
         }
     }
-    FOR_TILE sums[i][j] = fused(sums[i][j] * s->row_scales[row + i], load(s->scale + j * LANES), load(s->bias + j * LANES));
+    FOR_TILE (i, j)
+        sums[i][j] = fused(sums[i][j] * s->row_scales[row + i], load(s->scale + j * LANES), load(s->bias + j * LANES));
     finish_floats(s, sums, row, 0, min(rows, TILE_ROWS), vectors);
     if (rows > TILE_ROWS) finish_floats(s, sums + TILE_ROWS, row + TILE_ROWS, 0, rows - TILE_ROWS, vectors);
 }
@@ -104,9 +109,9 @@ static void unbalanced_row(const Strip *s, i64 row) {
     const float *a = (const float *)(s->a + row * s->a_stride_bytes), *b = (const float *)s->b;
     const i64 half = s->depth * HALF;
     vf sums[TILE_VECTORS];
-    UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[j] = load(s->bias + j * LANES);
+    UNROLLED_FOR (int j = 0; j < TILE_VECTORS; j++) sums[j] = load(s->bias + j * LANES);
     for (i64 k = 0; k < s->depth; k++)
-        UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+        UNROLLED_FOR (int j = 0; j < TILE_VECTORS; j++)
             sums[j] = multiply_add(splat(a[k]), load(WEIGHTS(k)) * load(s->scale + j * LANES), sums[j]);
     finish_ragged(s, (const float *)sums, row, 1);
 }
@@ -116,7 +121,8 @@ static void paired_rows(const Strip *whole, i64 first, i64 end) {
     /* So few rows need a whole panel to hide the multiplier's latency. */
 #define FEW_ROWS(n) \
     if (end - first == n && whole->columns > PANEL - LANES) return paired_tile(whole, first, whole->b, 0, n, 4);
-    FEW_ROWS(1) FEW_ROWS(2)
+    FEW_ROWS(1)
+    FEW_ROWS(2)
     Strip s = *whole;
     for (i64 column = 0; column < whole->columns; column += HALF) {
         const char *next = column + HALF < whole->columns ? s.b + half_bytes : whole->next;
@@ -125,12 +131,21 @@ static void paired_rows(const Strip *whole, i64 first, i64 end) {
         s.columns = min(HALF, whole->columns - column);
         for (i64 row = first, rows; row < end; row += rows, ahead += step * s.depth / 2) {
             rows = next_tile(end - row, PAIRED_ROWS);
-#define ROWS_CASE(n)                                                       \
-    case n:                                                                \
-        if (s.columns > LANES) paired_tile(&s, row, ahead, step, n, 2);    \
-        else paired_tile(&s, row, ahead, step, n, 1);                      \
+#define ROWS_CASE(n)                                                    \
+    case n:                                                             \
+        if (s.columns > LANES) paired_tile(&s, row, ahead, step, n, 2); \
+        else paired_tile(&s, row, ahead, step, n, 1);                   \
         break;
-            switch (rows) { ROWS_CASE(1) ROWS_CASE(2) ROWS_CASE(3) ROWS_CASE(4) ROWS_CASE(5) ROWS_CASE(6) ROWS_CASE(7) ROWS_CASE(8) }
+            switch (rows) {
+                ROWS_CASE(1)
+                ROWS_CASE(2)
+                ROWS_CASE(3)
+                ROWS_CASE(4)
+                ROWS_CASE(5)
+                ROWS_CASE(6)
+                ROWS_CASE(7)
+                ROWS_CASE(8)
+            }
         }
         s.b += half_bytes, s.initial += HALF, s.scale += HALF, s.bias += HALF, s.out = (float *)s.out + HALF;
         if (s.residual) s.residual += HALF;

@@ -35,19 +35,19 @@ typedef struct {
 } Window;
 
 /* `vectors` whole vectors from byte c on; with 0, a tail of `bytes`. */
-INLINE void pool_vectors(Window window, i64 c, i64 bytes, char *out, float divisor, int32_t flip,
-                         const int kind, const int vectors) {
+INLINE void pool_vectors(Window window, i64 c, i64 bytes, char *out, float divisor, int32_t flip, const int kind,
+                         const int vectors) {
     vf kept[4];
     vi unordered[4] = {{0}};
-    UNROLL for (int j = 0; j < 4; j++) kept[j] = splat(kind == LARGEST_FLOAT ? -INFINITY : 0);
+    UNROLLED_FOR (int j = 0; j < 4; j++) kept[j] = splat(kind == LARGEST_FLOAT ? -INFINITY : 0);
     for (i64 y = 0; y < window.down; y++)
         for (i64 x = 0; x < window.across; x++) {
             const char *tap = window.first + y * window.line_bytes + x * window.step_bytes + c;
-            UNROLL for (int j = 0; j < vectors + !vectors; j++)
+            UNROLLED_FOR (int j = 0; j < vectors + !vectors; j++)
                 kept[j] = pool_step(kept[j], vectors ? load(tap + j * VECTOR_BYTES) : load_tail(tap, bytes),
                                     unordered + j, flip, kind);
         }
-    UNROLL for (int j = 0; j < vectors + !vectors; j++) {
+    UNROLLED_FOR (int j = 0; j < vectors + !vectors; j++) {
         const vf result =
             kind == AVERAGE ? kept[j] / divisor : (vf)(((vi)kept[j] ^ flip) | unordered[j]); /* all ones is a NaN */
         if (vectors) store(out + c + j * VECTOR_BYTES, result);
@@ -96,6 +96,4 @@ static void max_pool(const window_args *w, i64 task, const Worker *worker) {
     else pool(w, band_of(w, task), LARGEST_CODE);
 }
 
-static void avg_pool(const window_args *w, i64 task, const Worker *worker) {
-    pool(w, band_of(w, task), AVERAGE);
-}
+static void avg_pool(const window_args *w, i64 task, const Worker *worker) { pool(w, band_of(w, task), AVERAGE); }

@@ -15,24 +15,26 @@ INLINE vf gate_sigmoid(vf x) { return multiply_add(gate_tanh(0.5f * x), splat(0.
 
 /* One row's new state. Each loop's turns are short and independent, so that the CPU overlaps them. */
 static void apply_cell(i64 cell, i64 hidden, const float *given, const float *own, float *h, float *c) {
-#define FOR_UNITS for (i64 j = 0, n = hidden; n > 0; j += LANES, n -= LANES)
+#define FOR_UNITS(j, n) for (i64 j = 0, n = hidden; n > 0; j += LANES, n -= LANES)
 #define GIVEN(gate) load_n(given + (gate) * hidden + j, n)
 #define OWN(gate) load(own + (gate) * hidden + j)
 #define GATE(gate) (GIVEN(gate) + OWN(gate))
     if (cell == Cell_lstm) {
-        FOR_UNITS {
+        FOR_UNITS (j, n) {
             const vf entering = gate_sigmoid(GATE(0)) * gate_tanh(GATE(2));
             store(c + j, multiply_add(gate_sigmoid(GATE(1)), load(c + j), entering));
         }
-        FOR_UNITS store_n(h + j, gate_sigmoid(GATE(3)) * gate_tanh(load(c + j)), n);
+        FOR_UNITS (j, n) store_n(h + j, gate_sigmoid(GATE(3)) * gate_tanh(load(c + j)), n);
     } else if (cell == Cell_gru) {
-        FOR_UNITS store(c + j, multiply_add(gate_sigmoid(GATE(0)), OWN(2), GIVEN(2)));
-        FOR_UNITS {
+        FOR_UNITS (j, n) store(c + j, multiply_add(gate_sigmoid(GATE(0)), OWN(2), GIVEN(2)));
+        FOR_UNITS (j, n) {
             const vf new = gate_tanh(load(c + j));
             store_n(h + j, multiply_add(gate_sigmoid(GATE(1)), load(h + j) - new, new), n);
         }
-    } else if (cell == Cell_tanh) FOR_UNITS store_n(h + j, gate_tanh(GATE(0)), n);
-    else FOR_UNITS store_n(h + j, at_least(GATE(0), splat(0)), n);
+    } else if (cell == Cell_tanh)
+        FOR_UNITS (j, n) store_n(h + j, gate_tanh(GATE(0)), n);
+    else
+        FOR_UNITS (j, n) store_n(h + j, at_least(GATE(0), splat(0)), n);
 #undef FOR_UNITS
 #undef GIVEN
 #undef OWN

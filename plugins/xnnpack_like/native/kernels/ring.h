@@ -74,7 +74,8 @@ static void compute_slice(const window_args *w, const Ring *r, i64 pixel, i64 pi
         s.b = (const char *)w->first_weight + c * column_bytes, s.next = pixel ? NULL : s.b + SLICE * column_bytes;
         s.bias = (const float *)w->first_bias + c, s.columns = min(PANEL, end - c);
         s.out = to + (c - channel) * r->item;
-        if (w->first_scale) s.scale = (const float *)w->first_scale + c, s.initial = (const int32_t *)w->first_initial + c;
+        if (w->first_scale)
+            s.scale = (const float *)w->first_scale + c, s.initial = (const int32_t *)w->first_initial + c;
         if (w->first_sums) s.column_sums = (const int32_t *)w->first_sums + c;
         if (codes) multiply_codes(&s, r->item == 4);
         else if (w->first_balance) paired_strip(&s);
@@ -87,7 +88,7 @@ INLINE void widen_pixels(const window_args *w, const uint8_t *x, i64 pixels, con
     const i64 channels = w->channels;
     const int32_t zero = (int32_t)w->x_zero;
     for (; pixels > 0; pixels--, x += channels, to += SLICE)
-        UNROLL for (int j = 0; j < SLICE; j += LANES)
+        UNROLLED_FOR (int j = 0; j < SLICE; j += LANES)
             if (j < n) store(to + j, to_float(widen_n(x + j, is_signed, n - j) - zero));
 }
 

@@ -9,7 +9,7 @@ INLINE double row_sum(const float *x, i64 n, float shift, const int squares) {
         vf sums[2] = {{0}, {0}};
         const i64 end = min(i + SUM_BLOCK * LANES, n);
         for (; i + 2 * LANES <= end; i += 2 * LANES)
-            UNROLL for (int j = 0; j < 2; j++) {
+            UNROLLED_FOR (int j = 0; j < 2; j++) {
                 const vf d = load(x + i + j * LANES) - shift;
                 sums[j] = squares ? multiply_add(d, d, sums[j]) : sums[j] + d;
             }
@@ -28,7 +28,7 @@ INLINE void row_range(const float *x, i64 n, float *least, float *greatest) {
     vi unordered = {0};
     i64 i = 0;
     for (; i + 2 * LANES <= n; i += 2 * LANES)
-        UNROLL for (int j = 0; j < 2; j++) {
+        UNROLLED_FOR (int j = 0; j < 2; j++) {
             const vf v = load(x + i + j * LANES);
             low[j] = at_most(v, low[j]), high[j] = at_least(v, high[j]), unordered |= v != v;
         }
@@ -83,7 +83,8 @@ static void softmax(const rows_args *r, i64 task, const Worker *worker) {
     }
 }
 
-/* A pass over a row ends in a long wait for its sum, so each pass is made over a few rows before the next one starts. */
+/* A pass over a row ends in a long wait for its sum, so each pass is made over a few rows before the next one starts.
+ */
 enum { ROW_RUN = 4 };
 #define FOR_RUNS(first, count, start, end) \
     for (i64 first = start, count; (count = min(ROW_RUN, (end) - first)) > 0; first += count)
@@ -101,13 +102,14 @@ static void normalize(const rows_args *r, i64 task, const Worker *worker) {
             means[i] = (float)exact, rests[i] = (float)(exact - means[i]);
         }
         for (i64 i = 0; i < count; i++)
-            factors[i] = (float)(1 / sqrt(row_sum(x + i * n, n, means[i], 1) / (double)n - (double)rests[i] * rests[i] + r->eps));
+            factors[i] = (float)(1 / sqrt(row_sum(x + i * n, n, means[i], 1) / (double)n - (double)rests[i] * rests[i] +
+                                          r->eps));
         for (i64 i = 0; i < count; i++, x += n, out += n) {
             const float mean = means[i], rest = rests[i], factor = factors[i];
-#define NORMALIZE(k, m)                                                                  \
-    do {                                                                                 \
+#define NORMALIZE(k, m)                                                                 \
+    do {                                                                                \
         const vf y = (load_n(x + k, m) - mean - rest) * factor * load_n(weight + k, m); \
-        store_n(out + k, bias ? y + load_n(bias + k, m) : y, m);                         \
+        store_n(out + k, bias ? y + load_n(bias + k, m) : y, m);                        \
     } while (0)
             for (i64 k = 0; k < whole; k += LANES) NORMALIZE(k, LANES);
             if (whole < n) NORMALIZE(whole, n - whole);
@@ -121,16 +123,18 @@ static void quantize_groups(const rows_args *r, i64 first) {
     const float *x = (const float *)r->x + first * n;
     const int32_t zero = (int32_t)((r->qmin + r->qmax + 1) / 2);
     vi sizes[LANES]; /* as integers, among which NaN is the largest */
-    UNROLL for (int i = 0; i < LANES; i++) sizes[i] = (vi){0};
+    UNROLLED_FOR (int i = 0; i < LANES; i++) sizes[i] = (vi){0};
     for (i64 k = 0; k < n; k += LANES)
-        UNROLL for (int i = 0; i < LANES; i++) sizes[i] = larger(sizes[i], (vi)magnitude(load(x + i * n + k)));
+        UNROLLED_FOR (int i = 0; i < LANES; i++) sizes[i] = larger(sizes[i], (vi)magnitude(load(x + i * n + k)));
     FOLD_EACH(sizes, LANES, larger);
     const vf scales = at_least((vf)sizes[0] / (((float)r->qmax - (float)r->qmin) / 2), splat((float)r->eps));
-    const vf inverses = 1 / scales, least = splat((float)r->qmin - (float)zero), most = splat((float)r->qmax - (float)zero);
+    const vf inverses = 1 / scales, least = splat((float)r->qmin - (float)zero),
+             most = splat((float)r->qmax - (float)zero);
     store((float *)r->scale + first, scales), store((int32_t *)r->zero + first, (vf)splat_int(zero));
     uint8_t *out = (uint8_t *)r->out + first * n;
     for (int i = 0; i < LANES; i++)
-        for (i64 k = i * n; k < (i + 1) * n; k += LANES) narrow(out + k, to_codes(load(x + k) * inverses[i], least, most, zero));
+        for (i64 k = i * n; k < (i + 1) * n; k += LANES)
+            narrow(out + k, to_codes(load(x + k) * inverses[i], least, most, zero));
 }
 
 static void choose_parameters(const rows_args *r, i64 i) {
@@ -149,14 +153,15 @@ static void quantize_row(const rows_args *r, i64 i) {
     const i64 n = r->size;
     const int32_t zero = ((const int32_t *)r->zero)[i];
     const float *x = (const float *)r->x + i * n, scale = ((const float *)r->scale)[i];
-    const vf least = splat((float)r->qmin - (float)zero), most = splat((float)r->qmax - (float)zero), inverse = splat(1 / scale);
+    const vf least = splat((float)r->qmin - (float)zero), most = splat((float)r->qmax - (float)zero),
+             inverse = splat(1 / scale);
     uint8_t *out = (uint8_t *)r->out + i * n;
     i64 k = 0;
 #if PACKS
     if (scale < INFINITY && scale > 0x1p-100f) { /* so every product is finite, and small */
         const Packer packer = packer_of(least[0], most[0], zero, r->qmin < 0);
         for (vf reals[4]; k + 4 * LANES <= n; k += 4 * LANES) {
-            UNROLL for (int j = 0; j < 4; j++) reals[j] = load(x + k + j * LANES) * inverse;
+            UNROLLED_FOR (int j = 0; j < 4; j++) reals[j] = load(x + k + j * LANES) * inverse;
             store(out + k, (vf)in_order(packed_reals(packer, reals, 4)));
         }
     }

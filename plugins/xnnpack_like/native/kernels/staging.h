@@ -10,11 +10,11 @@ INLINE void copy_pieces(char *to, const char *from, i64 n, int32_t flip) {
 }
 
 static void copy_runs(char *to, i64 to_step, const char *from, i64 from_step, i64 count, i64 n, int32_t flip) {
-#define IN_PIECES(most)                                                                              \
-    if (n <= most) {                                                                                 \
-        _Pragma("GCC unroll 2") for (; count > 0; count--, to += to_step, from += from_step)         \
-            UNROLL for (int i = 0; i < most; i += PIECE) copy_pieces(to + i, from + i, PIECE, flip); \
-        return;                                                                                      \
+#define IN_PIECES(most)                                                                                \
+    if (n <= most) {                                                                                   \
+        _Pragma("GCC unroll 2") for (; count > 0; count--, to += to_step, from += from_step)           \
+            UNROLLED_FOR (int i = 0; i < most; i += PIECE) copy_pieces(to + i, from + i, PIECE, flip); \
+        return;                                                                                        \
     }
     IN_PIECES(PIECE)
     IN_PIECES(2 * PIECE)
@@ -134,11 +134,14 @@ INLINE void stage_flipped(Strip *s, Codes c, char *to) {
 #endif
 
 /* Images of codes, one after another, with as much padding around each as the windows meet. */
-INLINE i64 padded_line_bytes(const Geometry *g, i64 channels) { return ((g->out_width - 1) * g->stride_x + g->window_width) * channels; }
+INLINE i64 padded_line_bytes(const Geometry *g, i64 channels) {
+    return ((g->out_width - 1) * g->stride_x + g->window_width) * channels;
+}
 INLINE i64 padded_height(const Geometry *g) { return (g->out_height - 1) * g->stride_y + g->window_height; }
 
 /* Copies some bytes of them, as the type that the dot product takes. */
-static __attribute__((unused)) void pad_lines(const char *x, i64 type, i64 zero_point, const Geometry *g, i64 channels, Part wanted, char *to) {
+static __attribute__((unused)) void pad_lines(const char *x, i64 type, i64 zero_point, const Geometry *g, i64 channels,
+                                              Part wanted, char *to) {
     const i64 line_bytes = padded_line_bytes(g, channels), height = padded_height(g), margin = g->left * channels;
     const i64 image_line = g->in_width * channels;
     const int32_t flip = flip_for(type == TYPE_int8), zero = ((int32_t)zero_point ^ flip) & 255;
@@ -154,7 +157,8 @@ static __attribute__((unused)) void pad_lines(const char *x, i64 type, i64 zero_
         char *into = to + (inside.first - wanted.first);
         for (i64 i = 0, n = inside.end - inside.first; i < n; i += VECTOR_BYTES)
             store_bytes(into + i, load_bytes(from + i, n - i) ^ flip, n - i);
-        if (part.first < inside.first) memset(to + part.first - wanted.first, zero, (size_t)(inside.first - part.first));
+        if (part.first < inside.first)
+            memset(to + part.first - wanted.first, zero, (size_t)(inside.first - part.first));
         if (inside.end < part.end) memset(to + inside.end - wanted.first, zero, (size_t)(part.end - inside.end));
     }
 }

@@ -25,14 +25,15 @@ INLINE void fetch_given(Rows r, i64 column, i64 count) {
 }
 
 /* Calls `whole` for each run of `count` panels, and `single` for each of the rest, with the first panel's `column`. */
-#define FOR_PANELS(g, r, count, whole, single)                                                   \
-    for (i64 panels = blocks(g->columns, PANEL), runs = (count) ? panels / max(count, 1) : 0,    \
-             turns = panels - runs * ((count) - 1), turn = 0; turn < turns; turn++) {            \
-        const i64 at = r.backward ? turns - 1 - turn : turn;                                     \
-        const i64 column = (at < runs ? at * (count) : at + runs * ((count) - 1)) * PANEL;       \
-        fetch_given(r, column, (at < runs ? (count) : 1) * PANEL);                               \
-        if (at < runs) whole;                                                                    \
-        else single;                                                                             \
+#define FOR_PANELS(g, r, count, whole, single)                                                \
+    for (i64 panels = blocks(g->columns, PANEL), runs = (count) ? panels / max(count, 1) : 0, \
+             turns = panels - runs * ((count) - 1), turn = 0;                                 \
+         turn < turns; turn++) {                                                              \
+        const i64 at = r.backward ? turns - 1 - turn : turn;                                  \
+        const i64 column = (at < runs ? at * (count) : at + runs * ((count) - 1)) * PANEL;    \
+        fetch_given(r, column, (at < runs ? (count) : 1) * PANEL);                            \
+        if (at < runs) whole;                                                                 \
+        else single;                                                                          \
     }
 
 INLINE void aim_state(Strip *s, const gemm_args *g, Rows r, i64 column, i64 panel_bytes) {
@@ -47,20 +48,24 @@ INLINE void few_floats(const gemm_args *g, Rows r, i64 column, const int rows, c
     const i64 item = type_bytes(type), panel_bytes = item * PANEL * g->depth;
     const char *b = (const char *)g->weight + column / PANEL * panel_bytes;
     vf sums[2][FEW_SUMS];
-    FOR_TILE sums[i][j] = load((const float *)g->bias + column + j * LANES);
+    FOR_TILE (i, j) sums[i][j] = load((const float *)g->bias + column + j * LANES);
     for (i64 k = 0; k < g->depth; k++, b += item * PANEL)
-        UNROLL for (int j = 0; j < vectors; j++) {
+        UNROLLED_FOR (int j = 0; j < vectors; j++) {
             const char *from = b + j / TILE_VECTORS * panel_bytes + j % TILE_VECTORS * LANES * item;
             const vf w = load_as_floats(from, LANES, type);
-            UNROLL for (int i = 0; i < rows; i++)
+            UNROLLED_FOR (int i = 0; i < rows; i++)
                 sums[i][j] = multiply_add(splat(r.x[i * r.x_stride + k]), w, sums[i][j]);
         }
-    FOR_TILE store(r.out + i * r.out_stride + column + j * LANES, sums[i][j]);
+    FOR_TILE (i, j) store(r.out + i * r.out_stride + column + j * LANES, sums[i][j]);
 }
 
 INLINE void state_by_floats(const gemm_args *g, Rows r, void (*strip)(const Strip *), const int type) {
-    Strip s = {.a = (const char *)r.x, .a_stride_bytes = 4 * r.x_stride, .depth = g->depth, .rows = r.rows,
-               .columns = PANEL, .out_stride = r.out_stride};
+    Strip s = {.a = (const char *)r.x,
+               .a_stride_bytes = 4 * r.x_stride,
+               .depth = g->depth,
+               .rows = r.rows,
+               .columns = PANEL,
+               .out_stride = r.out_stride};
     const i64 count = r.rows <= 2 ? FEW_SUMS / TILE_VECTORS / r.rows : 0;
     FOR_PANELS(g, r, count, r.rows == 1 ? few_floats(g, r, column, 1, type) : few_floats(g, r, column, 2, type),
                (aim_state(&s, g, r, column, type_bytes(type) * PANEL * g->depth), strip(&s)))
@@ -104,7 +109,7 @@ DEFINE_STRIP(wide_to_floats_strip, CODE_TILE_ROWS, s->depth / 4, 8 * PANEL, inte
 static const char *widen_panels(const gemm_args *g, char *to) {
     const char *from = g->weight;
     for (i64 at = 0; at < round_up(g->columns, PANEL) * round_up(g->depth, 4); at += 4 * PANEL)
-        UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
+        UNROLLED_FOR (int j = 0; j < TILE_VECTORS; j++) {
             const vh word = (vh)load(from + at + j * VECTOR_BYTES);
             store(to + 2 * at + j * VECTOR_BYTES, (vf)low_bytes_of(word));
             store(to + 2 * at + 4 * PANEL + j * VECTOR_BYTES, (vf)(word >> 8));
@@ -117,14 +122,15 @@ INLINE void few_codes(const gemm_args *g, const Strip *s, float *out, i64 column
     const i64 panel_bytes = PANEL * s->depth;
     const char *b = (const char *)g->weight + column * s->depth;
     vi sums[FEW_SUMS];
-    UNROLL for (int j = 0; j < FEW_SUMS; j++)
+    UNROLLED_FOR (int j = 0; j < FEW_SUMS; j++)
         sums[j] = load_int((const int32_t *)g->initial + column + j * LANES) + *s->row_terms;
     for (const char *a = s->a, *end = a + 2 * s->depth; a < end; a += 8, b += 4 * PANEL)
-        UNROLL for (int j = 0; j < FEW_SUMS; j++) {
+        UNROLLED_FOR (int j = 0; j < FEW_SUMS; j++) {
             const vh word = (vh)load_once(b + j / TILE_VECTORS * panel_bytes + j % TILE_VECTORS * VECTOR_BYTES);
-            sums[j] = four_products(sums[j], (vh)splat_word(a), (vh)splat_word(a + 4), low_bytes_of(word), word >> 8, PAIRED);
+            sums[j] =
+                four_products(sums[j], (vh)splat_word(a), (vh)splat_word(a + 4), low_bytes_of(word), word >> 8, PAIRED);
         }
-    UNROLL for (int j = 0; j < FEW_SUMS; j++) {
+    UNROLLED_FOR (int j = 0; j < FEW_SUMS; j++) {
         const i64 at = column + j * LANES;
         const vf scale = load((const float *)g->scale + at), bias = load((const float *)g->bias + at);
         store(out + at, fused(to_float(sums[j]) * *s->row_scales, scale, bias));
@@ -136,16 +142,16 @@ INLINE void few_codes(const gemm_args *g, const Strip *s, float *out, i64 column
     const int rows = 2, vectors = TILE_VECTORS;
     const char *b = (const char *)g->weight + column * s->depth;
     vi sums[2][TILE_VECTORS];
-    FOR_TILE sums[i][j] = load_int((const int32_t *)g->column_factor + column + j * LANES) * *s->row_factors;
+    FOR_TILE (i, j) sums[i][j] = load_int((const int32_t *)g->column_factor + column + j * LANES) * *s->row_factors;
     const i64 done = dots_in_turns(s, sums, s->a, b, b, 0, rows, vectors);
     b += done * PANEL;
     for (const char *a = s->a + done, *end = s->a + s->depth; a < end; a += 4, b += 4 * PANEL)
-        UNROLL for (int j = 0; j < vectors; j++) {
+        UNROLLED_FOR (int j = 0; j < vectors; j++) {
             const vi weights = (vi)load_once(b + j * VECTOR_BYTES);
-            UNROLL for (int i = 0; i < rows; i++)
+            UNROLLED_FOR (int i = 0; i < rows; i++)
                 sums[i][j] = quad_products(sums[i][j], splat_word(a + i * s->a_stride_bytes), weights);
         }
-    UNROLL for (int j = 0; j < vectors; j++) {
+    UNROLLED_FOR (int j = 0; j < vectors; j++) {
         const i64 at = column + j * LANES;
         const vf scale = load((const float *)g->scale + at), bias = load((const float *)g->bias + at);
         const vf high = fused(to_float(sums[0][j]) * s->row_scales[0], scale, bias);
@@ -183,11 +189,19 @@ static void state_by_codes(const gemm_args *g, Rows r, char *scratch) {
     const i64 stride = (1 + PAIRED) * spaced(g->depth);
     for (i64 i = 0; i < r.rows; i++) {
         char *to = staged + (1 + INTERLEAVED) * i * stride;
-        const float scale = stage_state(r.x + i * r.x_stride, g->depth, to, INTERLEAVED ? 8 : r.rows * stride, terms + i);
+        const float scale =
+            stage_state(r.x + i * r.x_stride, g->depth, to, INTERLEAVED ? 8 : r.rows * stride, terms + i);
         scales[i] = PAIRED ? scale : 256 * scale, scales[r.rows + i] = scale;
     }
-    Strip s = {.a = staged, .a_stride_bytes = stride, .depth = round_up(g->depth, 4), .rows = r.rows, .columns = PANEL,
-               .out_stride = r.out_stride, .row_terms = terms, .row_factors = terms, .row_scales = scales};
+    Strip s = {.a = staged,
+               .a_stride_bytes = stride,
+               .depth = round_up(g->depth, 4),
+               .rows = r.rows,
+               .columns = PANEL,
+               .out_stride = r.out_stride,
+               .row_terms = terms,
+               .row_factors = terms,
+               .row_scales = scales};
     const i64 count = r.rows > 1 || INTERLEAVED ? 0 : PAIRED ? FEW_SUMS / TILE_VECTORS : 1;
     FOR_PANELS(g, r, count, few_codes(g, &s, r.out, column), codes_panel(&s, g, r, column))
 }

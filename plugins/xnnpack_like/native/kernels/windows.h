@@ -19,19 +19,20 @@ INLINE void window_tile(const Strip *s, i64 row, const char *ahead, i64 step, co
     if (doubled && vectors > MOST_DOUBLED) return;
     vi sums[TILE_ROWS][TILE_VECTORS];
     const char *starts[TILE_ROWS], *b = s->b, *last = b + s->depth * PANEL / (1 + doubled);
-    UNROLL for (int i = 0; i < rows; i++) starts[i] = stepped(s->a, s->starts[row + i]);
-    FOR_TILE sums[i][j] = doubled ? (vi){0} : load_int(s->initial + j * LANES);
+    UNROLLED_FOR (int i = 0; i < rows; i++) starts[i] = stepped(s->a, s->starts[row + i]);
+    FOR_TILE (i, j) sums[i][j] = doubled ? (vi){0} : load_int(s->initial + j * LANES);
     for (i64 at = 0, end = s->run_bytes; b < last; b += 4 * PANEL, ahead += step) {
         vi weights[TILE_VECTORS];
         __builtin_prefetch(ahead, 0, 2);
-        UNROLL for (int j = 0; j < vectors; j++) weights[j] = load_int(b + j * VECTOR_BYTES);
-        FOR_TILE sums[i][j] = quad_products(sums[i][j], (doubled ? splat_words : splat_word)(starts[i] + at), weights[j]);
+        UNROLLED_FOR (int j = 0; j < vectors; j++) weights[j] = load_int(b + j * VECTOR_BYTES);
+        FOR_TILE (i, j)
+            sums[i][j] = quad_products(sums[i][j], (doubled ? splat_words : splat_word)(starts[i] + at), weights[j]);
         if ((at += doubled ? 8 : 4) == end) end += s->a_stride_bytes, at = end - s->run_bytes;
     }
     if (!doubled) return finish_codes(s, sums, row, rows, vectors);
     JOIN_DOUBLED(sums);
-    UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int j = 0; j < (vectors + 1) / 2; j++) sums[i][j] += load_int(s->initial + j * LANES);
+    UNROLLED_FOR (int i = 0; i < rows; i++)
+        UNROLLED_FOR (int j = 0; j < (vectors + 1) / 2; j++) sums[i][j] += load_int(s->initial + j * LANES);
     finish_codes(s, sums, row, rows, (vectors + 1) / 2);
 }
 
@@ -43,7 +44,9 @@ INLINE i64 find_starts(const gemm_args *g, Block block, i64 *starts) {
     const i64 line_bytes = padded_line_bytes(&g->geometry, g->channels), step = g->stride_x * g->channels;
     i64 line = block.row / g->out_width, first = -1;
     for (i64 i = 0, x = block.row % g->out_width; i < block.rows; line++, x = 0) {
-        i64 at = (line / g->out_height * padded_height(&g->geometry) + line % g->out_height * g->stride_y) * line_bytes + x * step;
+        i64 at =
+            (line / g->out_height * padded_height(&g->geometry) + line % g->out_height * g->stride_y) * line_bytes +
+            x * step;
         if (first < 0) first = at;
         for (const i64 end = min(block.rows, i + g->out_width - x); i < end; i++, at += step) starts[i] = at - first;
     }
@@ -55,10 +58,12 @@ static void qs8_windows(const gemm_args *g, i64 task, const Worker *worker) {
     i64 *starts = (i64 *)worker->scratch;
     char *lines = worker->scratch + round_up(8 * block.rows, 64);
     Strip s = strip_of(g, block);
-    s.a = lines, s.a_stride_bytes = padded_line_bytes(&g->geometry, g->channels), s.starts = starts, s.run_bytes = g->depth / g->window_height;
+    s.a = lines, s.a_stride_bytes = padded_line_bytes(&g->geometry, g->channels), s.starts = starts,
+    s.run_bytes = g->depth / g->window_height;
     const i64 first = find_starts(g, block, starts);
     const i64 reach = (g->window_height - 1) * s.a_stride_bytes + g->window_width * g->channels;
-    pad_lines(g->x, g->x_type, g->x_zero, &g->geometry, g->channels, (Part){first, first + starts[block.rows - 1] + reach}, lines);
+    pad_lines(g->x, g->x_type, g->x_zero, &g->geometry, g->channels,
+              (Part){first, first + starts[block.rows - 1] + reach}, lines);
     for (i64 column = block.column; column < block.end; column += PANEL) {
         aim(&s, g, block, column, PANEL * s.depth);
         (s.doubled ? narrow_window_strip : window_strip)(&s);

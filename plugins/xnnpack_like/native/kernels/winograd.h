@@ -1,6 +1,6 @@
-/* Convolutions at stride 1 by Winograd's method. A square of `side` by `side` inputs gives a `tile` of results, with one
- * product for each of its points. So the window is side - tile + 1 wide, and a side of 6 does a 3x3 window with 4 times
- * fewer products. At stride 2, the planner has made each two by two pixels one, with four times the channels.
+/* Convolutions at stride 1 by Winograd's method. A square of `side` by `side` inputs gives a `tile` of results, with
+ * one product for each of its points. So the window is side - tile + 1 wide, and a side of 6 does a 3x3 window with 4
+ * times fewer products. At stride 2, the planner has made each two by two pixels one, with four times the channels.
  *
  * A task transforms a block of input tiles, multiplies them point by point with the transformed weights
  * ([panel][point][channel][PANEL]), and transforms back. For codes every step is in integers, and exact:
@@ -23,24 +23,24 @@
     } else {                                                                                                     \
         const __typeof__(m[0]) p = boost(m[1] + m[2]), q = boost(m[1] - m[2]), r = m[3] + m[4], t = m[3] - m[4]; \
         const __typeof__(m[0]) sums[4] = {m[0] + p + r, q + (t + t), p + 4 * r, q + 8 * t};                      \
-        UNROLL for (int k = 0; k < tile; k++) out(k, k == tile - 1 ? sums[k] + boost(m[5]) : sums[k]);           \
+        UNROLLED_FOR (int k = 0; k < tile; k++) out(k, k == tile - 1 ? sums[k] + boost(m[5]) : sums[k]);         \
     }
 #define TIMES_1(x) (x)
 #define TIMES_4(x) (4 * (x))
 
 /* Applies a transform down the columns and then along the rows. READ and WRITE see the row y and the column x. */
 #define TO_MIDDLE(i, value) (middle[i][x] = (value))
-#define BOTH_WAYS(type, rows_out, READ, WRITE, TRANSFORM, ...) \
-    do {                                                       \
-        type middle[6][6];                                     \
-        UNROLL for (int x = 0; x < side; x++) {                \
-            type d[6];                                         \
-            UNROLL for (int y = 0; y < side; y++) d[y] = READ; \
-            TRANSFORM(d, ##__VA_ARGS__, TO_MIDDLE)             \
-        }                                                      \
-        UNROLL for (int y = 0; y < rows_out; y++) {            \
-            TRANSFORM(middle[y], ##__VA_ARGS__, WRITE)         \
-        }                                                      \
+#define BOTH_WAYS(type, rows_out, READ, WRITE, TRANSFORM, ...)   \
+    do {                                                         \
+        type middle[6][6];                                       \
+        UNROLLED_FOR (int x = 0; x < side; x++) {                \
+            type d[6];                                           \
+            UNROLLED_FOR (int y = 0; y < side; y++) d[y] = READ; \
+            TRANSFORM(d, ##__VA_ARGS__, TO_MIDDLE)               \
+        }                                                        \
+        UNROLLED_FOR (int y = 0; y < rows_out; y++) {            \
+            TRANSFORM(middle[y], ##__VA_ARGS__, WRITE)           \
+        }                                                        \
     } while (0)
 
 typedef struct {
@@ -64,16 +64,21 @@ INLINE void transform_vector(const winograd_args *w, const char *sources[6][6], 
     const i64 pixel = w->channels * type_bytes(type), line = w->in_width * pixel;
     const int16_t zero = (int16_t)w->x_zero;
     const char *column = sources[0][0] + offset, *from = column;
-#define SOURCE (!inside ? sources[y][x] + offset : y ? from = stepped(from, line) : (from = column = stepped(column, x ? pixel : 0)))
+#define SOURCE                            \
+    (!inside ? sources[y][x] + offset     \
+     : y     ? from = stepped(from, line) \
+             : (from = column = stepped(column, x ? pixel : 0)))
 #define TO_POINT(i, value) (store(to, (vf)(value)), to = stepped(to, point_bytes))
-    if (type != TYPE_float32) BOTH_WAYS(vh, side, widen_half(SOURCE, type == TYPE_int8) - zero, TO_POINT, TRANSFORM_INPUT);
+    if (type != TYPE_float32)
+        BOTH_WAYS(vh, side, widen_half(SOURCE, type == TYPE_int8) - zero, TO_POINT, TRANSFORM_INPUT);
     else BOTH_WAYS(vf, side, ragged ? load_tail(SOURCE, pixel) : load(SOURCE), TO_POINT, TRANSFORM_INPUT);
 }
 
 INLINE void transform_channels(const winograd_args *w, const char *sources[6][6], char *to, i64 point_bytes,
                                i64 channel_bytes, const int side, const int type, const int inside) {
     const i64 channels = w->channels, width = type == TYPE_float32 ? LANES : 2 * LANES;
-    if (type == TYPE_float32 && channels < width) return transform_vector(w, sources, 0, to, point_bytes, side, type, inside, 1);
+    if (type == TYPE_float32 && channels < width)
+        return transform_vector(w, sources, 0, to, point_bytes, side, type, inside, 1);
     for (i64 next = 0; next < channels; next += width) {
         const i64 c = min(next, channels - width); /* the last vector steps back to end with the channels */
         transform_vector(w, sources, c * type_bytes(type), to + c * channel_bytes, point_bytes, side, type, inside, 0);
@@ -90,8 +95,9 @@ INLINE void transform_square(const winograd_args *w, Corner at, const char *padd
         return transform_channels(w, sources, to, point_bytes, channel_bytes, side, type, 1);
     }
     for (int y = 0; y < side; y++)
-        UNROLL for (int x = 0; x < side; x++) {
-            const int inside = (uint64_t)(top + y) < (uint64_t)w->in_height && (uint64_t)(left + x) < (uint64_t)w->in_width;
+        UNROLLED_FOR (int x = 0; x < side; x++) {
+            const int inside =
+                (uint64_t)(top + y) < (uint64_t)w->in_height && (uint64_t)(left + x) < (uint64_t)w->in_width;
             sources[y][x] = inside ? (const char *)w->x + (first + y * w->in_width + x) * pixel : padding;
         }
     transform_channels(w, sources, to, point_bytes, channel_bytes, side, type, 0);
@@ -99,15 +105,21 @@ INLINE void transform_square(const winograd_args *w, Corner at, const char *padd
 
 static __attribute__((noinline)) void transform_tile(const winograd_args *w, Corner at, const char *padding, char *to,
                                                      i64 point_bytes, i64 channel_bytes) {
-#define SQUARE_CASE(size, type) \
+#define SQUARE_CASE(size, type)                      \
     if (w->side == size && w->x_type == TYPE_##type) \
         return transform_square(w, at, padding, to, point_bytes, channel_bytes, size, TYPE_##type);
-    SQUARE_CASE(6, float32) SQUARE_CASE(6, int8) SQUARE_CASE(6, uint8) SQUARE_CASE(4, float32) SQUARE_CASE(4, int8) SQUARE_CASE(4, uint8)
+    SQUARE_CASE(6, float32)
+    SQUARE_CASE(6, int8)
+    SQUARE_CASE(6, uint8)
+    SQUARE_CASE(4, float32)
+    SQUARE_CASE(4, int8)
+    SQUARE_CASE(4, uint8)
 }
 
 /* The transforms would spread one infinity or NaN over a whole tile, so such tiles are done again by definition. */
 static vf convolve_directly(const winograd_args *w, i64 image, i64 oy, i64 ox, i64 column) {
-    const i64 stride = w->stride_y, channels = w->channels / (stride * stride), taps = w->window_height * w->window_width;
+    const i64 stride = w->stride_y, channels = w->channels / (stride * stride),
+              taps = w->window_height * w->window_width;
     vf sums = {0};
     for (int lane = 0; lane < min(LANES, w->columns - column); lane++) {
         float sum = 0;
@@ -140,7 +152,8 @@ static void store_results(const winograd_args *w, Extent e, vf results[4][4]) {
     const float *residual = w->residual;
     for (i64 y = 0; y < e.rows; y++)
         for (i64 x = 0, i = e.first + y * w->out_width * w->columns; x < e.across; x++, i += w->columns) {
-            const vf result = clamp(residual ? results[y][x] + load_n(residual + i, e.columns) : results[y][x], low, high);
+            const vf result =
+                clamp(residual ? results[y][x] + load_n(residual + i, e.columns) : results[y][x], low, high);
             if (w->out_type == TYPE_float32) store_n((float *)w->out + i, result, e.columns);
             else narrow_n((uint8_t *)w->out + i, nearest(result) + (int32_t)w->out_zero, e.columns);
         }
@@ -151,29 +164,32 @@ static __attribute__((noinline, cold)) void redo_tile(const winograd_args *w, Co
     vf results[4][4];
     for (i64 y = 0; y < e.rows; y++)
         for (i64 x = 0; x < e.across; x++)
-            results[y][x] = convolve_directly(w, at.image, at.y + y, at.x + x, column) + load((const float *)w->bias + column);
+            results[y][x] =
+                convolve_directly(w, at.image, at.y + y, at.x + x, column) + load((const float *)w->bias + column);
     store_results(w, e, results);
 }
 
 /* As store_results, for a tile that is whole, without leaving the registers. */
-INLINE void store_tile(const winograd_args *w, Extent e, vf results[4][4], const int tile, const int codes, const i64 n) {
+INLINE void store_tile(const winograd_args *w, Extent e, vf results[4][4], const int tile, const int codes,
+                       const i64 n) {
     const i64 pixel = w->columns * (codes ? 1 : 4), line = w->out_width * pixel;
     const vf low = splat((float)w->low), high = splat((float)w->high);
     const char *residual = w->residual ? (const char *)w->residual + 4 * e.first : NULL;
     char *out = (char *)w->out + e.first * (codes ? 1 : 4);
-#define FOR_RESULTS_AT(pointer)                                              \
-    UNROLL for (int y = 0; y < tile; y++, pointer = stepped(pointer, line)) \
-        UNROLL for (int x = 0; x < tile; x++)
-    if (!codes && residual) FOR_RESULTS_AT(residual) results[y][x] += load_n((const float *)(residual + x * pixel), n);
+#define FOR_RESULTS_AT(pointer)                                               \
+    UNROLLED_FOR (int y = 0; y < tile; y++, pointer = stepped(pointer, line)) \
+        UNROLLED_FOR (int x = 0; x < tile; x++)
+    if (!codes && residual)
+        FOR_RESULTS_AT (residual) results[y][x] += load_n((const float *)(residual + x * pixel), n);
     if (!codes) {
-        FOR_RESULTS_AT(out) store_n((float *)(out + x * pixel), clamp(results[y][x], low, high), n);
+        FOR_RESULTS_AT (out) store_n((float *)(out + x * pixel), clamp(results[y][x], low, high), n);
         return;
     }
 #if PACKS
     const Packer packer = packer_of((float)w->low, (float)w->high, (int32_t)w->out_zero, w->out_type == TYPE_int8);
-    FOR_RESULTS_AT(out) store_quarters(out + x * pixel, in_order(packed_reals(packer, results[y], tile)), x, 1);
+    FOR_RESULTS_AT (out) store_quarters(out + x * pixel, in_order(packed_reals(packer, results[y], tile)), x, 1);
 #else
-    FOR_RESULTS_AT(out) narrow(out + x * pixel, nearest(clamp(results[y][x], low, high)) + (int32_t)w->out_zero);
+    FOR_RESULTS_AT (out) narrow(out + x * pixel, nearest(clamp(results[y][x], low, high)) + (int32_t)w->out_zero);
 #endif
 }
 
@@ -193,9 +209,9 @@ INLINE void finish_tile(const winograd_args *w, Corner at, i64 column, const cha
     } else {
 #define TO_RESULT(i, value) (results[y][i] = (value) + bias)
         BOTH_WAYS(vf, tile, PRODUCT, TO_RESULT, TRANSFORM_OUTPUT, TIMES_1);
-        UNROLL for (int y = 0; y < tile; y++) {
+        UNROLLED_FOR (int y = 0; y < tile; y++) {
             vf sum = results[y][0];
-            UNROLL for (int x = 1; x < tile; x++) sum += results[y][x];
+            UNROLLED_FOR (int x = 1; x < tile; x++) sum += results[y][x];
             poison += sum;
         }
     }
@@ -206,8 +222,8 @@ INLINE void finish_tile(const winograd_args *w, Corner at, i64 column, const cha
         store_tile(w, e, results, tile, codes, e.columns);
     } else {
         vf held[4][4];
-        UNROLL for (int y = 0; y < tile; y++)
-            UNROLL for (int x = 0; x < tile; x++) held[y][x] = results[y][x];
+        UNROLLED_FOR (int y = 0; y < tile; y++)
+            UNROLLED_FOR (int x = 0; x < tile; x++) held[y][x] = results[y][x];
         store_results(w, e, held);
     }
     if (!codes && lane_sum(poison * 0) != 0) redo_tile(w, at, column);
@@ -219,7 +235,7 @@ static void find_row_terms(const char *rows, i64 row_bytes, i64 count, i64 chann
     const vi used = first_lanes(channels / 2 - last / 4);
     for (i64 first = 0; first < count; first += LANES) {
         vi own[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) {
+        UNROLLED_FOR (int i = 0; i < LANES; i++) {
             own[i] = (vi){0};
             if (first + i >= count) continue;
             own[i] = own_products(own[i], (vh)(load_int(rows + last) & used));
@@ -258,7 +274,11 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
     for (i64 t = 0; t < count; t++, at = next_corner(w, at, tile))
         transform_tile(w, at, scratch, inputs + t * row_bytes, point_bytes, codes ? 2 : 4);
     const int pairs = codes && (PAIRED || w->pairs);
-    Strip s = {.a_stride_bytes = row_bytes, .depth = w->channels, .rows = count, .out_stride = PANEL, .doubled = (int)w->doubled};
+    Strip s = {.a_stride_bytes = row_bytes,
+               .depth = w->channels,
+               .rows = count,
+               .out_stride = PANEL,
+               .doubled = (int)w->doubled};
     for (i64 column = columns.first; column < columns.end; column += PANEL) {
         s.columns = min(PANEL, round_up(w->columns - column, LANES));
         for (int point = 0; point < points; point++) {
@@ -266,7 +286,8 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
             s.a = inputs + point * point_bytes, s.out = products + point * product_bytes;
             s.b = (const char *)w->weight + index * panel_bytes, s.next = s.b + panel_bytes;
             if (codes) s.initial = (const int32_t *)w->initial + index * PANEL, s.row_terms = terms + point * count;
-            if (pairs && column == columns.first) find_row_terms(s.a, row_bytes, count, w->channels, terms + point * count);
+            if (pairs && column == columns.first)
+                find_row_terms(s.a, row_bytes, count, w->channels, terms + point * count);
             (pairs ? paired_wide_strip : codes ? wide_strip : s.doubled ? narrow_strip : f32_strip)(&s);
         }
         at = first;
@@ -280,7 +301,13 @@ INLINE void winograd(const winograd_args *w, i64 task, char *scratch, const int 
     if (w->tile == tile_size && w->side == side_size) winograd(w, task, worker->scratch, tile_size, side_size, codes);
 
 static void f32_winograd(const winograd_args *w, i64 task, const Worker *worker) {
-    TILE_AND_SIDE(2, 4, 0) TILE_AND_SIDE(4, 6, 0) TILE_AND_SIDE(3, 6, 0) TILE_AND_SIDE(2, 6, 0)
+    TILE_AND_SIDE(2, 4, 0)
+    TILE_AND_SIDE(4, 6, 0)
+    TILE_AND_SIDE(3, 6, 0)
+    TILE_AND_SIDE(2, 6, 0)
 }
 
-static void qs8_winograd(const winograd_args *w, i64 task, const Worker *worker) { TILE_AND_SIDE(2, 4, 1) TILE_AND_SIDE(4, 6, 1) }
+static void qs8_winograd(const winograd_args *w, i64 task, const Worker *worker) {
+    TILE_AND_SIDE(2, 4, 1)
+    TILE_AND_SIDE(4, 6, 1)
+}

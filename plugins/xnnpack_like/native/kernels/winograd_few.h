@@ -27,23 +27,27 @@ INLINE void add_point_row(const float *inputs, const float *weight, i64 depth, i
     vf sums[6][FEW_TILES], four = splat(4);
     PIN(four); /* the loads are the limit */
     inputs += y * 6 * FEW_TILES * LANES, products += y * 6 * FEW_TILES * LANES;
-    if (first) FOR_TILE sums[i][j] = splat(0);
-    else FOR_TILE sums[i][j] = load(products + (i * FEW_TILES + j) * LANES);
+    if (first)
+        FOR_TILE (i, j) sums[i][j] = splat(0);
+    else
+        FOR_TILE (i, j) sums[i][j] = load(products + (i * FEW_TILES + j) * LANES);
     for (; depth > 0; depth -= LANES, inputs += GROUP_FLOATS - LANES)
         for (int c = 0; c < LANES; c++, inputs++, weight += 9 * LANES, ahead += 6 * LANES) {
             vf g[3];
-            UNROLL for (int line = 0; line < 6 * LANES; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-            UNROLL for (int x = 0; x < 3; x++)
-                g[x] = filter_point(y, load(weight + x * LANES), load(weight + (3 + x) * LANES), load(weight + (6 + x) * LANES), four);
-            UNROLL for (int i = 0; i < 6; i++) {
+            UNROLLED_FOR (int line = 0; line < 6 * LANES; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+            UNROLLED_FOR (int x = 0; x < 3; x++)
+                g[x] = filter_point(y, load(weight + x * LANES), load(weight + (3 + x) * LANES),
+                                    load(weight + (6 + x) * LANES), four);
+            UNROLLED_FOR (int i = 0; i < 6; i++) {
                 vf u = filter_point(i, g[0], g[1], g[2], four);
                 PIN(u);
-                UNROLL for (int j = 0; j < FEW_TILES; j++)
+                UNROLLED_FOR (int j = 0; j < FEW_TILES; j++)
                     sums[i][j] = multiply_add(splat(inputs[(i * FEW_TILES + j) * LANES]), u, sums[i][j]);
             }
         }
-    if (last) FOR_TILE sums[i][j] *= FACTORS[y] * FACTORS[i];
-    FOR_TILE store(products + (i * FEW_TILES + j) * LANES, sums[i][j]);
+    if (last)
+        FOR_TILE (i, j) sums[i][j] *= FACTORS[y] * FACTORS[i];
+    FOR_TILE (i, j) store(products + (i * FEW_TILES + j) * LANES, sums[i][j]);
 }
 
 /* A padding pixel, each group's inputs, and each group's products. */
@@ -68,12 +72,14 @@ static void few_winograd(const winograd_args *w, i64 task, const Worker *worker)
     for (i64 column = columns.first; column < columns.end; column += LANES) {
         for (i64 c = 0; c < channels; c += FEW_DEPTH)
             for (i64 group = 0; group < groups; group++)
-                UNROLL for (int y = 0; y < 6; y++)
+                UNROLLED_FOR (int y = 0; y < 6; y++)
                     add_point_row(inputs + group * group_inputs + c / LANES * GROUP_FLOATS,
-                                  (const float *)w->weight + 9 * (column * channels + c * LANES), min(FEW_DEPTH, channels - c),
-                                  c == 0, c + FEW_DEPTH >= channels, products + group * GROUP_FLOATS, y);
+                                  (const float *)w->weight + 9 * (column * channels + c * LANES),
+                                  min(FEW_DEPTH, channels - c), c == 0, c + FEW_DEPTH >= channels,
+                                  products + group * GROUP_FLOATS, y);
         for (i64 t = 0; t < count; t++)
             finish_tile(w, corner_of(w, tiles.first + t, 4), column,
-                        (const char *)(products + t / FEW_TILES * GROUP_FLOATS + t % FEW_TILES * LANES), point_bytes, 4, 6, 0);
+                        (const char *)(products + t / FEW_TILES * GROUP_FLOATS + t % FEW_TILES * LANES), point_bytes, 4,
+                        6, 0);
     }
 }

@@ -5,13 +5,14 @@ enum {
     FEW_QUERIES = 3,
     LEAST_ROWS = 96, /* each task packs its head's keys and values again */
     MOST_ROWS = 768, /* whose queries and sums the second-level cache holds */
-    FEW_TASKS = 16,  /* under this many, each query's keys are cut into parts, whatever the number of threads */
+    FEW_TASKS = 16, /* under this many, each query's keys are cut into parts, whatever the number of threads */
     PARTS = 4,
     SHORT_CACHE = 128
 };
 
 /* Links x, as [batch, heads, rows, columns] with a dense last axis. */
-static void bind_matrices(Builder *b, Call *call, void **field, i64 *strides, View x, View stack, i64 rows, i64 columns) {
+static void bind_matrices(Builder *b, Call *call, void **field, i64 *strides, View x, View stack, i64 rows,
+                          i64 columns) {
     const i64 heads = stack.rank ? stack.size[stack.rank - 1] : 1;
     x = broadcast(b, x, appended(leading(x, x.rank ? x.rank - 1 : 0), columns));
     x = broadcast(b, as_rows(b, x, x), appended(appended(stack, rows), columns));
@@ -21,7 +22,8 @@ static void bind_matrices(Builder *b, Call *call, void **field, i64 *strides, Vi
 }
 #define BIND_MATRICES(name, ...) bind_matrices(b, call, &t->name, t->name##_strides, __VA_ARGS__)
 
-/* `stack` is the queries' leading axes, and `shared` those of the keys and values. Returns NULL if the result is zeros. */
+/* `stack` is the queries' leading axes, and `shared` those of the keys and values. Returns NULL if the result is zeros.
+ */
 static Call *begin_attention(Builder *b, View stack, View shared, i64 mask_at, double scale) {
     const View query = float_operand(b, 0), key = operand(b, 1), value = operand(b, 2);
     const i64 queries = query.size[query.rank - 2], width = query.size[query.rank - 1];
@@ -33,9 +35,15 @@ static Call *begin_attention(Builder *b, View stack, View shared, i64 mask_at, d
         return give(b, 0, copy_into(b, scalar(b, &ZERO), fresh(b, TYPE_float32, shape, NATURAL))), NULL;
     Call *call = begin(b, queries <= FEW_QUERIES ? &b->isa->attend_few : &b->isa->attention);
     attention_args *t = &call->args.attention;
-    *t = (attention_args){.heads = shared.rank ? shared.size[shared.rank - 1] : 1, .group = count_of(stack) / count_of(shared),
-                          .queries = queries, .keys = keys, .width = width, .value_width = value_width, .parts = 1,
-                          .cache_type = key.type, .scale = scale};
+    *t = (attention_args){.heads = shared.rank ? shared.size[shared.rank - 1] : 1,
+                          .group = count_of(stack) / count_of(shared),
+                          .queries = queries,
+                          .keys = keys,
+                          .width = width,
+                          .value_width = value_width,
+                          .parts = 1,
+                          .cache_type = key.type,
+                          .scale = scale};
     BIND_MATRICES(query, query, stack, queries, width);
     BIND_MATRICES(key, key, shared, keys, width);
     BIND_MATRICES(value, value, shared, keys, value_width);
@@ -52,14 +60,16 @@ static void add_attention(Builder *b, Call *call, View stack) {
     const View out = fresh(b, TYPE_float32, SHAPE(matrices / t->heads, t->heads * t->group, t->queries, t->value_width),
                            (Order){{0, 2, 1, 3}});
     if (call->kernel == &b->isa->attention) {
-        const i64 wanted = pieces(b, (double)(matrices * rows) * (double)t->keys * (double)(t->width + t->value_width) / 8);
+        const i64 wanted =
+            pieces(b, (double)(matrices * rows) * (double)t->keys * (double)(t->width + t->value_width) / 8);
         const i64 tasks = max(min(blocks(wanted, matrices), rows / LEAST_ROWS), blocks(rows, MOST_ROWS));
         t->block = round_up(blocks(rows, tasks), b->isa->query_run);
         bind(b, call, &t->out, out), add_call(b, call, matrices * blocks(rows, t->block));
     } else if (matrices * t->queries >= FEW_TASKS || t->keys <= SHORT_CACHE) {
         bind(b, call, &t->out, out), add_call(b, call, matrices * t->queries);
     } else {
-        const View parts = fresh(b, TYPE_float32, SHAPE(matrices * rows, t->parts = PARTS, t->value_width + 2), NATURAL);
+        const View parts =
+            fresh(b, TYPE_float32, SHAPE(matrices * rows, t->parts = PARTS, t->value_width + 2), NATURAL);
         bind(b, call, &t->out, parts), add_call(b, call, matrices * t->queries * PARTS);
         Call *join = begin(b, &b->isa->join_parts);
         rows_args *r = &join->args.rows;
@@ -83,7 +93,8 @@ static void create_grouped_attention(Builder *b, Operator *op) {
     Tensor *const *x = op->inputs;
     const int type = x[1]->type, masks = (int)op->input_count - (type == TYPE_int8 ? 7 : 5);
     require(b, x[0]->rank == 4 && x[1]->rank == 4 && x[2]->rank == 4, "the operands do not have four axes");
-    require(b, type == x[2]->type && (type == TYPE_float32 || is_half(type) || type == TYPE_int8), "the keys' type is wrong");
+    require(b, type == x[2]->type && (type == TYPE_float32 || is_half(type) || type == TYPE_int8),
+            "the keys' type is wrong");
     require(b, x[3]->type == TYPE_int64 && x[4]->type == TYPE_int64, "the bounds are not int64");
     require(b, masks == 0 || masks == 1, "it has too many or too few operands");
 }
@@ -121,7 +132,8 @@ static void rotate(Builder *b, const Operator *op) {
         const View walk = permuted(as_rows(b, broadcast(b, float_operand(b, i), x), x), order);
         bind(b, call, pointers[i], walk);
         m->shape[0] = 1; /* so that there is an outer axis */
-        for (int axis = 0; axis < last; axis++) m->shape[1 + axis] = walk.size[axis], strides[i][1 + axis] = walk.stride[axis];
+        for (int axis = 0; axis < last; axis++)
+            m->shape[1 + axis] = walk.size[axis], strides[i][1 + axis] = walk.stride[axis];
     }
     m->rank = x.rank, m->size = x.size[last], m->count = span(x, 0, last);
     bind(b, call, &m->out, out);

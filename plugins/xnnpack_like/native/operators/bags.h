@@ -16,8 +16,12 @@ static void create_bags(Builder *b, Operator *op) {
     const i64 job = Bags_job(t), bits = Bags_bits(t), held = Bags_codes(t).at != 0;
     const i64 mode = job == TableJob_pool ? Bags_mode(t) : OP_maximum, weights = op->input_count + held - 3;
     bags_args *a = op->own = allocate(b, &b->program->memory, sizeof *a);
-    *a = (bags_args){.bits = bits, .scale_type = Bags_half_trailer(t) ? TYPE_float16 : TYPE_float32, .groups = 1,
-                     .mode = mode, .padded = Bags_padded(t), .padding = Bags_padded(t) ? Bags_padding(t) : -1};
+    *a = (bags_args){.bits = bits,
+                     .scale_type = Bags_half_trailer(t) ? TYPE_float16 : TYPE_float32,
+                     .groups = 1,
+                     .mode = mode,
+                     .padded = Bags_padded(t),
+                     .padding = Bags_padded(t) ? Bags_padding(t) : -1};
     require(b, job < TableJob_COUNT && (mode == OP_add || mode == OP_mean || mode == OP_maximum), "its job is unknown");
     require(b, bits ? !held && (bits == 2 || bits == 4 || bits == 8) : job == TableJob_pool, "its bits are wrong");
     require(b, job == TableJob_pool ? !weights || (weights == 1 && mode == OP_add) : op->input_count == 1,
@@ -59,7 +63,8 @@ static i64 link_indices(Builder *b, Call *call, i64 first) {
     a->bags = offsets.size[0] - closed, a->index_type = indices.type;
     a->count = Bags_checks_all(op->options) ? indices.size[0] : 0;
     bind(b, call, &a->indices, indices);
-    bind(b, call, &a->edges, checked_edges(b, offsets, indices.size[0], 0, !closed, closed && (a->mode != OP_add || a->padded)));
+    bind(b, call, &a->edges,
+         checked_edges(b, offsets, indices.size[0], 0, !closed, closed && (a->mode != OP_add || a->padded)));
     if (op->input_count > first + 2) {
         const View weights = float_operand(b, first + 2);
         require_sizes(b, same_shape(weights, indices), "the weights do not fit the indices");

@@ -10,7 +10,8 @@ static Layer read_convolution(Builder *b, dlg_table table, i64 groups, int trans
 /* The form's details are the groups, and the doubled vectors. */
 static void pack_direct(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
-    pack_panels(b, layer, filters_of(b, layer, layer->multipliers != NULL), w->size[1], w->size[2] * w->size[3], result);
+    pack_panels(b, layer, filters_of(b, layer, layer->multipliers != NULL), w->size[1], w->size[2] * w->size[3],
+                result);
     if (result->form.details[1]) double_panel(b->isa, result->weight, row_length(w));
 }
 
@@ -18,13 +19,15 @@ static const Product *direct_product(Builder *b, Conv *conv) {
     const Layer *layer = &conv->layer;
     if (conv->direct.kernel || create_windows(b, conv)) return &conv->direct;
     const int floats = panel_layout(layer) == FLOAT_PANELS && panel_type(layer) == TYPE_float32;
-    const Form form = {panel_layout(layer), {(int32_t)layer->groups, floats ? (int32_t)doubled_vectors(b->isa, layer) : 0}};
+    const Form form = {panel_layout(layer),
+                       {(int32_t)layer->groups, floats ? (int32_t)doubled_vectors(b->isa, layer) : 0}};
     conv->direct = dense_product(b, layer, packed(b, layer, form, pack_direct), row_length(&layer->weight));
     conv->direct.args.doubled = form.details[1];
     return &conv->direct;
 }
 
-static void add_direct(Builder *b, const Product *product, i64 groups, const Window *window, View x, const View *residual, View out) {
+static void add_direct(Builder *b, const Product *product, i64 groups, const Window *window, View x,
+                       const View *residual, View out) {
     const i64 channels = x.size[1] / groups, columns = out.size[1] / groups, taps = window->size[0] * window->size[1];
     const int pointwise = taps == 1 && x.size[2] == out.size[2] && x.size[3] == out.size[3] && !window->before[0] &&
                           !window->before[1] && window->stride[0] == 1 && window->stride[1] == 1;
@@ -43,7 +46,8 @@ static void create_conv(Builder *b, Operator *op) {
     conv->window = read_window(b, Conv_window(op->options), conv->layer.weight.size + 2);
     require(b, op->input_count == 1 || conv->layer.epilogue.out_type == TYPE_float32, "codes have no residual");
     if (op->input_count == 1 && create_depthwise(b, conv)) return;
-    /* Which of Winograd's forms pays, if any, depends on the image's size; the first reshape that chooses one packs it. */
+    /* Which of Winograd's forms pays, if any, depends on the image's size; the first reshape that chooses one packs it.
+     */
     if ((conv->methods = possible_methods(b, conv, Conv_tiles(op->options))) == 1u << DIRECT) direct_product(b, conv);
 }
 
@@ -51,9 +55,12 @@ static void convolve(Builder *b, const Operator *op) {
     Conv *conv = op->own;
     const Layer *layer = &conv->layer;
     const View x = image(b, operand(b, 0));
-    require_sizes(b, x.size[1] == layer->weight.size[1] * layer->groups, "the input's channels differ from the weight's");
-    View out = fresh(b, (int)layer->epilogue.out_type, windows_over(b, x, &conv->window, layer->columns), CHANNELS_LAST);
-    const View added = op->input_count > 1 ? image(b, float_operand(b, 1)) : out, *residual = op->input_count > 1 ? &added : NULL;
+    require_sizes(b, x.size[1] == layer->weight.size[1] * layer->groups,
+                  "the input's channels differ from the weight's");
+    View out =
+        fresh(b, (int)layer->epilogue.out_type, windows_over(b, x, &conv->window, layer->columns), CHANNELS_LAST);
+    const View added = op->input_count > 1 ? image(b, float_operand(b, 1)) : out,
+               *residual = op->input_count > 1 ? &added : NULL;
     require_sizes(b, same_shape(added, out), "the residual has another shape");
     if (!count_of(out)) return give_image(b, out);
     const int method = conv->depthwise_kernel ? DIRECT : choose_method(b, conv, x, out);
@@ -87,7 +94,8 @@ static Phase phase_of(const Window *w, int axis, i64 offset) {
 static void pack_phase(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
     const int32_t *down = result->form.details + 1, *across = down + 3;
-    const i64 item = layer->multipliers ? 1 : type_bytes(panel_type(layer)), channels = w->size[0] / layer->groups, taps = down[0] * across[0];
+    const i64 item = layer->multipliers ? 1 : type_bytes(panel_type(layer)), channels = w->size[0] / layer->groups,
+              taps = down[0] * across[0];
     char *filters = zeros(b, &b->brief, layer->columns * channels, max(taps, 1) * item), *to = filters;
     const char *all = taps ? filters_of(b, layer, layer->multipliers != NULL) : NULL;
     for (i64 column = 0; taps && column < layer->columns; column++)
@@ -143,7 +151,8 @@ static void convolve_transposed(Builder *b, const Operator *op) {
     require_sizes(b, x.size[1] == own->layer.weight.size[0], "the input's channels differ from the weight's");
     require_sizes(b, x.size[2] && x.size[3], "a spatial axis of the input is empty");
     for (int i = 0; i < 2; i++)
-        shape.size[2 + i] = (x.size[2 + i] - 1) * w->stride[i] + w->dilation[i] * (w->size[i] - 1) + 1 - w->before[i] - w->after[i];
+        shape.size[2 + i] =
+            (x.size[2 + i] - 1) * w->stride[i] + w->dilation[i] * (w->size[i] - 1) + 1 - w->before[i] - w->after[i];
     const View out = fresh(b, (int)own->layer.epilogue.out_type, shape, CHANNELS_LAST);
     for (i64 i = 0; count_of(out) && i < w->stride[0] * w->stride[1]; i++) {
         const i64 offsets[2] = {i / w->stride[1], i % w->stride[1]};
@@ -152,9 +161,11 @@ static void convolve_transposed(Builder *b, const Operator *op) {
         if (offsets[0] >= out.size[2] || offsets[1] >= out.size[3]) continue;
         for (int axis = 0; axis < 2; axis++) {
             const Phase phase = own->phases[i].axes[axis];
-            target = sliced(target, 2 + axis, offsets[axis], blocks(out.size[2 + axis] - offsets[axis], w->stride[axis]), w->stride[axis]);
+            target = sliced(target, 2 + axis, offsets[axis],
+                            blocks(out.size[2 + axis] - offsets[axis], w->stride[axis]), w->stride[axis]);
             /* Where no tap lands, one that reads only padding leaves the bias. */
-            window.size[axis] = max(phase.taps, 1), window.stride[axis] = 1, window.dilation[axis] = max(phase.dilation, 1);
+            window.size[axis] = max(phase.taps, 1), window.stride[axis] = 1,
+            window.dilation[axis] = max(phase.dilation, 1);
             window.before[axis] = phase.taps ? phase.before : -x.size[2 + axis];
         }
         const View part = same_shape(target, out) ? out : fresh(b, out.type, target, CHANNELS_LAST);

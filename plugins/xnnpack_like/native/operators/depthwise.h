@@ -3,7 +3,7 @@
 
 enum {
     EXACT_TAPS = (1 << 24) / (255 * 255), /* float32 sums of this many products of codes are exact */
-    REFILL_PIXELS = 48,    /* the ring takes at least this many at a time, so that a first layer's tiles are full */
+    REFILL_PIXELS = 48, /* the ring takes at least this many at a time, so that a first layer's tiles are full */
     BAND_BYTES = 256 << 10 /* a band's input is read for each slice, so it should stay in the second-level cache */
 };
 
@@ -18,7 +18,8 @@ static void pack_passes(Builder *b, const Layer *layer, Packed *result) {
             const i64 column = channel ^ pass ^ pass >> 1, from = (column * group + channel % group) * taps;
             float *to = out + (channel / lanes * group + pass) * taps * lanes + channel % lanes;
             for (i64 tap = 0; tap < taps; tap++)
-                to[tap * lanes] = reals ? reals[from + tap] : (float)(code_at(w, from + tap) - zero_point_at(w, column % w->blocks[0]));
+                to[tap * lanes] = reals ? reals[from + tap]
+                                        : (float)(code_at(w, from + tap) - zero_point_at(w, column % w->blocks[0]));
         }
 }
 
@@ -70,16 +71,23 @@ static int create_depthwise(Builder *b, Conv *conv) {
     Layer layer = conv->layer;
     const i64 group = layer.weight.size[1];
     const int codes = layer.multipliers != NULL;
-    const i64 widest = codes ? min(b->isa->lanes, 8) : b->isa->lanes; /* past that, integer matrix products are faster */
-    const int fits = layer.groups > 1 && layer.columns == layer.groups * group && group <= widest && !(group & (group - 1));
+    /* Past that, integer matrix products are faster. */
+    const i64 widest = codes ? min(b->isa->lanes, 8) : b->isa->lanes;
+    const int fits =
+        layer.groups > 1 && layer.columns == layer.groups * group && group <= widest && !(group & (group - 1));
     if (!fits || (codes && row_length(&layer.weight) > EXACT_TAPS)) return 0;
     window_args *w = &conv->depthwise;
-    *w = (window_args){.channels = layer.columns, .group = group, .x_type = layer.x_type, .x_zero = layer.x_zero,
+    *w = (window_args){.channels = layer.columns,
+                       .group = group,
+                       .x_type = layer.x_type,
+                       .x_zero = layer.x_zero,
                        .epilogue = layer.epilogue};
     layer.groups = 1; /* its vectors run over all the channels */
-    if (takes_dot_products(b, conv)) return create_dots(b, &layer, w), conv->depthwise_kernel = &b->isa->qs8_depthwise, 1;
+    if (takes_dot_products(b, conv))
+        return create_dots(b, &layer, w), conv->depthwise_kernel = &b->isa->qs8_depthwise, 1;
     w->weight = packed(b, &layer, (Form){codes ? DEPTHWISE_CODES : DEPTHWISE_FLOATS}, pack_passes)->weight;
-    w->bias = column_vector(b, &layer, layer.bias), w->scale = codes ? column_vector(b, &layer, layer.multipliers) : NULL;
+    w->bias = column_vector(b, &layer, layer.bias),
+    w->scale = codes ? column_vector(b, &layer, layer.multipliers) : NULL;
     return conv->depthwise_kernel = &b->isa->depthwise, 1;
 }
 
@@ -87,11 +95,15 @@ static int create_depthwise(Builder *b, Conv *conv) {
 static const Call *feeding_call(Builder *b, View x) {
     const Call *call = b->last;
     const Tensor *input = b->op->inputs[0];
-    if (!call || !call->op || call->op != input->maker || call->op->kind != &Conv_kind || input->readers != 1) return NULL;
-    if (call->kernel != (is_code(x.type) ? &b->isa->qs8_gemm : &b->isa->f32_gemm) || call->op->input_count > 1) return NULL;
+    if (!call || !call->op || call->op != input->maker || call->op->kind != &Conv_kind || input->readers != 1)
+        return NULL;
+    if (call->kernel != (is_code(x.type) ? &b->isa->qs8_gemm : &b->isa->f32_gemm) || call->op->input_count > 1)
+        return NULL;
     const gemm_args *g = &call->args.gemm;
-    return !is_half(g->weight_type) && !g->rounds_operands && !g->gathers && !g->doubled && !g->column_factor && g->depth == g->x_stride && call->links[call->link_count - 1].buffer == x.buffer
-               ? call : NULL;
+    return !is_half(g->weight_type) && !g->rounds_operands && !g->gathers && !g->doubled && !g->column_factor &&
+                   g->depth == g->x_stride && call->links[call->link_count - 1].buffer == x.buffer
+               ? call
+               : NULL;
 }
 
 static void add_depthwise(Builder *b, const Conv *conv, View x, View out) {
@@ -103,7 +115,8 @@ static void add_depthwise(Builder *b, const Conv *conv, View x, View out) {
     if (first) {
         const gemm_args *g = &first->args.gemm;
         w->first_weight = g->weight, w->first_bias = g->bias, w->first_scale = g->scale, w->first_initial = g->initial;
-        w->first_sums = g->sums, w->first_balance = g->balance, w->first_depth = g->depth, w->first_activation = g->activation;
+        w->first_sums = g->sums, w->first_balance = g->balance, w->first_depth = g->depth,
+        w->first_activation = g->activation;
         w->first_low = g->low, w->first_high = g->high, w->x_type = g->x_type, w->x_zero = g->x_zero;
         x = image(b, b->views[first->op->inputs[0] - b->program->tensors]); /* its copy, if any, is made already */
         b->last = first->previous;

@@ -120,8 +120,14 @@ static void experts(Builder *b, const Operator *op) {
     experts_args *e = (experts_args *)&call->args;
     /* One expert may get all the rows, so each is cut for all the threads. */
     const i64 threads = threads_for(b, (double)(max(rows, 4) * columns) * (double)depth / PRODUCTS_PER_ELEMENT);
-    *e = (experts_args){.products = own->products, .count = count, .rows = rows, .columns = columns, .depth = depth,
-                        .x_stride = x.stride[0], .panel = b->isa->panel, .slots = min(count, rows),
+    *e = (experts_args){.products = own->products,
+                        .count = count,
+                        .rows = rows,
+                        .columns = columns,
+                        .depth = depth,
+                        .x_stride = x.stride[0],
+                        .panel = b->isa->panel,
+                        .slots = min(count, rows),
                         .across = segments ? panels : min(panels, threads)};
     if (op->input_count == 3) bind(b, call, &e->panels, as_panels(b, weights));
     bind(b, call, &e->x, x), bind(b, call, &e->edges, edges), bind(b, call, &e->out, out);

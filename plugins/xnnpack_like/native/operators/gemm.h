@@ -3,8 +3,8 @@
 
 enum {
     ROW_BLOCK_BYTES = 192 << 10, /* rows are read once for each panel, so they should stay in the second-level cache */
-    LAYER_DEPTH = 512,           /* of the parts in which a deep float product is done */
-    PRODUCTS_PER_ELEMENT = 8     /* for weighing tasks against elementwise work */
+    LAYER_DEPTH = 512, /* of the parts in which a deep float product is done */
+    PRODUCTS_PER_ELEMENT = 8 /* for weighing tasks against elementwise work */
 };
 
 /* Codes that go only from one layer to another get the type that the dot product takes, which saves a copy. */
@@ -22,16 +22,21 @@ static Layer read_layer(Builder *b, dlg_table t, int rank, i64 groups, int trans
     const Tensor *x = b->op->inputs[0], *out = b->op->outputs[0];
     prefer_codes(b, b->op->outputs[0]);
     require(b, groups > 0 && weight.size[0] % groups == 0, "the groups do not divide the channels");
-    Layer layer = {.weight = weight, .groups = groups, .columns = transposed ? weight.size[1] * groups : weight.size[0],
-                   .x_type = x->type, .x_zero = Layer_x_zero_point(t) + x->code_shift,
-                   .epilogue = {out->type, Layer_out_zero_point(t) + out->code_shift, Layer_activation(t), Layer_low(t), Layer_high(t)}};
+    Layer layer = {.weight = weight,
+                   .groups = groups,
+                   .columns = transposed ? weight.size[1] * groups : weight.size[0],
+                   .x_type = x->type,
+                   .x_zero = Layer_x_zero_point(t) + x->code_shift,
+                   .epilogue = {out->type, Layer_out_zero_point(t) + out->code_shift, Layer_activation(t), Layer_low(t),
+                                Layer_high(t)}};
     const Epilogue *e = &layer.epilogue;
     layer.bias = blob_of(b, Layer_bias(t), 4 * layer.columns);
     if (Layer_multipliers(t) != -1) {
         const i64 channels = weight.blocks[transposed];
         layer.multipliers = blob_of(b, Layer_multipliers(t), 4 * layer.columns);
-        require(b, is_code((int)layer.x_type) && is_code((int)weight.type) && scale_count(&weight) == channels &&
-                       (channels == 1 || channels == weight.size[transposed]),
+        require(b,
+                is_code((int)layer.x_type) && is_code((int)weight.type) && scale_count(&weight) == channels &&
+                    (channels == 1 || channels == weight.size[transposed]),
                 "integer sums need codes, and one scale for each channel");
         check_code_range(b, 0, 0, layer.x_zero);
     }
@@ -43,14 +48,17 @@ static Layer read_layer(Builder *b, dlg_table t, int rank, i64 groups, int trans
         layer.input_sizes = blob_of(b, Layer_input_sizes(t), 4 * row_length(&weight));
         layer.column_sizes = blob_of(b, Layer_column_sizes(t), 4 * layer.columns);
     }
-    require(b, e->out_type == TYPE_float32 ? e->activation < OP_not
-                                           : layer.multipliers && is_code((int)e->out_type) && e->activation == OP_copy,
+    require(b,
+            e->out_type == TYPE_float32 ? e->activation < OP_not
+                                        : layer.multipliers && is_code((int)e->out_type) && e->activation == OP_copy,
             "it has no kernel for its result");
     if (e->out_type != TYPE_float32) check_code_range(b, e->low, e->high, e->out_zero);
     return layer;
 }
 
-static i64 padded_columns(Builder *b, const Layer *layer) { return round_up(layer->columns / layer->groups, b->isa->panel); }
+static i64 padded_columns(Builder *b, const Layer *layer) {
+    return round_up(layer->columns / layer->groups, b->isa->panel);
+}
 
 static void *column_vector(Builder *b, const Layer *layer, const void *words) {
     const i64 columns = layer->columns / layer->groups, padded = padded_columns(b, layer);
@@ -84,7 +92,8 @@ static void pack_halves(const half_args *h, i64 task, const Worker *worker) {
         for (i64 start = 0; start < p->channels; start += 32)
             for (i64 lane = 0; lane < h->panel; lane++)
                 for (i64 c = start; c < min(start + 32, p->channels); c++)
-                    to[(tap * p->channels + c) * h->panel + lane] = first + lane < p->columns ? from[lane * depth + c * p->taps + tap] : 0;
+                    to[(tap * p->channels + c) * h->panel + lane] =
+                        first + lane < p->columns ? from[lane * depth + c * p->taps + tap] : 0;
 }
 PLAIN_KERNEL(pack_halves, half_args);
 
@@ -94,25 +103,47 @@ static void pack_balanced(Builder *b, const Layer *layer, const void *filters, i
     result->scale = column_vector(b, layer, layer->column_sizes);
     result->balance = zeros(b, &b->machine->weights, round_up(depth, b->isa->lanes), 4);
     memcpy(result->balance, layer->input_sizes, 4 * (size_t)depth);
-    const pack_args args = {.out = result->weight, .own = result->own, .x = (void *)filters, .matrix = result->balance,
-                            .scale = result->scale, .columns = layer->columns, .channels = channels, .taps = taps};
+    const pack_args args = {.out = result->weight,
+                            .own = result->own,
+                            .x = (void *)filters,
+                            .matrix = result->balance,
+                            .scale = result->scale,
+                            .columns = layer->columns,
+                            .channels = channels,
+                            .taps = taps};
     run_now(b, &b->isa->pack_paired, &args, columns / b->isa->panel);
 }
 
-static int holds_codes(const Packed *panels) { return panels->form.layout == CODE_PANELS || panels->form.layout == RUN_PANELS; }
+static int holds_codes(const Packed *panels) {
+    return panels->form.layout == CODE_PANELS || panels->form.layout == RUN_PANELS;
+}
 
 static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result) {
     if (result->form.layout == PAIRED_PANELS) return pack_balanced(b, layer, filters, channels, taps, result);
     const int codes = holds_codes(result);
     const i64 columns = layer->groups * padded_columns(b, layer), depth = channels * taps;
     const int rounds = result->form.layout == BFLOAT_PANELS;
-    result->weight = lasting(b, columns, codes ? round_up(depth, 4) : rounds ? 2 * round_up(depth, 2) : type_bytes(panel_type(layer)) * depth);
+    result->weight = lasting(b, columns,
+                             codes    ? round_up(depth, 4)
+                             : rounds ? 2 * round_up(depth, 2)
+                                      : type_bytes(panel_type(layer)) * depth);
     if (codes) result->sums = lasting(b, columns, 4), result->own = lasting(b, columns, 4);
-    const pack_args args = {.out = result->weight, .sums = result->sums, .own = result->own, .x = (void *)filters,
-                            .columns = layer->columns / layer->groups, .channels = channels, .taps = taps,
+    const pack_args args = {.out = result->weight,
+                            .sums = result->sums,
+                            .own = result->own,
+                            .x = (void *)filters,
+                            .columns = layer->columns / layer->groups,
+                            .channels = channels,
+                            .taps = taps,
                             .flip = -signed_shift(layer->weight.type)};
-    if (is_half(layer->weight.type)) run_now(b, &pack_halves_kernel, &(half_args){args, b->isa->panel}, columns / b->isa->panel);
-    else run_now(b, codes ? &b->isa->pack_codes : rounds ? &b->isa->pack_bfloats : &b->isa->pack_floats, &args, columns / b->isa->panel);
+    if (is_half(layer->weight.type))
+        run_now(b, &pack_halves_kernel, &(half_args){args, b->isa->panel}, columns / b->isa->panel);
+    else
+        run_now(b,
+                codes    ? &b->isa->pack_codes
+                : rounds ? &b->isa->pack_bfloats
+                         : &b->isa->pack_floats,
+                &args, columns / b->isa->panel);
 }
 
 /* The vectors that a layer's one panel takes if it is doubled, or 0 if it is too wide. See kernels/narrow_tiles.h. */
@@ -145,19 +176,24 @@ static void add_integer_constants(Builder *b, const Layer *layer, const Packed *
     }
     if (all_zero_points_are(w, -signed_shift(w->type))) return;
     int32_t *factors = zeros(b, &b->brief, layer->columns, 4);
-    for (i64 i = 0; i < layer->columns; i++) factors[i] = (int32_t)-(zero_point_at(w, i % scale_count(w)) + signed_shift(w->type));
+    for (i64 i = 0; i < layer->columns; i++)
+        factors[i] = (int32_t)-(zero_point_at(w, i % scale_count(w)) + signed_shift(w->type));
     g->column_factor = column_vector(b, layer, factors);
 }
 
 static Product dense_product(Builder *b, const Layer *layer, const Packed *panels, i64 depth) {
     const int codes = holds_codes(panels);
     Product product = {codes ? &b->isa->qs8_gemm : &b->isa->f32_gemm,
-                       {.weight = panels->weight, .bias = column_vector(b, layer, layer->bias), .epilogue = layer->epilogue,
+                       {.weight = panels->weight,
+                        .bias = column_vector(b, layer, layer->bias),
+                        .epilogue = layer->epilogue,
                         .weight_type = panel_type(layer),
-                        .weight_batch_bytes = padded_columns(b, layer) * (codes ? round_up(depth, 4) : type_bytes(panel_type(layer)) * depth)}};
+                        .weight_batch_bytes = padded_columns(b, layer) *
+                                              (codes ? round_up(depth, 4) : type_bytes(panel_type(layer)) * depth)}};
     if (layer->multipliers) add_integer_constants(b, layer, panels, &product.args);
     product.args.rounds_operands = panels->form.layout == BFLOAT_PANELS;
-    if (panels->balance) product.args.balance = panels->balance, product.args.scale = panels->scale, product.args.initial = panels->own;
+    if (panels->balance)
+        product.args.balance = panels->balance, product.args.scale = panels->scale, product.args.initial = panels->own;
     return product;
 }
 
@@ -172,7 +208,9 @@ static void add_product(Builder *b, Call *call, i64 rows, i64 columns, i64 depth
     const Kernel *kernel = call->kernel;
     gemm_args *g = &call->args.gemm;
     if (!rows || !columns || !batches) return;
-    i64 row_bytes = kernel == &isa->qs8_gemm ? isa->staged_bytes(depth) : kernel == &isa->qs4_gemm || kernel == &isa->grouped_gemm ? depth : 4 * depth;
+    i64 row_bytes = kernel == &isa->qs8_gemm                                   ? isa->staged_bytes(depth)
+                    : kernel == &isa->qs4_gemm || kernel == &isa->grouped_gemm ? depth
+                                                                               : 4 * depth;
     g->rows = rows, g->columns = columns, g->depth = depth, g->column_batch = round_up(columns, isa->panel);
     g->row_unit = kernel == &isa->qs8_gemm ? isa->code_tile_rows : isa->tile_rows;
     if (g->balance) {

@@ -22,7 +22,8 @@ static uint64_t unsigned_codes(const Weight *w, i64 index, i64 count, i64 bits) 
     const uint64_t mask = ((uint64_t)1 << bits) - 1, sign = (uint64_t)(w->type == TYPE_int8) << (bits - 1);
     uint64_t codes = 0;
     if (count >= 8 && !w->nibbles) memcpy(&codes, (const char *)w->data + index, 8);
-    else if (count >= 8 && index % 2 == 0 && bits == 4) memcpy(&codes, (const char *)w->data + index / 2, 4), codes = spread(codes);
+    else if (count >= 8 && index % 2 == 0 && bits == 4)
+        memcpy(&codes, (const char *)w->data + index / 2, 4), codes = spread(codes);
     else {
         for (i64 i = 0; i < min(count, 8); i++) codes |= (((uint64_t)code_at(w, index + i) ^ sign) & mask) << 8 * i;
         return codes;
@@ -47,7 +48,8 @@ static void pack_groups(const group_args *a, i64 task, const Worker *worker) {
         uint32_t *to = out + lane;
         float total = 0;
         for (i64 group = 0; group < groups; group++) {
-            const i64 block = column / (w->size[0] / w->blocks[0]) * groups + group, at = (task * groups + group) * panel + lane;
+            const i64 block = column / (w->size[0] / w->blocks[0]) * groups + group,
+                      at = (task * groups + group) * panel + lane;
             const i64 zero = zero_point_at(w, block) + shift;
             i64 sum = 0;
             for (i64 k = group * a->group, end = k + a->group; k < end; k += 8) {
@@ -67,7 +69,8 @@ PLAIN_KERNEL(pack_groups, group_args);
 
 static void pack_grouped(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
-    const group_args args = {w, result, b->isa->panel, result->form.details[0], w->size[1] / w->blocks[1], result->form.details[1]};
+    const group_args args = {
+        w, result, b->isa->panel, result->form.details[0], w->size[1] / w->blocks[1], result->form.details[1]};
     const i64 columns = round_up(w->size[0], args.panel), middle = w->type == TYPE_int8 ? 0 : (i64)1 << (args.bits - 1);
     result->weight = lasting(b, columns, round_up(w->size[1], 8) * args.bits / 8);
     result->scale = zeros(b, &b->machine->weights, columns, 4 * w->blocks[1]);
@@ -83,9 +86,14 @@ static Product grouped_product(Builder *b, const Layer *layer, i64 bits, int dyn
     require(b, group % 8 == 0 || (w->blocks[1] == 1 && !dynamic), "a group is not a multiple of 8 long");
     const Packed *panels = packed(b, layer, (Form){GROUP_PANELS, {(int32_t)bits, dynamic}}, pack_grouped);
     return (Product){dynamic ? &b->isa->qs4_gemm : &b->isa->weight_only_gemm,
-                     {.weight = panels->weight, .scale = panels->scale, .weight_zero = panels->zero,
-                      .column_factor = panels->sums, .bias = column_vector(b, layer, layer->bias), .bits = bits,
-                      .group = round_up(group, 8), .epilogue = layer->epilogue}};
+                     {.weight = panels->weight,
+                      .scale = panels->scale,
+                      .weight_zero = panels->zero,
+                      .column_factor = panels->sums,
+                      .bias = column_vector(b, layer, layer->bias),
+                      .bits = bits,
+                      .group = round_up(group, 8),
+                      .epilogue = layer->epilogue}};
 }
 
 /* A task is one panel. */
@@ -118,9 +126,14 @@ static void pack_chunked(Builder *b, const Layer *layer, Packed *result) {
 
 static Product chunked_product(Builder *b, const Layer *layer, i64 bits) {
     const Weight *w = &layer->weight;
-    require(b, w->type == TYPE_int8 && w->scale_type == TYPE_float16 && (bits == 4 || bits == 8) && all_zero_points_are(w, 0) &&
-                   w->size[1] / w->blocks[1] % GROUP_CHUNK == 0, "its weight has no such kernel");
+    require(b,
+            w->type == TYPE_int8 && w->scale_type == TYPE_float16 && (bits == 4 || bits == 8) &&
+                all_zero_points_are(w, 0) && w->size[1] / w->blocks[1] % GROUP_CHUNK == 0,
+            "its weight has no such kernel");
     const Packed *panels = packed(b, layer, (Form){CHUNK_PANELS, {(int32_t)bits}}, pack_chunked);
-    return (Product){&b->isa->grouped_gemm, {.weight = panels->weight, .bias = column_vector(b, layer, layer->bias),
-                                             .bits = bits, .epilogue = layer->epilogue}};
+    return (Product){&b->isa->grouped_gemm,
+                     {.weight = panels->weight,
+                      .bias = column_vector(b, layer, layer->bias),
+                      .bits = bits,
+                      .epilogue = layer->epilogue}};
 }

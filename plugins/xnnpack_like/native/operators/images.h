@@ -52,21 +52,27 @@ static void give_image(Builder *b, View image) {
 static void create_pool(Builder *b, Operator *op) {
     const int type = op->inputs[0]->type;
     require(b, type == TYPE_float32 || (is_code(type) && !Pool_average(op->options)), "there is no pool for its type");
-    *(Window *)(op->own = allocate(b, &b->program->memory, sizeof(Window))) = read_window(b, Pool_window(op->options), NULL);
+    *(Window *)(op->own = allocate(b, &b->program->memory, sizeof(Window))) =
+        read_window(b, Pool_window(op->options), NULL);
 }
 
 static void pool(Builder *b, const Operator *op) {
     const dlg_table t = op->options;
     const Window *window = op->own;
-    const View x = image(b, operand(b, 0)), out = fresh(b, x.type, windows_over(b, x, window, x.size[1]), CHANNELS_LAST);
+    const View x = image(b, operand(b, 0)),
+               out = fresh(b, x.type, windows_over(b, x, window, x.size[1]), CHANNELS_LAST);
     if (count_of(out)) {
         const i64 taps = min(window->size[0], x.size[2]) * min(window->size[1], x.size[3]);
         const i64 wanted = pieces(b, (double)count_of(out) * fmax((double)taps / 4, 1));
         Call *call = begin(b, Pool_average(t) ? &b->isa->avg_pool : &b->isa->max_pool);
         window_args *w = &call->args.window;
-        *w = (window_args){.x_type = x.type, .channels = x.size[1], .geometry = geometry_of(x, out, window),
-                           .down = min(blocks(wanted, out.size[0]), out.size[2]), .counts_padding = Pool_counts_padding(t) != 0,
-                           .fixed_divisor = Pool_fixed_divisor(t), .divisor = Pool_divisor(t)};
+        *w = (window_args){.x_type = x.type,
+                           .channels = x.size[1],
+                           .geometry = geometry_of(x, out, window),
+                           .down = min(blocks(wanted, out.size[0]), out.size[2]),
+                           .counts_padding = Pool_counts_padding(t) != 0,
+                           .fixed_divisor = Pool_fixed_divisor(t),
+                           .divisor = Pool_divisor(t)};
         bind(b, call, &w->x, x), bind(b, call, &w->out, out);
         add_call(b, call, out.size[0] * w->down);
     }

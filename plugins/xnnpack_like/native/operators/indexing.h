@@ -38,8 +38,11 @@ static View take(Builder *b, View x, int axis, View indices, int wraps) {
     const View out = fresh(b, x.type, resized(x, axis, count_of(indices)), split.order);
     Call *call = begin(b, &b->isa->take);
     indexed_args *t = &call->args.indexed;
-    *t = (indexed_args){.outer = split.outer, .size = x.size[axis], .count = count_of(indices),
-                        .inner = split.inner * element_bytes(x.type), .wraps = wraps};
+    *t = (indexed_args){.outer = split.outer,
+                        .size = x.size[axis],
+                        .count = count_of(indices),
+                        .inner = split.inner * element_bytes(x.type),
+                        .wraps = wraps};
     bind(b, call, &t->out, out), bind(b, call, &t->x, split.x), bind(b, call, &t->indices, indices);
     if (count_of(out)) add_split(b, call, &t->block, t->outer * t->count, (double)split.inner + 4, 1);
     else add_bounds_check(b, indices, t->size, wraps);
@@ -70,8 +73,11 @@ static void put(Builder *b, const Operator *op) {
     const i64 inner = span(x, axis + 1, x.rank);
     Call *call = begin(b, &b->isa->put);
     indexed_args *t = &call->args.indexed;
-    *t = (indexed_args){.outer = span(x, 0, axis), .size = x.size[axis], .count = indices.size[0],
-                        .inner = inner * element_bytes(x.type), .wraps = Put_wraps(op->options)};
+    *t = (indexed_args){.outer = span(x, 0, axis),
+                        .size = x.size[axis],
+                        .count = indices.size[0],
+                        .inner = inner * element_bytes(x.type),
+                        .wraps = Put_wraps(op->options)};
     bind(b, call, &t->out, out), bind(b, call, &t->x, values), bind(b, call, &t->indices, indices);
     if (count_of(values)) add_split(b, call, &t->block, t->outer, (double)(t->count * inner), 1);
     else add_bounds_check(b, indices, t->size, t->wraps);
@@ -87,7 +93,8 @@ static void gather(const gather_args *g, i64 task, const Worker *worker) {
     FOR_BLOCK (row, g, g->rows) {
         const i64 first = row / g->count * g->size * g->inner;
         for (i64 i = 0, to = row * g->inner; i < g->inner; i++, to++) {
-            const i64 index = checked(((const i64 *)g->indices)[to], g->size, 0, worker), from = first + index * g->inner + i;
+            const i64 index = checked(((const i64 *)g->indices)[to], g->size, 0, worker),
+                      from = first + index * g->inner + i;
             if (index < 0) return;
             if (g->item_bytes == 1) ((uint8_t *)g->out)[to] = ((const uint8_t *)g->x)[from];
             else if (g->item_bytes == 2) ((uint16_t *)g->out)[to] = ((const uint16_t *)g->x)[from];
@@ -105,8 +112,11 @@ static void gather_along(Builder *b, const Operator *op) {
     const View out = fresh(b, x.type, indices, NATURAL);
     Call *call = begin(b, &gather_kernel);
     gather_args *g = (gather_args *)&call->args;
-    *g = (gather_args){.rows = span(indices, 0, axis + 1), .count = indices.size[axis], .size = x.size[axis],
-                       .inner = span(x, axis + 1, x.rank), .item_bytes = element_bytes(x.type)};
+    *g = (gather_args){.rows = span(indices, 0, axis + 1),
+                       .count = indices.size[axis],
+                       .size = x.size[axis],
+                       .inner = span(x, axis + 1, x.rank),
+                       .item_bytes = element_bytes(x.type)};
     bind(b, call, &g->out, out), bind(b, call, &g->x, x), bind(b, call, &g->indices, indices);
     if (count_of(out)) add_split(b, call, &g->block, g->rows, 4 * (double)g->inner, 1);
     give(b, 0, out);

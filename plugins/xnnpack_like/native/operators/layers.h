@@ -14,7 +14,9 @@ typedef struct {
 static Weight read_weight(Builder *b, dlg_table table, int rank);
 static inline i64 row_length(const Weight *w) { return w->size[1] * w->size[2] * w->size[3]; }
 static inline i64 scale_count(const Weight *w) { return w->blocks[0] * w->blocks[1] * w->blocks[2] * w->blocks[3]; }
-static inline i64 zero_point_at(const Weight *w, i64 block) { return w->zero_points ? w->zero_points[block] : w->zero_point; }
+static inline i64 zero_point_at(const Weight *w, i64 block) {
+    return w->zero_points ? w->zero_points[block] : w->zero_point;
+}
 static float real_at(const void *floats, i64 index, i64 type);
 static inline float scale_at(const Weight *w, i64 block) { return real_at(w->scales, block, w->scale_type); }
 static inline i64 signed_shift(i64 type) { return type == TYPE_int8 ? 0 : -128; } /* makes codes and zero points int8 */
@@ -31,7 +33,19 @@ static const void *codes_of(Builder *b, const Weight *w);
 
 /* A form of a weight is packed once in a model, whatever the method or the shape. */
 typedef struct {
-    enum { FLOAT_PANELS, CODE_PANELS, GROUP_PANELS, CHUNK_PANELS, DEPTHWISE_FLOATS, DEPTHWISE_CODES, DEPTHWISE_DOTS, TRANSFORMED, PAIRED_PANELS, BFLOAT_PANELS, RUN_PANELS } layout;
+    enum {
+        FLOAT_PANELS,
+        CODE_PANELS,
+        GROUP_PANELS,
+        CHUNK_PANELS,
+        DEPTHWISE_FLOATS,
+        DEPTHWISE_CODES,
+        DEPTHWISE_DOTS,
+        TRANSFORMED,
+        PAIRED_PANELS,
+        BFLOAT_PANELS,
+        RUN_PANELS
+    } layout;
     int32_t details[7];
 } Form;
 
@@ -41,11 +55,12 @@ struct Packed {
     Form form;
     void *weight, *scale, *zero, *balance;
     void *sums; /* of each column's codes, or of its real weights */
-    void *own;  /* each column's term in the inner-product identity, negated; zeros on ISAs that do not pair */
+    void *own; /* each column's term in the inner-product identity, negated; zeros on ISAs that do not pair */
 };
 
 typedef struct Layer Layer;
-static const Packed *packed(Builder *b, const Layer *layer, Form form, void (*pack)(Builder *b, const Layer *layer, Packed *result));
+static const Packed *packed(Builder *b, const Layer *layer, Form form,
+                            void (*pack)(Builder *b, const Layer *layer, Packed *result));
 static void *lasting(Builder *b, i64 count, i64 item_bytes); /* for as long as the model; not cleared */
 
 struct Layer {
@@ -53,18 +68,24 @@ struct Layer {
     i64 columns, groups, x_type, x_zero;
     const float *bias, *multipliers; /* with the second, sums are exact integers */
     const float *input_sizes, *column_sizes; /* if it is for kernels/paired_floats.h */
-    int rounds_operands;                     /* if it is for kernels/bfloat_products.h */
+    int rounds_operands; /* if it is for kernels/bfloat_products.h */
     Epilogue epilogue;
 };
 
 /* gemm.h */
 static Layer read_layer(Builder *b, dlg_table table, int rank, i64 groups, int transposed);
 static void *column_vector(Builder *b, const Layer *layer, const void *words); /* each group's padded to whole panels */
-static i64 staged_zero(Builder *b, const Layer *layer); /* x's zero point, once it is of the type that dot products take */
+/* x's zero point, once it is of the type that dot products take. */
+static i64 staged_zero(Builder *b, const Layer *layer);
 static const void *filters_of(Builder *b, const Layer *layer, int codes); /* as bytes, 16-bit floats, or else float32 */
-static inline i64 panel_type(const Layer *layer) { return is_half(layer->weight.type) ? layer->weight.type : TYPE_float32; }
+static inline i64 panel_type(const Layer *layer) {
+    return is_half(layer->weight.type) ? layer->weight.type : TYPE_float32;
+}
 static inline int panel_layout(const Layer *layer) {
-    return layer->multipliers ? CODE_PANELS : layer->rounds_operands ? BFLOAT_PANELS : layer->input_sizes ? PAIRED_PANELS : FLOAT_PANELS;
+    return layer->multipliers       ? CODE_PANELS
+           : layer->rounds_operands ? BFLOAT_PANELS
+           : layer->input_sizes     ? PAIRED_PANELS
+                                    : FLOAT_PANELS;
 }
 /* These pack [group][column][channel][tap] for f32_gemm and qs8_gemm. */
 static void pack_panels(Builder *b, const Layer *layer, const void *filters, i64 channels, i64 taps, Packed *result);

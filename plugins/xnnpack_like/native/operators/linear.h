@@ -39,12 +39,17 @@ static void create_linear(Builder *b, Operator *op) {
     const Packed *panels;
     Linear *linear = op->own = allocate(b, &b->program->memory, sizeof *linear);
     require(b, kind < Product_COUNT && !layer.multipliers == (kind != Product_codes), "its product is unknown");
-    require(b, kind == Product_grouped ? layer.x_type == TYPE_int8 : takes_codes ? is_code((int)layer.x_type) : layer.x_type == TYPE_float32,
+    require(b,
+            kind == Product_grouped ? layer.x_type == TYPE_int8
+            : takes_codes           ? is_code((int)layer.x_type)
+                                    : layer.x_type == TYPE_float32,
             "its input is of the wrong type");
     const i64 residuals = op->input_count - 1 - parameters;
-    require(b, !residuals || (residuals == 1 && layer.epilogue.out_type == TYPE_float32), "it has too many or too few operands");
+    require(b, !residuals || (residuals == 1 && layer.epilogue.out_type == TYPE_float32),
+            "it has too many or too few operands");
     for (int i = 1; i <= parameters; i++)
-        require(b, op->inputs[i]->type == (i == 1 ? TYPE_float32 : TYPE_int32), "the scale is float32 and the zero point int32");
+        require(b, op->inputs[i]->type == (i == 1 ? TYPE_float32 : TYPE_int32),
+                "the scale is float32 and the zero point int32");
     *linear = (Linear){.columns = layer.columns, .depth = layer.weight.size[1], .parameters = parameters};
     if (kind == Product_grouped) linear->product = chunked_product(b, &layer, Linear_bits(op->options));
     else if (kind == Product_dynamic_codes) linear->product = dynamic_product(b, &layer);
@@ -95,7 +100,8 @@ static View as_panels(Builder *b, View right) {
     const i64 panel = b->isa->panel, depth = right.size[axis], columns = right.size[axis + 1];
     const i64 whole = columns / panel, rest = columns % panel;
     const View stack = leading(right, axis);
-    const View panels = fresh(b, TYPE_float32, appended(appended(appended(stack, blocks(columns, panel)), depth), panel), NATURAL);
+    const View panels =
+        fresh(b, TYPE_float32, appended(appended(appended(stack, blocks(columns, panel)), depth), panel), NATURAL);
     Order swapped = NATURAL;
     swapped.axis[axis] = axis + 1, swapped.axis[axis + 1] = axis;
     if (rest) copy_into(b, scalar(b, &ZERO), sliced(panels, axis, whole, 1, 1));
@@ -130,8 +136,12 @@ static void matmul(Builder *b, const Operator *op) {
     const View panels = as_panels(b, broadcast(b, right, appended(appended(stack, depth), columns)));
     Call *call = begin(b, &b->isa->f32_gemm);
     gemm_args *g = &call->args.gemm;
-    *g = (gemm_args){.x_batch = left.stride[0], .x_stride = left.stride[1], .out_stride = columns, .out_batch = rows * columns,
-                     .weight_batch_bytes = 4 * count_of(panels) / batches, .epilogue = {.low = -INFINITY, .high = INFINITY}};
+    *g = (gemm_args){.x_batch = left.stride[0],
+                     .x_stride = left.stride[1],
+                     .out_stride = columns,
+                     .out_batch = rows * columns,
+                     .weight_batch_bytes = 4 * count_of(panels) / batches,
+                     .epilogue = {.low = -INFINITY, .high = INFINITY}};
     bind(b, call, &g->x, left), bind(b, call, &g->weight, panels), bind(b, call, &g->out, out);
     add_product(b, call, rows, columns, depth, batches);
 }

@@ -2,7 +2,7 @@
 
 enum {
     DEEPEST_STATE_CODES = 1024, /* past this, sums in int32 would leave the state under 14 bits */
-    MOST_STATE_ROWS = 48        /* of a task, so that its gates stay in the second-level cache */
+    MOST_STATE_ROWS = 48 /* of a task, so that its gates stay in the second-level cache */
 };
 _Static_assert(sizeof(recur_args) <= sizeof(Args), "a call has room for these");
 

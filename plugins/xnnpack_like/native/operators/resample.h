@@ -11,14 +11,17 @@ typedef struct {
 static i64 wrapped(i64 index, i64 period) { return (index % period + period) % period; }
 
 /* `source` is not NaN. */
-static i64 at_most_last(float source, i64 inputs) { return source < (float)inputs ? min((i64)floorf(source), inputs - 1) : inputs - 1; }
+static i64 at_most_last(float source, i64 inputs) {
+    return source < (float)inputs ? min((i64)floorf(source), inputs - 1) : inputs - 1;
+}
 
 static i64 single_source(const sample_args *s, i64 i) {
     const i64 n = s->inputs;
     const float out = (float)i, ratio = (float)s->ratio;
     switch (s->sampling) {
         case Sampling_nearest:
-            return at_most_last(s->outputs == n || s->outputs == 2 * n ? out * (float)n / (float)s->outputs : out * ratio, n);
+            return at_most_last(
+                s->outputs == n || s->outputs == 2 * n ? out * (float)n / (float)s->outputs : out * ratio, n);
         case Sampling_nearest_exact: return at_most_last((out + 0.5f) * ratio, n);
         case Sampling_edge: return min(max(i - s->before, 0), n - 1);
         case Sampling_wrap: return wrapped(i - s->before, n);
@@ -42,7 +45,9 @@ static void interpolate(const sample_args *s, i64 i, i64 *indices, float *weight
     const float t = fminf(fmaxf(source - (float)first, 0), 1);
     for (i64 tap = 0; tap < s->taps; tap++) indices[tap] = min(max(first + tap - !linear, 0), n - 1);
     if (linear) weights[0] = 1 - t, weights[1] = t;
-    else weights[0] = far_weight(t + 1), weights[1] = near_weight(t), weights[2] = near_weight(1 - t), weights[3] = far_weight(2 - t);
+    else
+        weights[0] = far_weight(t + 1), weights[1] = near_weight(t), weights[2] = near_weight(1 - t),
+        weights[3] = far_weight(2 - t);
 }
 
 static void average(const sample_args *s, i64 i, i64 *indices, float *weights) {
@@ -57,7 +62,8 @@ static void list_samples(const sample_args *s, i64 task, const Worker *worker) {
     for (i64 i = 0; i < s->outputs; i++) {
         i64 *indices = (i64 *)s->indices + i * s->taps;
         if (!blends(s->sampling)) *indices = single_source(s, i);
-        else (s->sampling == Sampling_average ? average : interpolate)(s, i, indices, (float *)s->weights + i * s->taps);
+        else
+            (s->sampling == Sampling_average ? average : interpolate)(s, i, indices, (float *)s->weights + i * s->taps);
     }
 }
 PLAIN_KERNEL(list_samples, sample_args);
@@ -67,7 +73,10 @@ static View blend(Builder *b, View x, int axis, View indices, View weights) {
     const View out = fresh(b, TYPE_float32, resized(x, axis, indices.size[0]), split.order);
     Call *call = begin(b, &b->isa->blend);
     indexed_args *t = &call->args.indexed;
-    *t = (indexed_args){.outer = split.outer, .size = x.size[axis], .count = indices.size[0], .inner = split.inner,
+    *t = (indexed_args){.outer = split.outer,
+                        .size = x.size[axis],
+                        .count = indices.size[0],
+                        .inner = split.inner,
                         .taps = indices.size[1]};
     bind(b, call, &t->out, out), bind(b, call, &t->x, split.x);
     bind(b, call, &t->indices, indices), bind(b, call, &t->scale, weights);
@@ -85,7 +94,8 @@ static void blend_listed(Builder *b, const Operator *op) {
 }
 
 static void create_resample(Builder *b, Operator *op) {
-    require(b, Resample_sampling(op->options) < Sampling_COUNT && isfinite(Resample_ratio(op->options)), "the sampling is unknown");
+    require(b, Resample_sampling(op->options) < Sampling_COUNT && isfinite(Resample_ratio(op->options)),
+            "the sampling is unknown");
 }
 
 static void resample(Builder *b, const Operator *op) {
@@ -103,11 +113,18 @@ static void resample(Builder *b, const Operator *op) {
         return give(b, 0, count_of(out) ? copy_into(b, scalar(b, &NOT_A_NUMBER), out) : out); /* a mean of nothing */
     }
     require_sizes(b, sampling != Sampling_average || (double)n * (double)size < 0x1p62, "the axis is too long");
-    const i64 taps = sampling == Sampling_average ? blocks(n, size) + 1 : sampling == Sampling_cubic ? 4 : 1 + blends(sampling);
-    const View indices = fresh(b, TYPE_int64, SHAPE(size, taps), NATURAL), weights = fresh(b, TYPE_float32, indices, NATURAL);
+    const i64 taps = sampling == Sampling_average ? blocks(n, size) + 1
+                     : sampling == Sampling_cubic ? 4
+                                                  : 1 + blends(sampling);
+    const View indices = fresh(b, TYPE_int64, SHAPE(size, taps), NATURAL),
+               weights = fresh(b, TYPE_float32, indices, NATURAL);
     Call *call = begin(b, &list_samples_kernel);
     sample_args *s = (sample_args *)&call->args;
-    *s = (sample_args){.sampling = sampling, .inputs = n, .outputs = size, .taps = taps, .before = before,
+    *s = (sample_args){.sampling = sampling,
+                       .inputs = n,
+                       .outputs = size,
+                       .taps = taps,
+                       .before = before,
                        .align_corners = Resample_align_corners(t),
                        .ratio = Resample_ratio(t) >= 0 ? Resample_ratio(t) : (float)n / (float)size};
     bind(b, call, &s->indices, indices);

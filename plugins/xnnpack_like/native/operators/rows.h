@@ -29,7 +29,8 @@ static void reduce(Builder *b, const Operator *op) {
     if (runs > 1) order = moved_last(order, x.rank, axes); /* the kernel reduces one run of axes */
     x = dense(b, x, order);
     i64 inner = 1;
-    for (int i = x.rank; runs && i-- && !(axes >> order.axis[i] & 1 && x.size[order.axis[i]] != 1);) inner *= x.size[order.axis[i]];
+    for (int i = x.rank; runs && i-- && !(axes >> order.axis[i] & 1 && x.size[order.axis[i]] != 1);)
+        inner *= x.size[order.axis[i]];
     const View out = fresh(b, TYPE_float32, without(x, axes), order);
     give(b, 0, out);
     if (!count_of(out)) return;
@@ -72,8 +73,9 @@ static void normalize(Builder *b, const Operator *op) {
     rows_args *r = &call->args.rows;
     for (i64 i = 1; i < op->input_count; i++) {
         const View parameter = dense(b, float_operand(b, i), NATURAL);
-        require_sizes(b, parameter.rank == rank && !memcmp(parameter.size, x.size + x.rank - rank, sizeof(i64) * (size_t)rank),
-                      "the parameters' shape is not the end of the input's");
+        require_sizes(
+            b, parameter.rank == rank && !memcmp(parameter.size, x.size + x.rank - rank, sizeof(i64) * (size_t)rank),
+            "the parameters' shape is not the end of the input's");
         bind(b, call, i == 1 ? &r->weight : &r->bias, parameter);
     }
     r->eps = Normalize_eps(op->options);
@@ -89,7 +91,8 @@ static void choose_scales(Builder *b, const Operator *op) {
     rows_args *r = &call->args.rows;
     r->qmin = ChooseScales_qmin(t), r->qmax = ChooseScales_qmax(t);
     r->eps = ChooseScales_eps(t), r->symmetric = ChooseScales_symmetric(t);
-    require(b, -UINT16_MAX <= r->qmin && r->qmin < r->qmax && r->qmax <= UINT16_MAX, "the codes' range is empty or too wide");
+    require(b, -UINT16_MAX <= r->qmin && r->qmin < r->qmax && r->qmax <= UINT16_MAX,
+            "the codes' range is empty or too wide");
     add_result(b, call, &r->scale, 0, TYPE_float32, without(x, axes), axes);
     add_result(b, call, &r->zero, 1, TYPE_int32, without(x, axes), axes);
     if (op->output_count > 2) {

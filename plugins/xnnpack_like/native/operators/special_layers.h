@@ -3,10 +3,16 @@
 #include "../plain/plain.h"
 #include "layers.h"
 
-#define SPECIAL_KINDS(X) X(Recurrent) X(Bags) X(Experts)
+#define SPECIAL_KINDS(X) \
+    X(Recurrent)         \
+    X(Bags)              \
+    X(Experts)
 
 static Layer float_layer(Weight weight) {
-    return (Layer){.weight = weight, .columns = weight.size[0], .groups = 1, .x_type = TYPE_float32,
+    return (Layer){.weight = weight,
+                   .columns = weight.size[0],
+                   .groups = 1,
+                   .x_type = TYPE_float32,
                    .epilogue = {TYPE_float32, 0, OP_copy, -INFINITY, INFINITY}};
 }
 
@@ -35,7 +41,8 @@ static void check_offsets(const edges_args *e, i64 task, const Worker *worker) {
     for (i64 i = 0; i < e->count; i++) {
         const i64 edge = e->type == TYPE_int64 ? ((const i64 *)e->offsets)[i] : ((const int32_t *)e->offsets)[i];
         const i64 most = i || e->omits_first ? e->size : 0;
-        if (edge < last || edge > most || (e->spares_none && i == e->count - 1 && edge != e->size)) return refuse(worker, e->size, edge);
+        if (edge < last || edge > most || (e->spares_none && i == e->count - 1 && edge != e->size))
+            return refuse(worker, e->size, edge);
         *out++ = last = edge;
     }
     if (e->omits_last) *out = e->count ? e->size : 0;
@@ -49,10 +56,11 @@ static View checked_edges(Builder *b, View offsets, i64 size, int omits_first, i
     edges_args *e = (edges_args *)&call->args;
     *e = (edges_args){NULL, NULL, offsets.type, offsets.size[0], size, omits_first, omits_last, spares_none};
     call->complaint.text = omits_first ? "offsets must never fall, and stay between 0 and {}; got {} among them"
-                           : spares_none ? "offsets must start at 0, never fall, and end with the number of indices, {}; got {} "
-                                           "among them"
-                                       : "offsets must start at 0, never fall, and stay within the {} indices; got {} "
-                                         "among them";
+                           : spares_none
+                               ? "offsets must start at 0, never fall, and end with the number of indices, {}; got {} "
+                                 "among them"
+                               : "offsets must start at 0, never fall, and stay within the {} indices; got {} "
+                                 "among them";
     bind(b, call, &e->out, out), bind(b, call, &e->offsets, offsets);
     add_call(b, call, 1);
     return out;

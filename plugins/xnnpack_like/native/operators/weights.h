@@ -11,13 +11,18 @@ static float real_at(const void *floats, i64 index, i64 type) {
 
 static Weight read_weight(Builder *b, dlg_table table, int rank) {
     const dlg_vector shape = Weight_shape(table), counts = Weight_blocks(table);
-    Weight w = {.type = Weight_type(table), .nibbles = Weight_nibbles(table) != 0, .size = {1, 1, 1, 1}, .blocks = {1, 1, 1, 1}};
+    Weight w = {.type = Weight_type(table),
+                .nibbles = Weight_nibbles(table) != 0,
+                .size = {1, 1, 1, 1},
+                .blocks = {1, 1, 1, 1}};
     const int codes = is_code((int)w.type);
     i64 count = 1;
-    require(b, shape.count == (size_t)rank && (codes || (is_float((int)w.type) && !w.nibbles)), "the weight's type is wrong");
+    require(b, shape.count == (size_t)rank && (codes || (is_float((int)w.type) && !w.nibbles)),
+            "the weight's type is wrong");
     for (size_t axis = 0; axis < shape.count; axis++) {
         w.size[axis] = dlg_item_int(shape, axis), w.blocks[axis] = codes ? dlg_item_int(counts, axis) : 1;
-        require(b, w.size[axis] > 0 && w.blocks[axis] > 0 && w.size[axis] % w.blocks[axis] == 0, "the weight's sizes are wrong");
+        require(b, w.size[axis] > 0 && w.blocks[axis] > 0 && w.size[axis] % w.blocks[axis] == 0,
+                "the weight's sizes are wrong");
         count = times(b, count, w.size[axis]);
     }
     w.data = blob_of(b, Weight_blob(table), w.nibbles ? blocks(count, 2) : count * type_bytes(w.type));
@@ -65,12 +70,16 @@ static const void *codes_of(Builder *b, const Weight *w) {
     return codes;
 }
 
-static void *lasting(Builder *b, i64 count, i64 item_bytes) { return allocate(b, &b->machine->weights, times(b, count, item_bytes)); }
+static void *lasting(Builder *b, i64 count, i64 item_bytes) {
+    return allocate(b, &b->machine->weights, times(b, count, item_bytes));
+}
 
-static const Packed *packed(Builder *b, const Layer *layer, Form form, void (*pack)(Builder *b, const Layer *layer, Packed *result)) {
+static const Packed *packed(Builder *b, const Layer *layer, Form form,
+                            void (*pack)(Builder *b, const Layer *layer, Packed *result)) {
     const uint64_t hash = (uintptr_t)layer->weight.data * 0x9e3779b97f4a7c15u; /* 2^64 over the golden ratio */
     Packed **list = b->machine->packed + (hash >> 32) % PACKED_LISTS, *found = *list;
-    while (found && (memcmp(&found->source, &layer->weight, sizeof(Weight)) || memcmp(&found->form, &form, sizeof form)))
+    while (found &&
+           (memcmp(&found->source, &layer->weight, sizeof(Weight)) || memcmp(&found->form, &form, sizeof form)))
         found = found->next;
     if (found) return found;
     found = lasting(b, 1, sizeof *found);

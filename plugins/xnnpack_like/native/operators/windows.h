@@ -31,15 +31,19 @@ static int is_compact(const Window *w) {
 static int create_windows(Builder *b, Conv *conv) {
     const Layer *layer = &conv->layer;
     const Weight *w = &layer->weight;
-    const i64 bytes = w->size[3] * w->size[1], doubled = bytes % 8 && bytes % 8 <= 4 && bytes < 24 ? 0 : doubled_vectors(b->isa, layer);
+    const i64 bytes = w->size[3] * w->size[1],
+              doubled = bytes % 8 && bytes % 8 <= 4 && bytes < 24 ? 0 : doubled_vectors(b->isa, layer);
     const i64 run = round_up(bytes, doubled ? 8 : 4);
-    if (!b->isa->reads_windows || layer->epilogue.out_type == TYPE_float32 || layer->groups != 1 || !is_compact(&conv->window)) return 0;
+    if (!b->isa->reads_windows || layer->epilogue.out_type == TYPE_float32 || layer->groups != 1 ||
+        !is_compact(&conv->window))
+        return 0;
     /* A 1x1 window is in place already, and zeros would take too much of a tiny run. */
     if (w->size[2] * w->size[3] == 1 || 2 * run > 3 * bytes || run > INT32_MAX) return 0;
     if (!all_zero_points_are(w, -signed_shift(w->type))) return 0;
     const Packed *panels = packed(b, layer, (Form){RUN_PANELS, {(int32_t)run, (int32_t)doubled}}, pack_runs);
     conv->direct = dense_product(b, layer, panels, run * w->size[2]);
-    conv->direct.kernel = &b->isa->qs8_windows, conv->direct.args.doubled = doubled, conv->direct.args.depth = run * w->size[2];
+    conv->direct.kernel = &b->isa->qs8_windows, conv->direct.args.doubled = doubled,
+    conv->direct.args.depth = run * w->size[2];
     return 1;
 }
 
@@ -48,7 +52,8 @@ static void add_windows(Builder *b, const Conv *conv, View x, View out) {
     Call *call = begin_product(b, &conv->direct);
     gemm_args *g = &call->args.gemm;
     g->geometry = geometry_of(x, out, &conv->window), g->channels = x.size[1];
-    g->columns = g->out_stride = out.size[1], g->rows = count_of(out) / g->columns, g->row_unit = b->isa->code_tile_rows;
+    g->columns = g->out_stride = out.size[1], g->rows = count_of(out) / g->columns,
+    g->row_unit = b->isa->code_tile_rows;
     bind(b, call, &g->x, x), bind(b, call, &g->out, out);
     /* Neighbouring tasks copy some lines twice, so each takes a whole one at least. */
     const i64 line = g->window_height > 1 ? g->out_width : 0;

@@ -10,7 +10,8 @@ static const Method METHODS[METHOD_COUNT] = {[DIRECT] = {1, 0}, {2, 4}, {4, 6}, 
 /* G, for sides of 4 and 6, gives the filter at these points and at infinity, each with a factor. */
 static const struct {
     double at, factor;
-} POINTS[2][5] = {{{0, 1}, {1, 0.5}, {-1, 0.5}}, {{0, 1.0 / 4}, {1, -1.0 / 6}, {-1, -1.0 / 6}, {2, 1.0 / 24}, {-2, 1.0 / 24}}};
+} POINTS[2][5] = {{{0, 1}, {1, 0.5}, {-1, 0.5}},
+                  {{0, 1.0 / 4}, {1, -1.0 / 6}, {-1, -1.0 / 6}, {2, 1.0 / 24}, {-2, 1.0 / 24}}};
 /* In integers it is scaled by 2 and by 24, less a factor of 4 in three rows that the kernel restores. */
 static const int16_t INTEGER_G[2][6][3] = {{{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}},
                                            {{6, 0, 0}, {-1, -1, -1}, {-1, 1, -1}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}}};
@@ -19,18 +20,23 @@ static const int16_t INTEGER_G[2][6][3] = {{{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0
 typedef struct {
     double direct, transformed, bytes;
 } Rates;
-static const Rates RATES[] = {[PAIRED_CODES] = {1.75, 1.5, 3}, [UNSIGNED_DOTS] = {4, 2, 3}, [SIGNED_DOTS] = {4, 0.7, 3}};
+static const Rates RATES[] = {
+    [PAIRED_CODES] = {1.75, 1.5, 3}, [UNSIGNED_DOTS] = {4, 2, 3}, [SIGNED_DOTS] = {4, 0.7, 3}};
 static const Rates ZEN_RATES = {4, 2.5, 6};
 
 enum {
-    TRANSFORM_COST = 5,     /* vector steps for one point of one vector of channels, going in or coming out */
+    TRANSFORM_COST = 5, /* vector steps for one point of one vector of channels, going in or coming out */
     BLOCK_BYTES = 256 << 10 /* of transformed inputs, which are read once for each panel, and their products */
 };
 
 /* At stride 2, each two by two pixels are joined, and the window is about half as wide. These are for that image. */
 static i64 skew_of(const Window *w, int axis) { return w->before[axis] % w->stride[axis]; }
-static i64 joined_window(const Window *w, int axis) { return blocks(w->size[axis] + skew_of(w, axis), w->stride[axis]); }
-static i64 joined_channels(const Conv *conv) { return conv->layer.weight.size[1] * conv->window.stride[0] * conv->window.stride[1]; }
+static i64 joined_window(const Window *w, int axis) {
+    return blocks(w->size[axis] + skew_of(w, axis), w->stride[axis]);
+}
+static i64 joined_channels(const Conv *conv) {
+    return conv->layer.weight.size[1] * conv->window.stride[0] * conv->window.stride[1];
+}
 
 static unsigned possible_methods(Builder *b, const Conv *conv, dlg_vector allowed) {
     const Layer *layer = &conv->layer;
@@ -47,7 +53,8 @@ static unsigned possible_methods(Builder *b, const Conv *conv, dlg_vector allowe
     if (!square || w->dilation[0] != 1 || w->dilation[1] != 1 || layer->groups != 1) return methods;
     const i64 channels = joined_channels(conv);
     const int plain = stride == 1 && width == 3;
-    if (layer->multipliers ? !plain || channels < 2 * lanes || channels % 4 : 2 * channels <= lanes || layer->weight.type != TYPE_float32)
+    if (layer->multipliers ? !plain || channels < 2 * lanes || channels % 4
+                           : 2 * channels <= lanes || layer->weight.type != TYPE_float32)
         return methods;
     for (int i = DIRECT + 1; i < METHOD_COUNT; i++) {
         const Method *m = METHODS + i;
@@ -71,13 +78,15 @@ static double cost_of(const Isa *isa, const Conv *conv, const Method *m, View ou
     const double channels = (double)joined_channels(conv), points = m->side * m->side, steps = points * vectors;
     const double memory = (m->in_registers ? 9 : points) * (codes ? 2 : 4) / rates->bytes;
     const double rate = codes ? rates->transformed : m->in_registers ? 1 / (1 + 1.5 / (double)group_of_tiles(isa)) : 1;
-    return channels * (fmax(steps / rate, memory) + 0.3 * memory) + steps * TRANSFORM_COST * (1 + channels / (double)layer->columns);
+    return channels * (fmax(steps / rate, memory) + 0.3 * memory) +
+           steps * TRANSFORM_COST * (1 + channels / (double)layer->columns);
 }
 
 static int choose_method(Builder *b, const Conv *conv, View x, View out) {
     int best = DIRECT;
     double least = INFINITY;
-    if (count_of(out) > INT32_MAX || x.size[2] % conv->window.stride[0] || x.size[3] % conv->window.stride[1]) return DIRECT;
+    if (count_of(out) > INT32_MAX || x.size[2] % conv->window.stride[0] || x.size[3] % conv->window.stride[1])
+        return DIRECT;
     for (int i = 0; i < METHOD_COUNT; i++) {
         const double its = conv->methods >> i & 1 ? cost_of(b->isa, conv, METHODS + i, out) : INFINITY;
         if (its < least) least = its, best = i;
@@ -105,7 +114,8 @@ static const float *joined_filters(Builder *b, const Weight *w, i64 width, i64 s
         for (i64 c = 0; c < channels; c++)
             for (i64 y = skew_y; y < skew_y + w->size[2]; y++)
                 for (i64 x = skew_x; x < skew_x + w->size[3]; x++)
-                    filters[(((4 * column + y % 2 * 2 + x % 2) * channels + c) * width + y / 2) * width + x / 2] = *from++;
+                    filters[(((4 * column + y % 2 * 2 + x % 2) * channels + c) * width + y / 2) * width + x / 2] =
+                        *from++;
     return filters;
 }
 
@@ -113,18 +123,29 @@ static const float *joined_filters(Builder *b, const Weight *w, i64 width, i64 s
 static void transform(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
     const int32_t *details = result->form.details;
-    const int codes = layer->multipliers != NULL, side = METHODS[details[0]].side, width = side - METHODS[details[0]].tile + 1;
-    const i64 lanes = round_up(layer->columns, b->isa->panel) * side * side, channels = w->size[1] * details[1] * details[1];
-    const void *filters = codes ? centered_codes(b, w) : details[1] == 1 ? w->data : joined_filters(b, w, width, details[2], details[3]);
+    const int codes = layer->multipliers != NULL, side = METHODS[details[0]].side,
+              width = side - METHODS[details[0]].tile + 1;
+    const i64 lanes = round_up(layer->columns, b->isa->panel) * side * side,
+              channels = w->size[1] * details[1] * details[1];
+    const void *filters = codes             ? centered_codes(b, w)
+                          : details[1] == 1 ? w->data
+                                            : joined_filters(b, w, width, details[2], details[3]);
     float matrix[6 * 5] = {0};
     for (int i = 0; i < (side - 1) * width; i++)
         matrix[i] = (float)(POINTS[side / 6][i / width].factor * pow(POINTS[side / 6][i / width].at, i % width));
     matrix[side * width - 1] = 1;
     result->weight = lasting(b, lanes, channels * (codes ? 2 : 4)), result->own = codes ? lasting(b, lanes, 4) : NULL;
-    const pack_args args = {.out = result->weight, .own = result->own, .x = (void *)filters,
-                            .matrix = codes ? (void *)INTEGER_G[side / 6] : matrix, .columns = layer->columns,
-                            .channels = channels, .taps = width * width, .side = side, .pairs = b->isa->spare_adders};
-    run_now(b, codes ? &b->isa->pack_qs8_winograd : &b->isa->pack_f32_winograd, &args, blocks(layer->columns, b->isa->panel));
+    const pack_args args = {.out = result->weight,
+                            .own = result->own,
+                            .x = (void *)filters,
+                            .matrix = codes ? (void *)INTEGER_G[side / 6] : matrix,
+                            .columns = layer->columns,
+                            .channels = channels,
+                            .taps = width * width,
+                            .side = side,
+                            .pairs = b->isa->spare_adders};
+    run_now(b, codes ? &b->isa->pack_qs8_winograd : &b->isa->pack_f32_winograd, &args,
+            blocks(layer->columns, b->isa->panel));
     for (i64 point = 0; !codes && doubled_vectors(b->isa, layer) && point < side * side; point++)
         double_panel(b->isa, (float *)result->weight + point * channels * b->isa->panel, channels);
 }
@@ -132,7 +153,8 @@ static void transform(Builder *b, const Layer *layer, Packed *result) {
 static void interleave(Builder *b, const Layer *layer, Packed *result) {
     const Weight *w = &layer->weight;
     result->weight = lasting(b, round_up(layer->columns, b->isa->panel), 4 * row_length(w));
-    const pack_args args = {.out = result->weight, .x = (void *)w->data, .columns = layer->columns, .channels = w->size[1], .taps = 9};
+    const pack_args args = {
+        .out = result->weight, .x = (void *)w->data, .columns = layer->columns, .channels = w->size[1], .taps = 9};
     run_now(b, &b->isa->pack_few_winograd, &args, blocks(layer->columns, b->isa->panel));
 }
 
@@ -142,12 +164,21 @@ static winograd_args constants(Builder *b, const Conv *conv, int method) {
     const int32_t skew_y = (int32_t)skew_of(&conv->window, 0), skew_x = (int32_t)skew_of(&conv->window, 1);
     const Form form = {TRANSFORMED, {method, (int32_t)conv->window.stride[0], skew_y, skew_x}};
     const Packed *transformed = packed(b, layer, form, m->in_registers ? interleave : transform);
-    return (winograd_args){.weight = transformed->weight, .initial = transformed->own, .original = (void *)layer->weight.data,
+    return (winograd_args){.weight = transformed->weight,
+                           .initial = transformed->own,
+                           .original = (void *)layer->weight.data,
                            .bias = column_vector(b, layer, layer->bias),
                            .scale = layer->multipliers ? column_vector(b, layer, layer->multipliers) : NULL,
-                           .columns = layer->columns, .channels = joined_channels(conv), .tile = m->tile, .side = m->side,
-                           .pairs = b->isa->spare_adders, .skew_y = skew_y, .skew_x = skew_x, .x_type = layer->x_type,
-                           .x_zero = layer->x_zero, .epilogue = layer->epilogue,
+                           .columns = layer->columns,
+                           .channels = joined_channels(conv),
+                           .tile = m->tile,
+                           .side = m->side,
+                           .pairs = b->isa->spare_adders,
+                           .skew_y = skew_y,
+                           .skew_x = skew_x,
+                           .x_type = layer->x_type,
+                           .x_zero = layer->x_zero,
+                           .epilogue = layer->epilogue,
                            .doubled = layer->multipliers ? 0 : doubled_vectors(b->isa, layer)};
 }
 
@@ -180,8 +211,8 @@ static View add_winograd(Builder *b, Conv *conv, int method, View x, const View 
     const i64 tile_bytes = w->side * w->side * (round_up(w->channels * (codes ? 2 : 4), 64) + 4 * isa->panel + 4);
     const i64 most = max(BLOCK_BYTES / tile_bytes, 4 * (codes ? isa->code_tile_rows : isa->tile_rows));
     /* A task streams its columns' weights, and transforms its tiles. */
-    cut((Axis){tiles, in_registers ? group_of_tiles(isa) : 1, in_registers ? 1 : 4}, (Axis){w->columns, isa->panel, 24}, 1, most,
-        threads_for(b, (double)count_of(out) * (double)w->channels / 4), &w->down, &w->across);
+    cut((Axis){tiles, in_registers ? group_of_tiles(isa) : 1, in_registers ? 1 : 4}, (Axis){w->columns, isa->panel, 24},
+        1, most, threads_for(b, (double)count_of(out) * (double)w->channels / 4), &w->down, &w->across);
     add_call(b, call, w->down * w->across);
     return w->activation == OP_copy ? out : activated(b, out, w->activation);
 }

@@ -25,8 +25,12 @@ static void compute(i64 function, i64 type, Number *x, const Number *y, const Nu
     const int u = type == TYPE_uint64;
     if (function == Function_where)
         for (i64 i = 0; i < n; i++) x[i] = x[i].integer ? y[i] : z[i];
-    else if (is_real(type)) switch (function) { REAL_FOLDS(EACH_REAL) REAL_FUNCTIONS(EACH_REAL) }
-    else switch (function) { INTEGER_FOLDS(EACH_INTEGER) INTEGER_FUNCTIONS(EACH_INTEGER) }
+    else if (is_real(type)) switch (function) {
+            REAL_FOLDS(EACH_REAL) REAL_FUNCTIONS(EACH_REAL)
+        }
+    else switch (function) {
+            INTEGER_FOLDS(EACH_INTEGER) INTEGER_FUNCTIONS(EACH_INTEGER)
+        }
 }
 
 static void combine(i64 function, i64 type, Number *totals, const Number *x, i64 n) {
@@ -47,8 +51,12 @@ static void combine(i64 function, i64 type, Number *totals, const Number *x, i64
 
 static Number accumulate(i64 function, i64 type, Number total, Number *x, i64 n) {
     const int u = type == TYPE_uint64;
-    if (is_real(type)) switch (function) { REAL_FOLDS(RUNNING_REAL) }
-    else switch (function) { INTEGER_FOLDS(RUNNING_INTEGER) }
+    if (is_real(type)) switch (function) {
+            REAL_FOLDS(RUNNING_REAL)
+        }
+    else switch (function) {
+            INTEGER_FOLDS(RUNNING_INTEGER)
+        }
     return total;
 }
 
@@ -120,8 +128,11 @@ static void apply(Builder *b, const Operator *op) {
     coalesce(walks, count);
     Call *call = begin(b, &apply_function_kernel);
     apply_args *m = (apply_args *)&call->args;
-    *m = (apply_args){.function = Apply_function(op->options), .arity = count, .out_type = out.type,
-                      .rank = walks->rank, .count = count_of(out)};
+    *m = (apply_args){.function = Apply_function(op->options),
+                      .arity = count,
+                      .out_type = out.type,
+                      .rank = walks->rank,
+                      .count = count_of(out)};
     call->complaint = (Complaint){"an integer is divided by zero"};
     memcpy(m->shape, walks->size, sizeof m->shape);
     for (size_t i = 0; i < 3; i++) m->parameters[i] = real_or(Apply_parameters(op->options), i, 0);

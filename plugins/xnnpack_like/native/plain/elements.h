@@ -1,28 +1,35 @@
 /* Reads and writes elements of any type. */
 #include "plain.h"
 
-#define C_TYPES(X)                                                                                       \
-    X(float32, float, real) X(float64, double, real) X(int8, int8_t, integer) X(int16, int16_t, integer) \
-    X(int32, int32_t, integer) X(int64, i64, integer) X(uint8, uint8_t, bits) X(uint16, uint16_t, bits)  \
-    X(uint32, uint32_t, bits) X(uint64, uint64_t, bits)
+#define C_TYPES(X)             \
+    X(float32, float, real)    \
+    X(float64, double, real)   \
+    X(int8, int8_t, integer)   \
+    X(int16, int16_t, integer) \
+    X(int32, int32_t, integer) \
+    X(int64, i64, integer)     \
+    X(uint8, uint8_t, bits)    \
+    X(uint16, uint16_t, bits)  \
+    X(uint32, uint32_t, bits)  \
+    X(uint64, uint64_t, bits)
 
 /* For i below n; in groups of a fixed size if the elements are `dense`, which compilers turn into vector code. */
-#define FOR_ELEMENTS(dense, grouped, single)                      \
-    {                                                             \
-        i64 group = 0;                                            \
-        for (; (dense) && group + 8 <= n; group += 8)             \
-            _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) { \
-                const i64 i = group + k;                          \
-                grouped;                                          \
-            }                                                     \
-        for (i64 i = group; i < n; i++) single;                   \
+#define FOR_ELEMENTS(dense, grouped, single)                                                                \
+    {                                                                                                       \
+        i64 group = 0;                                                                                      \
+        for (; (dense) && group + 8 <= n; group += 8) _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) { \
+                const i64 i = group + k;                                                                    \
+                grouped;                                                                                    \
+            }                                                                                               \
+        for (i64 i = group; i < n; i++) single;                                                             \
     }
 
 static void read_numbers(const void *restrict p, i64 first, i64 stride, i64 type, i64 n, Number *restrict to) {
 #define READ_CASE(name, Type, member)                                          \
     case TYPE_##name:                                                          \
         FOR_ELEMENTS(stride == 1, to[i].member = ((const Type *)p)[first + i], \
-                     to[i].member = ((const Type *)p)[first + i * stride]) break;
+                     to[i].member = ((const Type *)p)[first + i * stride])     \
+        break;
     switch (type) {
         C_TYPES(READ_CASE)
         case TYPE_bool:
@@ -35,7 +42,10 @@ static void read_numbers(const void *restrict p, i64 first, i64 stride, i64 type
 
 /* As in kernels/halves.h. */
 static uint16_t half_bits(float x, i64 type) {
-    union { float real; uint32_t bits; } given = {x}, subnormal = {fabsf(x) + 0.5f};
+    union {
+        float real;
+        uint32_t bits;
+    } given = {x}, subnormal = {fabsf(x) + 0.5f};
     const uint32_t size = given.bits & INT32_MAX;
     if (type == TYPE_bfloat16) return (uint16_t)(x == x ? (given.bits + 0x7fff + (size >> 16 & 1)) >> 16 : 0x7fc0);
     const uint32_t finite =
@@ -44,10 +54,10 @@ static uint16_t half_bits(float x, i64 type) {
 }
 
 static void write_numbers(void *restrict p, i64 first, i64 type, i64 n, const Number *restrict from) {
-#define WRITE_CASE(name, Type, member)                                 \
-    case TYPE_##name:                                                  \
-        FOR_ELEMENTS(1, ((Type *)p)[first + i] = (Type)from[i].member, \
-                     ((Type *)p)[first + i] = (Type)from[i].member) break;
+#define WRITE_CASE(name, Type, member)                                                                                \
+    case TYPE_##name:                                                                                                 \
+        FOR_ELEMENTS(1, ((Type *)p)[first + i] = (Type)from[i].member, ((Type *)p)[first + i] = (Type)from[i].member) \
+        break;
     switch (type) {
         C_TYPES(WRITE_CASE)
         case TYPE_bool:

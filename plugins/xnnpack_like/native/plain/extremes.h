@@ -95,8 +95,8 @@ enum { SKIPPED_GROUP = 32 };
 
 SMALL int may_beat(const float *x, float bar, const int largest) {
     FourInts within = {-1, -1, -1, -1};
-    _Pragma("GCC unroll 8") for (int i = 0; i < SKIPPED_GROUP; i += 4)
-        within &= largest ? four_at(x + i) <= bar : four_at(x + i) >= bar;
+    _Pragma("GCC unroll 8") for (int i = 0; i < SKIPPED_GROUP; i += 4) within &=
+        largest ? four_at(x + i) <= bar : four_at(x + i) >= bar;
     return any_of(~within);
 }
 

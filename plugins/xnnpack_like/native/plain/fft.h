@@ -149,8 +149,8 @@ static void fft(Builder *b, const Operator *op) {
     const View tables = fresh(b, TYPE_float64, SHAPE(m == n ? n : 2 * m + n, 2), NATURAL);
     Call *first = begin(b, &fft_tables_kernel), *call = begin(b, &fft_rows_kernel);
     fft_args *t = (fft_args *)&first->args, *f = (fft_args *)&call->args;
-    *t = *f = (fft_args){.type = x.type, .inverse = Fft_inverse(op->options), .rows = span(x, 0, x.rank - 2),
-                         .size = n, .padded = m};
+    *t = *f = (fft_args){
+        .type = x.type, .inverse = Fft_inverse(op->options), .rows = span(x, 0, x.rank - 2), .size = n, .padded = m};
     bind(b, first, &t->tables, tables), add_call(b, first, 1);
     bind(b, call, &f->tables, tables), bind(b, call, &f->x, x), bind(b, call, &f->out, out);
     add_split(b, call, &f->block, f->rows, 16 * (double)m, 1);

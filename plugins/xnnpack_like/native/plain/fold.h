@@ -157,9 +157,17 @@ static void fold(Builder *b, const Operator *op) {
     const Split split = split_at(b, x, axis);
     Call *call = begin(b, &fold_axis_kernel);
     fold_args *f = (fold_args *)&call->args;
-    *f = (fold_args){.function = Fold_function(t), .type = x.type, .span = Fold_span(t), .locates = Fold_locates(t),
-                     .outer = split.outer, .size = x.size[axis], .inner = split.inner, .window = Fold_window(t),
-                     .stride = Fold_stride(t), .dilation = Fold_dilation(t), .before = Fold_before(t),
+    *f = (fold_args){.function = Fold_function(t),
+                     .type = x.type,
+                     .span = Fold_span(t),
+                     .locates = Fold_locates(t),
+                     .outer = split.outer,
+                     .size = x.size[axis],
+                     .inner = split.inner,
+                     .window = Fold_window(t),
+                     .stride = Fold_stride(t),
+                     .dilation = Fold_dilation(t),
+                     .before = Fold_before(t),
                      .identity = identity_of(Fold_function(t), x.type)};
     const int extreme = f->function == Function_maximum || f->function == Function_minimum;
     require(b, (f->locates ? extreme : folds(f->function, x.type)) && f->span < Span_COUNT, "the fold is unknown");

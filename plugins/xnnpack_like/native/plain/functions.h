@@ -66,33 +66,98 @@ SMALL i64 shifted_right(i64 a, i64 b, int u) {
     return (uint64_t)b > 63 ? -below(a, 0, u) : u ? (i64)((uint64_t)a >> b) : a >> b;
 }
 
-#define REAL_FOLDS(X) \
-    X(add, a + b) X(mul, a * b) X(maximum, larger(a, b)) X(minimum, smaller(a, b)) X(logaddexp, log_add_exp(a, b))
-#define INTEGER_FOLDS(X)                                                                              \
-    X(add, a + b) X(mul, a * b) X(maximum, below(a, b, u) ? b : a) X(minimum, below(a, b, u) ? a : b) \
-    X(and, a & b) X(or, a | b)
+#define REAL_FOLDS(X)         \
+    X(add, a + b)             \
+    X(mul, (a * b))           \
+    X(maximum, larger(a, b))  \
+    X(minimum, smaller(a, b)) \
+    X(logaddexp, log_add_exp(a, b))
+#define INTEGER_FOLDS(X)               \
+    X(add, a + b)                      \
+    X(mul, (a * b))                    \
+    X(maximum, below(a, b, u) ? b : a) \
+    X(minimum, below(a, b, u) ? a : b) \
+    X(and, (a & b))                    \
+    X(or, a | b)
 
-#define REAL_FUNCTIONS(X)                                                                                       \
-    X(abs, fabs(a)) X(neg, -a) X(clamp, smaller(larger(a, p[0]), p[1])) X(leaky_relu, a > 0 ? a : a * p[0])     \
-    X(elu, a > 0 ? a * p[1] : expm1(a * p[2]) * (p[0] * p[1])) X(sigmoid, 1 / (1 + exp(-a)))                    \
-    X(silu, a * (1 / (1 + exp(-a)))) X(hardsigmoid, relu6(a + 3) / 6) X(hardswish, a * relu6(a + 3) / 6)        \
-    X(gelu, a * 0.5 * (1 + erf(a * M_SQRT1_2)))                                                                 \
-    X(gelu_tanh, a * 0.5 * (1 + tanh(sqrt(M_2_PI) * (a + 0.044715 * a * a * a))))                               \
-    X(erf, erf(a)) X(erfc, erfc(a)) X(erfinv, inverse_erf(a)) X(lgamma, log_gamma(a)) X(exp, exp(a))            \
-    X(exp2, exp2(a)) X(expm1, expm1(a)) X(log, log(a)) X(log2, log2(a)) X(log10, log10(a)) X(log1p, log1p(a))   \
-    X(sqrt, sqrt(a)) X(rsqrt, 1 / sqrt(a)) X(reciprocal, 1 / a) X(sin, sin(a)) X(cos, cos(a)) X(tan, tan(a))    \
-    X(asin, asin(a)) X(acos, acos(a)) X(atan, atan(a)) X(sinh, sinh(a)) X(cosh, cosh(a)) X(tanh, tanh(a))       \
-    X(asinh, asinh(a)) X(acosh, acosh(a)) X(atanh, atanh(a)) X(floor, floor(a)) X(ceil, ceil(a))                \
-    X(round, rint(a)) X(trunc, trunc(a)) X(mantissa, mantissa_of(a)) X(exponent, exponent_of(a)) X(sub, a - b)  \
-    X(div, a / b) X(pow, pow(a, b)) X(floor_divide, real_floor_divide(a, b)) X(remainder, real_remainder(a, b)) \
-    X(fmod, fmod(a, b)) X(atan2, atan2(a, b)) X(hypot, hypot(a, b)) X(copysign, copysign(a, b))                 \
-    X(eq, a == b) X(ne, a != b) X(lt, a < b) X(le, a <= b) X(gt, a > b) X(ge, a >= b)                           \
+#define REAL_FUNCTIONS(X)                                                         \
+    X(abs, fabs(a))                                                               \
+    X(neg, -a)                                                                    \
+    X(clamp, smaller(larger(a, p[0]), p[1]))                                      \
+    X(leaky_relu, a > 0 ? a : a * p[0])                                           \
+    X(elu, a > 0 ? a * p[1] : expm1(a * p[2]) * (p[0] * p[1]))                    \
+    X(sigmoid, 1 / (1 + exp(-a)))                                                 \
+    X(silu, a * (1 / (1 + exp(-a))))                                              \
+    X(hardsigmoid, relu6(a + 3) / 6)                                              \
+    X(hardswish, (a * relu6(a + 3) / 6))                                          \
+    X(gelu, a * 0.5 * (1 + erf(a * M_SQRT1_2)))                                   \
+    X(gelu_tanh, a * 0.5 * (1 + tanh(sqrt(M_2_PI) * (a + 0.044715 * a * a * a)))) \
+    X(erf, erf(a))                                                                \
+    X(erfc, erfc(a))                                                              \
+    X(erfinv, inverse_erf(a))                                                     \
+    X(lgamma, log_gamma(a))                                                       \
+    X(exp, exp(a))                                                                \
+    X(exp2, exp2(a))                                                              \
+    X(expm1, expm1(a))                                                            \
+    X(log, log(a))                                                                \
+    X(log2, log2(a))                                                              \
+    X(log10, log10(a))                                                            \
+    X(log1p, log1p(a))                                                            \
+    X(sqrt, sqrt(a))                                                              \
+    X(rsqrt, 1 / sqrt(a))                                                         \
+    X(reciprocal, 1 / a)                                                          \
+    X(sin, sin(a))                                                                \
+    X(cos, cos(a))                                                                \
+    X(tan, tan(a))                                                                \
+    X(asin, asin(a))                                                              \
+    X(acos, acos(a))                                                              \
+    X(atan, atan(a))                                                              \
+    X(sinh, sinh(a))                                                              \
+    X(cosh, cosh(a))                                                              \
+    X(tanh, tanh(a))                                                              \
+    X(asinh, asinh(a))                                                            \
+    X(acosh, acosh(a))                                                            \
+    X(atanh, atanh(a))                                                            \
+    X(floor, floor(a))                                                            \
+    X(ceil, ceil(a))                                                              \
+    X(round, rint(a))                                                             \
+    X(trunc, trunc(a))                                                            \
+    X(mantissa, mantissa_of(a))                                                   \
+    X(exponent, exponent_of(a))                                                   \
+    X(sub, a - b)                                                                 \
+    X(div, a / b)                                                                 \
+    X(pow, pow(a, b))                                                             \
+    X(floor_divide, real_floor_divide(a, b))                                      \
+    X(remainder, real_remainder(a, b))                                            \
+    X(fmod, fmod(a, b))                                                           \
+    X(atan2, atan2(a, b))                                                         \
+    X(hypot, hypot(a, b))                                                         \
+    X(copysign, copysign(a, b))                                                   \
+    X(eq, a == b)                                                                 \
+    X(ne, a != b)                                                                 \
+    X(lt, a < b)                                                                  \
+    X(le, a <= b)                                                                 \
+    X(gt, a > b)                                                                  \
+    X(ge, a >= b)                                                                 \
     X(fma, type == TYPE_float64 ? fma(a, b, c) : fmaf((float)a, (float)b, (float)c))
 
-#define INTEGER_FUNCTIONS(X)                                                                                      \
-    X(abs, (i64)magnitude_of(a, u)) X(neg, -a) X(not, type == TYPE_bool ? !a : ~a) X(sub, a - b)                  \
-    X(pow, integer_power(a, b, u)) X(floor_divide, floor_quotient(a, b, u)) X(trunc_divide, quotient_of(a, b, u)) \
-    X(remainder, a - floor_quotient(a, b, u) * b) X(fmod, a - quotient_of(a, b, u) * b)                           \
-    X(shift_left, (uint64_t)b > 63 ? 0 : (i64)((uint64_t)a << b)) X(shift_right, shifted_right(a, b, u))          \
-    X(gcd, common_divisor(magnitude_of(a, u), magnitude_of(b, u))) X(xor, a ^ b) X(eq, a == b) X(ne, a != b)      \
-    X(lt, below(a, b, u)) X(le, !below(b, a, u)) X(gt, below(b, a, u)) X(ge, !below(a, b, u))
+#define INTEGER_FUNCTIONS(X)                                       \
+    X(abs, (i64)magnitude_of(a, u))                                \
+    X(neg, -a)                                                     \
+    X(not, type == TYPE_bool ? !a : ~a)                            \
+    X(sub, a - b)                                                  \
+    X(pow, integer_power(a, b, u))                                 \
+    X(floor_divide, floor_quotient(a, b, u))                       \
+    X(trunc_divide, quotient_of(a, b, u))                          \
+    X(remainder, a - floor_quotient(a, b, u) * b)                  \
+    X(fmod, a - quotient_of(a, b, u) * b)                          \
+    X(shift_left, (uint64_t)b > 63 ? 0 : (i64)((uint64_t)a << b))  \
+    X(shift_right, shifted_right(a, b, u))                         \
+    X(gcd, common_divisor(magnitude_of(a, u), magnitude_of(b, u))) \
+    X(xor, a ^ b)                                                  \
+    X(eq, a == b)                                                  \
+    X(ne, a != b)                                                  \
+    X(lt, below(a, b, u))                                          \
+    X(le, !below(b, a, u))                                         \
+    X(gt, below(b, a, u))                                          \
+    X(ge, !below(a, b, u))

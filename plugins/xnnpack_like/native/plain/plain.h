@@ -45,4 +45,4 @@ SMALL void refuse(const Worker *worker, i64 first, i64 second) {
 /* apply.h. For the functions that can fold an axis, on elements of this type. */
 static int folds(i64 function, i64 type);
 static void combine(i64 function, i64 type, Number *totals, const Number *x, i64 n); /* each with its own */
-static Number accumulate(i64 function, i64 type, Number total, Number *x, i64 n);    /* leaves running totals in x */
+static Number accumulate(i64 function, i64 type, Number total, Number *x, i64 n); /* leaves running totals in x */

@@ -64,7 +64,11 @@ static void multiply(Builder *b, const Operator *op) {
     left = stacked(b, left, stack), right = stacked(b, right, stack);
     Call *call = begin(b, &multiply_matrices_kernel);
     multiply_args *m = (multiply_args *)&call->args;
-    *m = (multiply_args){.type = out.type, .batches = count_of(stack), .rows = rows, .columns = columns, .depth = depth,
+    *m = (multiply_args){.type = out.type,
+                         .batches = count_of(stack),
+                         .rows = rows,
+                         .columns = columns,
+                         .depth = depth,
                          .left_strides = {left.stride[0], left.stride[1]},
                          .right_strides = {right.stride[0], right.stride[1]}};
     bind(b, call, &m->out, out), bind(b, call, &m->left, left), bind(b, call, &m->right, right);
@@ -86,8 +90,9 @@ static void convolve_computed(Builder *b, const Operator *op) {
     const View filters =
         reshaped(b, permuted(weight, CHANNELS_LAST), SHAPE(groups, columns / groups, span(weight, 1, 4)));
     const View panels = as_panels(b, permuted(filters, (Order){{0, 2, 1}}));
-    const Product product = {&b->isa->f32_gemm, {.weight_batch_bytes = 4 * count_of(panels) / groups,
-                                                 .epilogue = {.low = -INFINITY, .high = INFINITY}}};
+    const Product product = {
+        &b->isa->f32_gemm,
+        {.weight_batch_bytes = 4 * count_of(panels) / groups, .epilogue = {.low = -INFINITY, .high = INFINITY}}};
     add_direct(b, &product, groups, &window, x, NULL, out);
     bind(b, b->last, &b->last->args.gemm.weight, panels);
     give_image(b, out);

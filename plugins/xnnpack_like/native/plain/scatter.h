@@ -90,8 +90,12 @@ static void scatter(Builder *b, const Operator *op) {
     const double cost = (double)where.size[1] * (double)where.size[2];
     Call *call = begin(b, &scatter_values_kernel);
     scatter_args *s = (scatter_args *)&call->args;
-    *s = (scatter_args){.function = function, .type = x.type, .outer = where.size[0], .size = target.size[axis],
-                        .count = where.size[1], .inner = where.size[2]};
+    *s = (scatter_args){.function = function,
+                        .type = x.type,
+                        .outer = where.size[0],
+                        .size = target.size[axis],
+                        .count = where.size[1],
+                        .inner = where.size[2]};
     s->parts = min(blocks(threads_for(b, cost * (double)s->outer), s->outer), blocks(s->inner, COLUMN_UNIT));
     memcpy(s->index_strides, where.stride, sizeof s->index_strides);
     memcpy(s->value_strides, what.stride, sizeof s->value_strides);

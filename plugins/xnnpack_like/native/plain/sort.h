@@ -122,8 +122,11 @@ static void sort(Builder *b, const Operator *op) {
     if (!count_of(values)) return;
     Call *call = begin(b, &sort_rows_kernel);
     sort_args *s = (sort_args *)&call->args;
-    *s = (sort_args){.type = given.type, .descending = Sort_descending(op->options), .rows = count_of(values) / count,
-                     .size = size, .count = count};
+    *s = (sort_args){.type = given.type,
+                     .descending = Sort_descending(op->options),
+                     .rows = count_of(values) / count,
+                     .size = size,
+                     .count = count};
     bind(b, call, &s->values, values), bind(b, call, &s->positions, positions);
     bind(b, call, &s->x, dense(b, given, order));
     add_split(b, call, &s->block, s->rows, (double)size + 64 * (double)count, 1);
@@ -166,8 +169,11 @@ static void search(Builder *b, const Operator *op) {
     *k = (search_args){.type = x.type, .count = count_of(edges)};
     bind(b, first, &k->out, keys), bind(b, first, &k->x, edges);
     add_split(b, first, &k->block, k->count, 2, 1);
-    *s = (search_args){.type = x.type, .right = Search_right(op->options), .size = edges.size[1],
-                       .row_length = x.size[1], .count = count_of(x)};
+    *s = (search_args){.type = x.type,
+                       .right = Search_right(op->options),
+                       .size = edges.size[1],
+                       .row_length = x.size[1],
+                       .count = count_of(x)};
     bind(b, call, &s->out, out), bind(b, call, &s->edges, keys), bind(b, call, &s->x, x);
     add_split(b, call, &s->block, s->count, 64, 1);
     give(b, 0, out);

@@ -4,8 +4,10 @@
 static const char *node_at_hand(const Builder *b) { return b->op ? b->op->node : "the step"; }
 
 static void malformed(Builder *b, const char *problem) {
-    longjmp(b->failed, b->machine->host->fail(DLG_ERROR_FORMAT, "the xnnpack_like payload is malformed (%.80s: %s); "
-                                              "lower the model again", node_at_hand(b), problem));
+    longjmp(b->failed, b->machine->host->fail(DLG_ERROR_FORMAT,
+                                              "the xnnpack_like payload is malformed (%.80s: %s); "
+                                              "lower the model again",
+                                              node_at_hand(b), problem));
 }
 
 static void misfit(Builder *b, const char *problem) {
@@ -167,7 +169,8 @@ static View copy_into(Builder *b, View source, View target) {
     c->item_bytes = element_bytes(target.type), c->rank = walks->rank + lead, c->shape[0] = 1;
     for (int i = 0; i <= last; i++) {
         c->shape[lead + i] = walks->size[axes.axis[i]];
-        c->x_strides[lead + i] = walks[0].stride[axes.axis[i]], c->out_strides[lead + i] = walks[1].stride[axes.axis[i]];
+        c->x_strides[lead + i] = walks[0].stride[axes.axis[i]],
+                            c->out_strides[lead + i] = walks[1].stride[axes.axis[i]];
     }
     c->count = span(*walks, 0, last);
     bind(b, call, &c->x, source), bind(b, call, &c->out, target);
@@ -185,7 +188,9 @@ static Call *begin(Builder *b, const Kernel *kernel) {
 static void bind(Builder *b, Call *call, void **field, View view) {
     const i64 offset_bytes = view.offset * element_bytes(view.type);
     if (view.buffer->data) *field = (char *)view.buffer->data + offset_bytes;
-    else call->links[call->link_count++] = (Link){(size_t)((char *)field - (char *)&call->args), view.buffer, offset_bytes};
+    else
+        call->links[call->link_count++] =
+            (Link){(size_t)((char *)field - (char *)&call->args), view.buffer, offset_bytes};
 }
 
 static void add_call(Builder *b, Call *call, i64 tasks) {

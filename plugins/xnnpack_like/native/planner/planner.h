@@ -193,7 +193,7 @@ static i64 threads_for(Builder *b, double work);
 
 /* Cuts a result into `down` by `across` tasks. */
 typedef struct {
-    i64 size, unit;  /* cuts fall on multiples of the unit */
+    i64 size, unit; /* cuts fall on multiples of the unit */
     double repeated; /* what a task does again for each step along the other axis, in steps along this one */
 } Axis;
 static void cut(Axis rows, Axis columns, i64 batches, i64 most_rows, i64 threads, i64 *down, i64 *across);

@@ -12,7 +12,7 @@ enum { GUARD_BYTES = GUARDED ? 1024 : 0 }; /* after each buffer, and after each 
 typedef struct {
     size_t field;
     i64 edge, offset_bytes; /* from the start of that edge, or of the arena */
-    i64 start, bytes;       /* the buffer's, for the guards */
+    i64 start, bytes; /* the buffer's, for the guards */
 } Address;
 
 typedef struct {
@@ -82,7 +82,8 @@ static Schedule *finish(Builder *b, size_t *workspace_bytes) {
     for (Call *call = b->last; call; call = call->previous) *--earliest = call;
     const Schedule sizes = {count, place_all(b, calls, count), round_up(scratch_bytes, DLG_ALIGNMENT) + GUARD_BYTES};
     Schedule *schedule = host->allocate(host, bytes);
-    if (!schedule) longjmp(b->failed, host->fail(DLG_ERROR_MEMORY, "out of memory for a plan in xnnpack_like; free some"));
+    if (!schedule)
+        longjmp(b->failed, host->fail(DLG_ERROR_MEMORY, "out of memory for a plan in xnnpack_like; free some"));
     *schedule = sizes;
     char *next = (char *)(schedule->entries + count);
     for (i64 i = 0; i < count; i++) {
@@ -95,7 +96,8 @@ static Schedule *finish(Builder *b, size_t *workspace_bytes) {
         next = (char *)args + call->kernel->args_bytes;
         for (const Link *link = call->links; link < call->links + call->link_count; link++) {
             const Buffer *buffer = link->buffer;
-            *addresses++ = (Address){link->field, buffer->edge, buffer->start + link->offset_bytes, buffer->start, buffer->bytes};
+            *addresses++ =
+                (Address){link->field, buffer->edge, buffer->start + link->offset_bytes, buffer->start, buffer->bytes};
         }
     }
     *workspace_bytes = (size_t)(sizes.arena_bytes + sizes.scratch_bytes * host->threads);
@@ -118,7 +120,8 @@ static void run_task(void *context, int64_t index, int thread) {
 static void run_now(Builder *b, const Kernel *kernel, const void *args, i64 tasks) {
     const dlg_host *host = b->machine->host;
     const i64 scratch_bytes = round_up(scratch_of(b, kernel, args), DLG_ALIGNMENT);
-    Job job = {kernel, args, allocate(b, &b->brief, times(b, scratch_bytes, tasks > 1 ? host->threads : 1)), scratch_bytes};
+    Job job = {kernel, args, allocate(b, &b->brief, times(b, scratch_bytes, tasks > 1 ? host->threads : 1)),
+               scratch_bytes};
     if (tasks > 1) host->parallel(host, run_task, &job, tasks);
     else run_task(&job, 0, 0);
 }
@@ -128,7 +131,8 @@ static void guard(const Schedule *schedule, const Entry *entry, const dlg_call *
     char *arena = call->workspace;
     ASAN_POISON_MEMORY_REGION(arena, (size_t)(schedule->arena_bytes + schedule->scratch_bytes * call->host->threads));
     for (int thread = 0; thread < call->host->threads; thread++)
-        ASAN_UNPOISON_MEMORY_REGION(arena + schedule->arena_bytes + thread * schedule->scratch_bytes, (size_t)entry->scratch_bytes);
+        ASAN_UNPOISON_MEMORY_REGION(arena + schedule->arena_bytes + thread * schedule->scratch_bytes,
+                                    (size_t)entry->scratch_bytes);
     for (const Address *address = entry->addresses; address < entry->addresses + entry->address_count; address++)
         if (address->edge == NO_EDGE) ASAN_UNPOISON_MEMORY_REGION(arena + address->start, (size_t)address->bytes);
     (void)arena;
@@ -158,12 +162,15 @@ static int run_schedule(const Program *program, const Schedule *schedule, const 
         job.kernel = entry->kernel;
         memcpy(&args, entry->args, entry->kernel->args_bytes);
         for (const Address *address = entry->addresses; address < entry->addresses + entry->address_count; address++) {
-            char *base = address->edge == NO_EDGE               ? call->workspace
-                         : address->edge < program->input_count ? call->inputs[address->edge].data
-                                                                : call->outputs[address->edge - program->input_count].data;
-            touches_state |= address->edge >= program->input_count && program->updates[address->edge - program->input_count] >= 0;
+            char *base = address->edge == NO_EDGE ? call->workspace
+                         : address->edge < program->input_count
+                             ? call->inputs[address->edge].data
+                             : call->outputs[address->edge - program->input_count].data;
+            touches_state |=
+                address->edge >= program->input_count && program->updates[address->edge - program->input_count] >= 0;
             /* An empty input may have no memory, and the kernels take NULL for an operand that is absent. */
-            *(void **)((char *)&args + address->field) = address->bytes ? base + address->offset_bytes : call->workspace;
+            *(void **)((char *)&args + address->field) =
+                address->bytes ? base + address->offset_bytes : call->workspace;
         }
         if (GUARDED) guard(schedule, entry, call);
         if (entry->tasks > 1) host->parallel(host, run_task, &job, entry->tasks);

@@ -7,7 +7,9 @@ static i64 span(View x, int first, int end) {
     return count;
 }
 
-static int same_shape(View a, View c) { return a.rank == c.rank && !memcmp(a.size, c.size, sizeof(i64) * (size_t)a.rank); }
+static int same_shape(View a, View c) {
+    return a.rank == c.rank && !memcmp(a.size, c.size, sizeof(i64) * (size_t)a.rank);
+}
 static View resized(View x, int axis, i64 size) { return x.size[axis] = size, x; }
 static View appended(View x, i64 size) { return x.size[x.rank++] = size, x; }
 static View leading(View x, int rank) { return x.rank = rank, x; }
@@ -63,7 +65,8 @@ static void coalesce(View *views, int count) {
         for (int i = 0; joins && i < count; i++) joins = views[i].stride[rank - 1] == views[i].stride[axis] * size;
         rank += !joins;
         for (View *view = views; view < views + count; view++)
-            view->size[rank - 1] = size * (joins ? view->size[rank - 1] : 1), view->stride[rank - 1] = view->stride[axis];
+            view->size[rank - 1] = size * (joins ? view->size[rank - 1] : 1),
+                              view->stride[rank - 1] = view->stride[axis];
     }
     for (View *view = views; view < views + count; view++)
         if (!(view->rank = rank)) view->rank = 1, view->size[0] = view->stride[0] = 1;

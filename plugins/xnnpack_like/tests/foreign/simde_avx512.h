@@ -1,4 +1,5 @@
-/* AVX-512 and AVX-VNNI on any CPU. SIMDe 0.7 lacks some 512-bit conversions, which are put together from its narrower ones. */
+/* AVX-512 and AVX-VNNI on any CPU. SIMDe 0.7 lacks some 512-bit conversions, which are put together from its narrower
+ * ones. */
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <math.h>
 #include <simde/x86/avx512.h>
@@ -14,17 +15,19 @@
 #define _mm512_cvtepu8_epi32(x) WIDEN_128(simde_mm256_cvtepu8_epi32, x)
 #endif
 #ifndef _mm512_cvtepu8_epi16
-#define _mm512_cvtepu8_epi16(x) \
-    FROM_HALVES(simde_mm256_cvtepu8_epi16(simde_mm256_castsi256_si128(x)), simde_mm256_cvtepu8_epi16(simde_mm256_extracti128_si256(x, 1)))
+#define _mm512_cvtepu8_epi16(x)                                            \
+    FROM_HALVES(simde_mm256_cvtepu8_epi16(simde_mm256_castsi256_si128(x)), \
+                simde_mm256_cvtepu8_epi16(simde_mm256_extracti128_si256(x, 1)))
 #endif
 #ifndef _mm512_cvtepu16_epi32
-#define _mm512_cvtepu16_epi32(x) \
-    FROM_HALVES(simde_mm256_cvtepu16_epi32(simde_mm256_castsi256_si128(x)), simde_mm256_cvtepu16_epi32(simde_mm256_extracti128_si256(x, 1)))
+#define _mm512_cvtepu16_epi32(x)                                            \
+    FROM_HALVES(simde_mm256_cvtepu16_epi32(simde_mm256_castsi256_si128(x)), \
+                simde_mm256_cvtepu16_epi32(simde_mm256_extracti128_si256(x, 1)))
 #endif
 typedef int32_t sixteen_words __attribute__((vector_size(64)));
 #ifndef _mm512_cvtepi32_epi8
 typedef int8_t sixteen_bytes __attribute__((vector_size(16)));
-#define _mm512_cvtepi32_epi8(x) ((simde__m128i)__builtin_convertvector((sixteen_words)(x), sixteen_bytes))
+#define _mm512_cvtepi32_epi8(x) ((simde__m128i) __builtin_convertvector((sixteen_words)(x), sixteen_bytes))
 #endif
 
 /* SIMDe rounds the product and the sum separately unless the CPU has FMA; the instruction rounds once. */
@@ -48,7 +51,8 @@ static inline simde__m512i exact_cvtps(simde__m512 x) {
 #define TWICE(x) FROM_HALVES((simde__m256i)(x), (simde__m256i)(x))
 #undef _mm256_fmadd_ps
 #define _mm256_fmadd_ps(a, b, c) \
-    (simde__m256) HALF((simde__m512i)exact_fmadd((simde__m512)TWICE(a), (simde__m512)TWICE(b), (simde__m512)TWICE(c)), 0)
+    (simde__m256)                \
+        HALF((simde__m512i)exact_fmadd((simde__m512)TWICE(a), (simde__m512)TWICE(b), (simde__m512)TWICE(c)), 0)
 #undef _mm256_cvtps_epi32
 #define _mm256_cvtps_epi32(x) HALF(exact_cvtps((simde__m512)TWICE(x)), 0)
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
