@@ -28,7 +28,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("rows", nargs="*", help=f"sets ({', '.join(SETS)}), models, or rows: {', '.join(ROWS)}")
     parser.add_argument("--threads", type=positive, nargs="+", default=[1, 2])
     parser.add_argument("--runs", type=positive, default=3)
-    parser.add_argument("--rounds", type=positive, default=7, help="turns that each engine gets in a run")
+    parser.add_argument("--rounds", type=positive, default=5, help="turns that each engine gets in a run")
     parser.add_argument("--export-only", action="store_true", help="fill the folder, and time nothing")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks/latency"))
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks/latency.json"))
