@@ -15,7 +15,7 @@ from delegate_sdk.hooks import hookimpl
 from delegate_sdk.quantization_report import QuantizationReport
 from delegate_sdk.runtime.session import Session, load
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "DelegateError",
     "FormatError",
