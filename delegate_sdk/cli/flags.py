@@ -7,7 +7,8 @@ from typing import Any
 
 from delegate_sdk.cli.text import note
 from delegate_sdk.format.limits import LoadLimits
-from delegate_sdk.format.program import Method, Program
+from delegate_sdk.format.parts import Method
+from delegate_sdk.format.program import Program
 from delegate_sdk.ir import Array
 from delegate_sdk.runtime.loader import StepLoader
 from delegate_sdk.tools.calls import input_slots

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from delegate_sdk.format.program import ControlStep, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Step, Variant
 from delegate_sdk.ir import TensorType, Value, dims
 from delegate_sdk.ir.deferred import is_deferred
 from delegate_sdk.ir.order import free_symbols, symbols_in

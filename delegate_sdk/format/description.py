@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from delegate_sdk.format.program import ControlStep, Method, Program, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Method, Parts, Step, Variant
 from delegate_sdk.ir import Value, formulas
 from delegate_sdk.ir.signature import Tree
 from delegate_sdk.ops.control import ROLES
 
 
-def describe(program: Program) -> dict[str, Any]:
+def describe(program: Parts) -> dict[str, Any]:
     """`steps`, `control` and `declined` run over every method and variant, in order; each entry says whose it is.
 
     `steps` are those that compute, in bodies too. `control` lists the branches, the loops and the sizes from data.

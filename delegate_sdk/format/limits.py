@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from delegate_sdk.errors import DelegateError, FormatError, GraphError, InputError
-from delegate_sdk.format.program import ControlStep, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Step, Variant
 from delegate_sdk.ir import Dim, Graph, Value, dims
 from delegate_sdk.ir.deferred import is_deferred
 from delegate_sdk.ops import Fused

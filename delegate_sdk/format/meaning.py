@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from delegate_sdk.format.control import check_control, check_scopes
-from delegate_sdk.format.program import ControlStep, Method, Step, Variant
-from delegate_sdk.hooks.answers import in_place_updates
+from delegate_sdk.format.parts import ControlStep, Method, Step, Variant
+from delegate_sdk.hooks.executable import in_place_updates
 from delegate_sdk.ir import Array, Graph, Value, dims, formulas
 from delegate_sdk.ir.deferred import is_deferred
 from delegate_sdk.ir.signature import DATA_KINDS, GENERATOR, Signature, Tree

@@ -14,8 +14,11 @@ from delegate_sdk.format.graph_reader import GraphReader, named
 from delegate_sdk.format.layout import PAYLOAD, PROGRAM
 from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits, check_arena, check_limit, check_limits
 from delegate_sdk.format.meaning import check_graph, check_method
-from delegate_sdk.format.program import ControlStep, Declined, Method, Program, Step, Variant, checked_path
-from delegate_sdk.hooks.answers import ROUNDINGS, Payload, in_place_updates
+from delegate_sdk.format.parts import ControlStep, Declined, Method, Step, Variant
+from delegate_sdk.format.paths import checked_path
+from delegate_sdk.format.program import Program
+from delegate_sdk.hooks.answers import ROUNDINGS, Payload
+from delegate_sdk.hooks.executable import in_place_updates
 from delegate_sdk.ir import Array, Expr, Graph, Value, dims
 from delegate_sdk.ir.deferred import Deferred
 from delegate_sdk.ir.formulas import Derived

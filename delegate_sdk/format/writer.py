@@ -14,7 +14,8 @@ from delegate_sdk.flat.encoder import encode
 from delegate_sdk.format.constant_writer import ConstantWriter
 from delegate_sdk.format.container import HEADER_SIZE, aligned, header
 from delegate_sdk.format.layout import PAYLOAD, PROGRAM, Kind
-from delegate_sdk.format.program import ControlStep, Method, Program, Step, Variant, checked_path
+from delegate_sdk.format.parts import ControlStep, Method, Parts, Step, Variant
+from delegate_sdk.format.paths import checked_path
 from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Expr, Graph, Node, Op, Quantization, TensorType, Value, dims
 from delegate_sdk.ir.signature import Guard, Tree
@@ -22,7 +23,7 @@ from delegate_sdk.ir.types import UINT8
 from delegate_sdk.ops import OPS
 
 
-def write_program(program: Program, path: str | os.PathLike[str], attachments: Mapping[str, bytes]) -> None:
+def write_program(program: Parts, path: str | os.PathLike[str], attachments: Mapping[str, bytes]) -> None:
     path = checked_path(path)
     _check_attachments(attachments)
     writer = _Writer()

@@ -1,20 +1,8 @@
 """What a backend is written with: the hook marker, and the types of the hooks' answers."""
 
 from delegate_sdk.flat import Schema
-from delegate_sdk.hooks.answers import (
-    Backend,
-    Claim,
-    Executable,
-    Limits,
-    Payload,
-    Qdq,
-    QuantizationNeeds,
-    Region,
-    Run,
-    Span,
-    Tolerance,
-    in_place_updates,
-)
+from delegate_sdk.hooks.answers import Backend, Claim, Limits, Payload, Qdq, QuantizationNeeds, Region, Tolerance
+from delegate_sdk.hooks.executable import Executable, Run, Span, in_place_updates
 from delegate_sdk.hooks.specs import hookimpl
 from delegate_sdk.ir import Decline
 

@@ -8,17 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from delegate_sdk.hooks.answers import (
-    ROUNDINGS,
-    Backend,
-    Claim,
-    Executable,
-    Limits,
-    Payload,
-    Qdq,
-    QuantizationNeeds,
-    Tolerance,
-)
+from delegate_sdk.hooks.answers import ROUNDINGS, Backend, Claim, Limits, Payload, Qdq, QuantizationNeeds, Tolerance
+from delegate_sdk.hooks.executable import Executable
 from delegate_sdk.ir import Decline, Graph, Node
 
 _BYTES = bytes | bytearray

@@ -5,7 +5,8 @@ from typing import Any
 
 import pluggy
 
-from delegate_sdk.hooks.answers import Backend, Claim, Executable, Payload, Qdq, Region
+from delegate_sdk.hooks.answers import Backend, Claim, Payload, Qdq, Region
+from delegate_sdk.hooks.executable import Executable
 from delegate_sdk.ir import Decline, Graph, Node
 
 PROJECT = "delegate_sdk"

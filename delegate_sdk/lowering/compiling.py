@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from delegate_sdk import ops
 from delegate_sdk.errors import GraphError
-from delegate_sdk.format.program import Step, interface
+from delegate_sdk.format.parts import Step, interface
 from delegate_sdk.hooks import Payload, in_place_updates
 from delegate_sdk.ir import Decline, Dim, Graph, Node, Value
 from delegate_sdk.ir.graph import boundary, subgraph

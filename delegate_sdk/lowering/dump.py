@@ -6,7 +6,7 @@ from pathlib import Path
 
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.format.description import nested
-from delegate_sdk.format.program import Step, Variant
+from delegate_sdk.format.parts import Step, Variant
 
 
 class Dump:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from delegate_sdk.format.program import ControlStep, Method, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Method, Step, Variant
 from delegate_sdk.hooks import Region
 from delegate_sdk.lowering.target import Target
 

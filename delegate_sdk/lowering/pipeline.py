@@ -7,7 +7,8 @@ from typing import Any
 
 from delegate_sdk.errors import DelegateError, GraphError, UnsupportedError
 from delegate_sdk.format.description import nested
-from delegate_sdk.format.program import Method, Program, Variant
+from delegate_sdk.format.parts import Method, Variant
+from delegate_sdk.format.program import Program
 from delegate_sdk.hooks.options import build_options, check_option_owners
 from delegate_sdk.hooks.plugins import Plugin, find_plugin
 from delegate_sdk.ir import Array, Graph, dims

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from delegate_sdk import ops
 from delegate_sdk.errors import GraphError
-from delegate_sdk.format.program import Step
+from delegate_sdk.format.parts import Step
 from delegate_sdk.ir import Decline, Graph, Node
 from delegate_sdk.ir.graph import boundary, subgraph
 from delegate_sdk.lowering.compiling import compile_region

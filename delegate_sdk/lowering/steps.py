@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from delegate_sdk.format.program import ControlStep, Declined, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Declined, Step, Variant
 from delegate_sdk.hooks import in_place_updates
 from delegate_sdk.ir import Decline, Graph, Node
 from delegate_sdk.ir.dims import Symbol

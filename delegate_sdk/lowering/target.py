@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from delegate_sdk.format.program import Step
+from delegate_sdk.format.parts import Step
 from delegate_sdk.hooks import Claim, Payload, Qdq
 from delegate_sdk.hooks.plugins import Plugin
 from delegate_sdk.ir import Decline, Graph, Node, Op, TensorType, dims

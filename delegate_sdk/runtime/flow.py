@@ -10,7 +10,7 @@ import numpy as np
 
 from delegate_sdk.errors import GraphError, InputError
 from delegate_sdk.format.limits import Footprint, LoadLimits, check_held
-from delegate_sdk.format.program import ControlStep, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Step, Variant
 from delegate_sdk.ir import Array, Value, dims
 from delegate_sdk.ops.control import bounds_problem
 from delegate_sdk.runtime.plan import Call, gather, perform, plan_call, sized

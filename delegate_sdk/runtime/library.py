@@ -11,7 +11,7 @@ import numpy as np
 from delegate_sdk.errors import FormatError, InputError
 from delegate_sdk.format.blobs import aligned_bytes
 from delegate_sdk.format.limits import LoadLimits, check_limit, check_workspace
-from delegate_sdk.format.program import Step
+from delegate_sdk.format.parts import Step
 from delegate_sdk.hooks import Executable, Run, Span
 from delegate_sdk.ir import Array, Graph
 

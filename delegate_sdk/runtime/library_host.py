@@ -13,7 +13,7 @@ from delegate_sdk import _native
 from delegate_sdk.errors import PluginError
 from delegate_sdk.format.blobs import loaded_blob
 from delegate_sdk.format.limits import LoadLimits
-from delegate_sdk.format.program import Step
+from delegate_sdk.format.parts import Step
 from delegate_sdk.hooks import Backend
 from delegate_sdk.ir import Array
 from delegate_sdk.runtime.library import Library, StatefulLibrary

@@ -9,7 +9,8 @@ from typing import Any, Self
 from delegate_sdk.errors import DelegateError, FormatError, PluginError
 from delegate_sdk.format.blobs import as_loaded
 from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits
-from delegate_sdk.format.program import Program, Step
+from delegate_sdk.format.parts import Step
+from delegate_sdk.format.program import Program
 from delegate_sdk.hooks import Executable
 from delegate_sdk.hooks.options import build_options, check_option_owners
 from delegate_sdk.hooks.plugins import Plugin, find_plugin, installed

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from delegate_sdk.errors import InputError
 from delegate_sdk.format.limits import LoadLimits, check_arena
-from delegate_sdk.format.program import Method, Variant
+from delegate_sdk.format.parts import Method, Variant
 from delegate_sdk.ir import dims
 from delegate_sdk.runtime.plan import Plan
 from delegate_sdk.runtime.sizes import bind_sizes

@@ -8,7 +8,8 @@ from typing import Any, NoReturn, Self
 
 from delegate_sdk.errors import DelegateError
 from delegate_sdk.format.limits import DEFAULT_LIMITS, LoadLimits
-from delegate_sdk.format.program import Program, Step
+from delegate_sdk.format.parts import Step
+from delegate_sdk.format.program import Program
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Executable
 from delegate_sdk.runtime.loader import StepLoader

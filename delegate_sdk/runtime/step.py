@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from delegate_sdk.errors import DelegateError, GraphError, InputError, PluginError
-from delegate_sdk.format.program import Step
+from delegate_sdk.format.parts import Step
 from delegate_sdk.hooks import Executable, Run
 from delegate_sdk.ir import Array, Graph, TensorType
 from delegate_sdk.runtime.library import Library

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from delegate_sdk.format.program import ControlStep, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Step, Variant
 from delegate_sdk.ir import Value
 from delegate_sdk.ir.signature import Signature
 from delegate_sdk.runtime.step import LoadedStep

@@ -9,7 +9,8 @@ from typing import Any, Self, cast
 import numpy as np
 
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.format.program import Program, Variant
+from delegate_sdk.format.parts import Variant
+from delegate_sdk.format.program import Program
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Tolerance
 from delegate_sdk.hooks.options import build_options

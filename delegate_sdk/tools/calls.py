@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate_sdk.errors import DelegateError, InputError
-from delegate_sdk.format.program import Method, Program
+from delegate_sdk.format.parts import Method
+from delegate_sdk.format.program import Program
 from delegate_sdk.ir import Array, TensorType
 from delegate_sdk.ir.signature import DATA_KINDS, Tree
 from delegate_sdk.ir.types import INT64, is_float

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from delegate_sdk.errors import GraphError
-from delegate_sdk.format.program import ControlStep, Method, Variant
+from delegate_sdk.format.parts import ControlStep, Method, Variant
 from delegate_sdk.ir import Value, dims, formulas
 from delegate_sdk.tools.outline import controls, source_line
 from delegate_sdk.tools.sizes import completed, dimensions

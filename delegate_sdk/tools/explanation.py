@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from delegate_sdk.errors import GraphError
-from delegate_sdk.format.program import Method, Program, Step, Variant
+from delegate_sdk.format.parts import Method, Step, Variant
+from delegate_sdk.format.program import Program
 from delegate_sdk.ir import Dim, Node, dims
 from delegate_sdk.tools.causes import group_by_cause
 from delegate_sdk.tools.counting import how_bodies_count, other_sizes

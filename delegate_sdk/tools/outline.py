@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from delegate_sdk.format.description import nested
-from delegate_sdk.format.program import ControlStep, Program, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Step, Variant
+from delegate_sdk.format.program import Program
 from delegate_sdk.ir import Node
 from delegate_sdk.ops.control import ROLES
 

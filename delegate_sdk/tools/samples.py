@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from delegate_sdk.errors import InputError
 from delegate_sdk.format.limits import DEFAULT_LIMITS
-from delegate_sdk.format.program import Step
+from delegate_sdk.format.parts import Step
 from delegate_sdk.hooks import Executable, Run
 from delegate_sdk.ir import Array, Graph
 from delegate_sdk.runtime.loader import StepLoader

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from delegate_sdk.errors import GraphError, InputError
-from delegate_sdk.format.program import Method, Step, Variant
+from delegate_sdk.format.parts import Method, Step, Variant
 from delegate_sdk.ir import dims, formulas
 from delegate_sdk.ir.signature import Guard
 from delegate_sdk.tools.outline import controls

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate_sdk.format.limits import LoadLimits
-from delegate_sdk.format.program import Method, Program, Step
+from delegate_sdk.format.parts import Method, Step
+from delegate_sdk.format.program import Program
 from delegate_sdk.hooks import Executable, Run, Span
 from delegate_sdk.ir import Array, Graph
 from delegate_sdk.runtime.loader import StepLoader

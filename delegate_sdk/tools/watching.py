@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from delegate_sdk.format.limits import LoadLimits
-from delegate_sdk.format.program import Program, Step
+from delegate_sdk.format.parts import Step
+from delegate_sdk.format.program import Program
 from delegate_sdk.hooks import Executable, Run
 from delegate_sdk.ir import Graph
 from delegate_sdk.runtime.session import Session

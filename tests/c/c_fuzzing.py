@@ -14,7 +14,7 @@ from support import c_builds, format_oddities, routine_samples
 from support.small_graphs import F32, lowered
 
 from delegate_sdk import DelegateError
-from delegate_sdk.format.program import ControlStep, interface
+from delegate_sdk.format.parts import ControlStep, interface
 from delegate_sdk.testing.cases import families
 
 from . import c_samples

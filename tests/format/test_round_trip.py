@@ -8,7 +8,8 @@ from support.small_graphs import F32, chain, floats
 
 import delegate_sdk
 from delegate_sdk import ops
-from delegate_sdk.format.program import Declined, Method, Program, Step, Variant
+from delegate_sdk.format.parts import Declined, Method, Step, Variant
+from delegate_sdk.format.program import Program
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Backend, Payload, hookimpl
 from delegate_sdk.ir import Graph, Quantization, Source, TensorType, Value, dims, symbol

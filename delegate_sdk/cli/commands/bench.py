@@ -10,7 +10,7 @@ from typing import Any
 from delegate_sdk.cli import Report, flags, text
 from delegate_sdk.errors import DelegateError, InputError
 from delegate_sdk.format.limits import check_arena
-from delegate_sdk.format.program import Method
+from delegate_sdk.format.parts import Method
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.format.replacing import replacing
 from delegate_sdk.ir import Array

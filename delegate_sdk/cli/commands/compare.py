@@ -9,7 +9,7 @@ from typing import Any
 
 from delegate_sdk.cli import Report, comparison, flags
 from delegate_sdk.errors import DelegateError, InputError
-from delegate_sdk.format.program import Step
+from delegate_sdk.format.parts import Step
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.hooks import Executable
 from delegate_sdk.hooks.options import check_option_owners

@@ -5,7 +5,7 @@ import dataclasses
 
 from delegate_sdk.cli import Report, flags, partition
 from delegate_sdk.format.container import FORMAT_VERSION
-from delegate_sdk.format.program import ControlStep, Method, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Method, Step, Variant
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.progress import stage
 from delegate_sdk.runtime.loader import StepLoader, upgraded

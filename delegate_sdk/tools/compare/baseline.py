@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from delegate_sdk.errors import DelegateError
-from delegate_sdk.format.program import ControlStep
+from delegate_sdk.format.parts import ControlStep
 from delegate_sdk.tools.compare.frames import SIZE, Course, Frame, Path, iterations
 from delegate_sdk.tools.compare.tapping import Call
 

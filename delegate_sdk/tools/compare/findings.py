@@ -2,7 +2,8 @@
 
 from typing import Any, TypeAlias
 
-from delegate_sdk.format.program import Program, Variant
+from delegate_sdk.format.parts import Variant
+from delegate_sdk.format.program import Program
 from delegate_sdk.ir import Node, Value
 from delegate_sdk.tools.compare.frames import Frame, Observed, iterations
 from delegate_sdk.tools.compare.tapping import taps

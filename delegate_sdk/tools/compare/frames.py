@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from delegate_sdk.format.program import ControlStep, Method, Step, Variant, interface
+from delegate_sdk.format.parts import ControlStep, Method, Step, Variant, interface
 from delegate_sdk.hooks import Executable, Run
 from delegate_sdk.ir import Array, Graph, Value
 from delegate_sdk.tools.outline import bodies, enclosing

@@ -7,7 +7,7 @@ from typing import Any
 
 from delegate_sdk.errors import InputError
 from delegate_sdk.format.description import nested
-from delegate_sdk.format.program import ControlStep, Variant
+from delegate_sdk.format.parts import ControlStep, Variant
 from delegate_sdk.hooks import Tolerance
 from delegate_sdk.ir import Array, Node, Value
 from delegate_sdk.ir.signature import GENERATOR

@@ -15,7 +15,8 @@ import numpy as np
 
 from delegate_sdk.errors import DelegateError, InputError
 from delegate_sdk.format.limits import LoadLimits
-from delegate_sdk.format.program import Program, Step
+from delegate_sdk.format.parts import Step
+from delegate_sdk.format.program import Program
 from delegate_sdk.hooks import Decline, Executable, Payload, Run
 from delegate_sdk.hooks.options import build_options
 from delegate_sdk.ir import Array, Graph, Value

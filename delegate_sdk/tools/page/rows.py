@@ -7,7 +7,7 @@ loop has a row before its bodies and one after them. Bands are the headings abov
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from delegate_sdk.format.program import ControlStep, Method, Step, Variant
+from delegate_sdk.format.parts import ControlStep, Method, Step, Variant
 from delegate_sdk.ir import Graph, Node, Value
 from delegate_sdk.ir.signature import GENERATOR
 from delegate_sdk.ops import Fused
