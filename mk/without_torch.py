@@ -13,7 +13,7 @@ ABSENT = [name for name in ("torch", "torchao", "transformers", "cuda") if not i
 
 def skip_if_absent(report):
     if report.failed and (found := re.search(rf"No module named '({'|'.join(ABSENT)})'", report.longreprtext)):
-        report.outcome, report.longrepr = "skipped", (report.nodeid, 0, f"needs {found[1]}")
+        report.outcome, report.longrepr = "skipped", (report.nodeid, 0, f"needs {found[1]}: make test runs it")
     return report
 
 

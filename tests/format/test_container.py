@@ -144,7 +144,7 @@ def test_another_process_saves_the_same_bytes(path):
     assert path.read_bytes() == ours.read_bytes()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc: run it on Linux")
 def test_weights_are_resident_only_between_use_and_release(path):
     def resident_kib():
         return int(Path("/proc/self/smaps").read_text().partition(str(path))[2].partition("Rss:")[2].split()[0])

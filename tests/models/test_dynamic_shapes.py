@@ -141,7 +141,7 @@ def test_a_small_size_gives_the_exported_answer_or_is_refused(name, dim):
     try:
         exported = export(module(forward), (randn(5, 3),), dynamic_shapes=({0: dim},))
     except torch._dynamo.exc.UserError:
-        pytest.skip("export itself refuses this range")
+        pytest.skip("does not apply: torch.export itself refuses this range of sizes")
     session, oracle = session_of(exported), exported.module()
     for size in (0, 1, 4):
         x = randn(size, 3)

@@ -119,7 +119,7 @@ def test_what_would_differ_from_pytorch_is_refused(forward, message):
 @pytest.fixture
 def fbgemm():
     if not importlib.util.find_spec("fbgemm_gpu"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("install fbgemm-gpu-cpu")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs FBGEMM: pip install fbgemm-gpu-cpu")
     importlib.import_module("fbgemm_gpu")
     return torch.ops.fbgemm
 

@@ -25,7 +25,7 @@ RUNNERS = ("host", "xnnpack_like", "nnpi_like", "cuda_dq")
 ROWS, WIDTH, SLOTS = 64, 128, 8
 WAIT = 60  # seconds after which something has hung
 each_runner = pytest.mark.parametrize("runner", RUNNERS)
-on_linux = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads /proc")
+on_linux = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads /proc: run it on Linux")
 
 
 def body(runner, rows=ROWS, width=WIDTH):

@@ -86,7 +86,7 @@ def test_an_interrupt_at_any_point_holds_up_no_other_thread(action):
 
 
 @each_runner
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that signals")
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs signal.setitimer: run it on Linux")
 def test_real_signals_leave_no_lock_held(runner, signals=1500):
     session, x, rng = serve(stateful_program(runner)), noise(), random.Random(0)
 

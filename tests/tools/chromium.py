@@ -26,7 +26,7 @@ class Chromium:
     def __init__(self, profile, width=1440, height=820):
         program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
         if program is None:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium: apt-get install chromium")
         flags = [*FLAGS, f"--user-data-dir={profile}", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
         # It reads commands from descriptor 3, and answers on 4.
         launch = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", program, *flags]

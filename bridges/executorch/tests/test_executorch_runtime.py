@@ -106,7 +106,7 @@ def test_the_native_template_runs_unchanged(lowered, model, tmp_path, monkeypatc
     assert_close(inside.load()(x), [model(x)])
 
 
-@pytest.mark.skipif("EXECUTORCH_CPP" not in os.environ, reason="make check-executorch-cpp runs it")
+@pytest.mark.skipif("EXECUTORCH_CPP" not in os.environ, reason="run make check-executorch-cpp")
 def test_a_program_with_no_python_runs_a_region(inside, model, tmp_path):
     cmake, build = shutil.which("cmake", path=sysconfig.get_path("scripts")), tmp_path / "build"
     prefix = f"-DCMAKE_PREFIX_PATH={os.environ['EXECUTORCH_CPP']}"

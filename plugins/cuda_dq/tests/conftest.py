@@ -28,7 +28,7 @@ def isa(request, monkeypatch):
 @pytest.fixture(scope="session")
 def launcher(tmp_path_factory):
     if not shutil.which("g++"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("install g++")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs g++: apt-get install g++")
     program = tmp_path_factory.mktemp("kernel") / "host_launch"
     flags = ["-std=c++17", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     source = Path(__file__).with_name("host_launch.cpp")
@@ -56,7 +56,7 @@ def gpu(request):
 @pytest.fixture
 def real_gpu():
     if not REAL_GPU:
-        pytest.skip("needs a GPU: make gpu-check")
+        pytest.skip("needs an NVIDIA GPU: run make gpu-check on a machine with one")
 
 
 @pytest.fixture

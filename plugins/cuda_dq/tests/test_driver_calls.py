@@ -128,7 +128,7 @@ def test_a_missing_driver_is_named():
     from .fake_driver import _has_real_driver
 
     if _has_real_driver():
-        pytest.skip("this machine has a driver")
+        pytest.skip("applies only to a machine with no NVIDIA driver")
     with pytest.raises(CudaError, match=r"NVIDIA driver \(libcuda\) is missing"):
         dequantize_rowwise(PACKED, device="cuda")
 

@@ -8,7 +8,7 @@ import pytest
 EXAMPLE = Path(__file__).parents[1].parent.parent / "examples" / "cut_dlrm.py"
 
 
-@pytest.mark.skipif(not EXAMPLE.exists(), reason="the example is in delegate_sdk's repository")
+@pytest.mark.skipif(not EXAMPLE.exists(), reason="needs examples/: run it in a clone of delegate_sdk")
 def test_the_recommender_runs_under_torchrun():
     done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

@@ -67,7 +67,7 @@ def test_buckets_by_dim_name():
 
 
 def test_it_shares_a_model_with_xnnpack_like():
-    pytest.importorskip("delegate_xnnpack_like")
+    pytest.importorskip("delegate_xnnpack_like", reason="needs xnnpack_like: pip install ./plugins/xnnpack_like")
     net = module(lambda m, x: m.up(m.conv(x).relu()), conv=nn.Conv2d(3, 8, 3), up=nn.ConvTranspose2d(8, 4, 2, 2))
     x = torch.randn(2, 3, 8, 8)
     program = delegate_sdk.lower(torch.export.export(net, (x,)), ["nnpi_like", "xnnpack_like"], strict=True)

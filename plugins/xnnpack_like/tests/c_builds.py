@@ -43,7 +43,7 @@ BUILDS = {
 
 def require(*needs):
     if missing := [need for need in needs if not (shutil.which(need) or Path(need).exists())]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"install {missing}; see .ci/apt-packages/")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {missing}: install .ci/apt-packages/*")
 
 
 @functools.cache
@@ -71,7 +71,7 @@ def program(name, *sources, flags=()):
     """The command that runs the program of these sources, which alone get `flags`."""
     (compiler, *own), needs, launcher = BUILDS[name]
     if not (RUNTIME / "include" / "delegate.h").exists():
-        pytest.skip(f"the {name} build compiles the C runtime's sources, which are in delegate_sdk's repository")
+        pytest.skip(f"the {name} build needs the C runtime's sources: run it in a clone of delegate_sdk")
     require(compiler, *needs)
     common = [compiler, *KERNEL_FLAGS, *own, "-DCOMPACT", f"-I{RUNTIME / 'include'}", f"-I{FOREIGN}"]
     objects = []
