@@ -23,6 +23,7 @@ demo: $(INSTALLED) ## Quantize, lower and run an image classifier (downloads the
 test: $(READY) ## Run the tests
 	$(BIN)/pytest -q -n 2 --ignore plugins/tosa $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-tosa)
+	@$(if $(ARGS),,echo 'Not run here: make test-bridges test-newest-python test-newest-torch tutorial check-install')
 
 setup: $(READY) ## Make the development environment, which other targets do as needed
 
@@ -45,7 +46,8 @@ $(INSTALLED) dist check-install: private export CPPFLAGS += $(if $(CI),$(WARNING
 native = $(shell find $(1) \( -name build -o -name tests \) -prune -o \
 	\( -name '*.[ch]' -o -name setup.py -o -name flags.txt -o -name pyproject.toml \) -print)
 
-$(VENV)/.core: pyproject.toml setup.py $(call native,runtime) $(VENV)/.examples
+# The core's __init__.py holds the version, which the plugins ask for.
+$(VENV)/.core: pyproject.toml setup.py delegate_sdk/__init__.py $(call native,runtime) $(VENV)/.examples
 	$(BIN)/pip install --quiet -e '.[torch]'
 	@touch $@
 
@@ -57,7 +59,7 @@ $(VENV)/.plugin-%: | $(VENV)/.core
 
 # Another version formats a little differently.
 CLANG_FORMAT ?= clang-format-19
-C_SOURCES = $(shell git ls-files '*.[ch]' '*.cpp' '*.cu' ':!*_generated.h')
+C_SOURCES = $(shell git ls-files '*.[ch]' '*.cpp' '*.cu' ':!*_generated.h' ':!tests/c/released')
 
 lint: $(READY) ## Check style, types and the import layers
 	@$(CLANG_FORMAT) --dry-run --Werror $(C_SOURCES)
