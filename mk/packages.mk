@@ -1,9 +1,15 @@
 .PHONY: dist check-install api-snapshot bench-footprint
 
 # Each wheel is built from its sdist, which shows that the sdist is whole.
-dist: $(VENV)/.tools ## Build the wheels and sdists of every distribution, in dist/
+BUILD_DIST = $(BIN)/pyproject-build --quiet --no-isolation --outdir dist
+# auditwheel gives each compiled wheel the oldest manylinux tag that its symbols allow.
+REPAIR_DIST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/auditwheel repair --wheel-dir dist dist/*-linux_*.whl && rm dist/*-linux_*.whl
+
+dist: $(VENV)/.tools ## Build the sdists and manylinux wheels, in dist/ (needs patchelf)
+	@PATH="$(abspath $(BIN)):$$PATH" command -v patchelf >/dev/null || { echo "auditwheel needs patchelf: apt-get install patchelf"; exit 1; }
 	rm -rf dist
-	$(foreach source,. $(ALL_PLUGINS),$(BIN)/pyproject-build --quiet --no-isolation --outdir dist $(source) &&) ls dist
+	$(foreach source,. $(ALL_PLUGINS) bridges/executorch,$(BUILD_DIST) $(source) &&) $(REPAIR_DIST)
+	@ls dist
 
 check-install: dist ## Install them outside the checkout, and from git (HEAD), and use them
 	$(BIN)/pytest -q tests/packaging/installs.py $(ARGS)

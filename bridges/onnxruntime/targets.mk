@@ -1,4 +1,4 @@
-.PHONY: install-bridge-onnxruntime test-onnxruntime bench-onnxruntime
+.PHONY: install-bridge-onnxruntime test-onnxruntime dist-onnxruntime bench-onnxruntime
 
 # ONNX Runtime's wheel has no headers. Give their folder in ONNXRUNTIME_INCLUDE, or these are fetched.
 ORT_PREFIX := .tools/onnxruntime-1.24.2
@@ -22,6 +22,9 @@ $(ORT_VENV)/.ready: $(call native,bridges/onnxruntime runtime) $(ORT_FETCHED) $(
 
 test-onnxruntime: $(ORT_VENV)/.ready ## Build the ONNX Runtime bridge, and test it in an environment of its own
 	$(ORT_HEADERS) $(ORT_VENV)/bin/python -m pytest -q bridges/onnxruntime $(ARGS)
+
+dist-onnxruntime: dist $(ORT_FETCHED) ## Build dist/ with the ONNX Runtime bridge too, which needs its host's headers
+	$(ORT_HEADERS) DELEGATE_RUNTIME="$(CURDIR)/runtime" $(BUILD_DIST) bridges/onnxruntime && $(REPAIR_DIST)
 
 bench-onnxruntime: $(ORT_VENV)/.ready ## Time models inside ONNX Runtime, beside our runtime alone (downloads two)
 	$(ORT_VENV)/bin/python benchmarks/onnxruntime_bridge.py $(ARGS)

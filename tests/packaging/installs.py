@@ -18,7 +18,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PLUGINS = {f"delegate_{path.parent.name}": path.parent for path in sorted(ROOT.glob("plugins/*/pyproject.toml"))}
-SOURCES = {"delegate_sdk": ROOT, **PLUGINS}
+SOURCES = {"delegate_sdk": ROOT, **PLUGINS, "delegate_executorch": ROOT / "bridges/executorch"}
 del PLUGINS["delegate_tosa"]  # Arm's tools pin other versions of our dependencies; `make test-tosa` installs it
 NATIVE_MODULES = ("delegate_sdk._native", "delegate_nnpi_like._native", "delegate_cuda_dq._native")
 EXTRAS = "[torch,distributed,text]"
@@ -60,6 +60,19 @@ class Environment:
     def do_the_main_job(self):
         self.run(self.python, shutil.copy(Path(__file__).with_name("main_job.py"), self.folder))
 
+    def run_the_file_from_c(self):
+        config = json.loads(self.run(self.delegate, "config", "--json").stdout)
+        library, backend = Path(config["library"]), config["backends"]["xnnpack_like"]
+        assert all(Path(path).is_relative_to(self.folder) for path in (config["include"], library, backend))
+        assert (library.name, Path(backend).name) == ("libdelegate.so", "libxnnpack_like.so")
+        flags = [f"-I{config['include']}", f"-L{library.parent}", "-ldelegate", f"-Wl,-rpath,{library.parent}"]
+        self.run("cc", ROOT / "runtime/tools/run.c", *flags, "-o", "own-run")
+        installed = self.python.with_name("delegate-run")
+        assert installed.read_bytes().startswith(b"\x7fELF")  # auditwheel may swap a program for a Python script
+        for prefix, command in {"own": "./own-run", "installed": installed}.items():
+            self.run(command, "model.dlg", "image.npy", "--backend", backend, "--output", prefix)
+            np.testing.assert_array_equal(*(np.load(self.folder / name) for name in (f"{prefix}0.npy", "result.npy")))
+
     def check_backends(self):
         self.run(self.python, "-c", "import " + ", ".join(NATIVE_MODULES))
         listed = json.loads(self.run(self.delegate, "backends", "--json").stdout)["backends"]
@@ -99,6 +112,14 @@ def test_a_distribution_is_whole_typed_and_licensed(package):
         assert sorted(metadata.get_all("Provides-Extra")) == ["distributed", "generate", "text", "torch"]
 
 
+@pytest.mark.parametrize("package", SOURCES)
+def test_a_wheel_with_compiled_code_is_manylinux(package):
+    with zipfile.ZipFile(built(package)) as wheel:
+        is_compiled = any(name.endswith(".so") for name in wheel.namelist())
+    for tag in built(package).stem.rpartition("-")[2].split("."):
+        assert tag.startswith("manylinux") if is_compiled else tag == "any"
+
+
 def test_the_wheels_do_the_main_job(full):
     full.check_backends()
 
@@ -110,6 +131,7 @@ def test_a_git_url_does_the_main_job(tmp_path):
     requirements = ["--no-build-isolation", f"delegate-sdk{EXTRAS} @ {url}", *plugins]
     environment = Environment(tmp_path, requirements, with_torch=True)
     environment.do_the_main_job()
+    environment.run_the_file_from_c()
     environment.check_backends()
 
 
@@ -120,14 +142,7 @@ def test_the_runtime_runs_the_file_without_torch(runtime):
 
 
 def test_the_wheels_run_the_file_from_c(runtime):
-    config = json.loads(runtime.run(runtime.delegate, "config", "--json").stdout)
-    library, backend = Path(config["library"]), config["backends"]["xnnpack_like"]
-    assert all(Path(path).is_relative_to(runtime.folder) for path in (config["include"], library, backend))
-    flags = [f"-I{config['include']}", library, f"-Wl,-rpath,{library.parent}"]
-    runtime.run("cc", ROOT / "runtime/tools/run.c", *flags, "-o", "own-run")
-    for prefix, command in {"own": "./own-run", "installed": runtime.python.with_name("delegate-run")}.items():
-        runtime.run(command, "model.dlg", "image.npy", "--backend", backend, "--output", prefix)
-        np.testing.assert_array_equal(*(np.load(runtime.folder / name) for name in (f"{prefix}0.npy", "result.npy")))
+    runtime.run_the_file_from_c()
 
 
 def test_lowering_without_torch_names_the_extra(runtime):
@@ -142,10 +157,10 @@ def test_the_other_plugins_declare_what_they_import(runtime):
     runtime.check_backends()
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates an old x86 CPU")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="applies only to x86-64, whose older CPUs it emulates")
 def test_the_wheels_run_on_a_cpu_without_avx(runtime):
     if not shutil.which("qemu-x86_64"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("install qemu-user")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs QEMU: apt-get install qemu-user")
     runtime.install(*map(built, PLUGINS))
     script = """if True:
         import numpy as np, delegate_sdk, delegate_nnpi_like._native, delegate_cuda_dq._native
