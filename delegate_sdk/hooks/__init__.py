@@ -3,6 +3,7 @@
 from delegate_sdk.flat import Schema
 from delegate_sdk.hooks.answers import Backend, Claim, Limits, Payload, Qdq, QuantizationNeeds, Region, Tolerance
 from delegate_sdk.hooks.executable import Executable, Run, Span, in_place_updates
+from delegate_sdk.hooks.locks import Lock
 from delegate_sdk.hooks.specs import hookimpl
 from delegate_sdk.ir import Decline
 
@@ -12,6 +13,7 @@ __all__ = [
     "Decline",
     "Executable",
     "Limits",
+    "Lock",
     "Payload",
     "Qdq",
     "QuantizationNeeds",

@@ -12,7 +12,7 @@ import pytest
 from support.fake_backends import backend
 
 from delegate_sdk import DelegateError
-from delegate_sdk.runtime import turns
+from delegate_sdk.hooks import forks
 
 from .served_models import (
     WAIT,
@@ -88,7 +88,7 @@ def test_a_fork_waits_for_a_stateful_call_so_the_child_has_whole_state():
 
 @pytest.mark.parametrize("stage", ["during", "planning", "state"])
 def test_locks_that_a_stuck_call_holds_are_free_in_the_child(stage, monkeypatch):
-    monkeypatch.setattr(turns, "FORK_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(forks, "WAIT_SECONDS", 0.01)
     (session, executable), hold = scripted(stateful=stage == "state", thread_safe=False), Hold()
     setattr(executable, "planning" if stage == "planning" else "during", hold)
     inputs = (noise(), FIRST) if stage == "state" else (ONES,)
@@ -142,7 +142,7 @@ def test_a_fork_waits_for_a_load_since_the_child_could_not_finish_its_imports(tm
 
 EXITING = """
 import os, signal, sys
-from served_models import *
+from runtime.served_models import *
 sessions = {runner: serve(program(runner)) for runner in RUNNERS}
 for runner, session in sessions.items():
     assert_right(session.run, runner)
@@ -163,5 +163,5 @@ for way in ("untouched", "used", "closed", "dropped"):
 
 def test_children_and_their_parent_exit_through_the_interpreter_s_shutdown():
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", EXITING]
-    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=5 * WAIT)
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=5 * WAIT)
     assert (done.returncode, done.stdout.split(), done.stderr) == (0, ["0"] * 4, "")

@@ -7,7 +7,7 @@ from typing import Any
 
 import threadpoolctl
 
-from delegate_nnpi_like.lock import Lock
+from delegate_sdk.hooks import Lock
 
 
 @functools.cache
@@ -45,11 +45,15 @@ class _SingleThreaded:
     """A thread's own limits are restored when its call ends, and the process's when the last call does."""
 
     def __init__(self) -> None:
-        self.after_fork()
+        self._lock = Lock("nnpi_like")
+        # Threads, not a count, so that a thread's next call repairs what an interrupt left.
+        self._process, self._holders = os.getpid(), set[int]()
         self._restore: list[tuple[int | None, Any, int]] = []  # (whose limit, or None for all; library; count)
 
     def __enter__(self) -> None:
         with self._lock:
+            if self._process != os.getpid():  # a forked child has none of its parent's threads
+                self._process, self._holders = os.getpid(), set()
             self._holders.add(me := threading.get_ident())
             for library in _libraries():
                 if (count := library.get_num_threads() or 1) > 1:
@@ -65,10 +69,5 @@ class _SingleThreaded:
                     _set_threads(library, count)
                     self._restore.remove(entry)
 
-    def after_fork(self) -> None:
-        # Threads, not a count, so that a thread's next call repairs what an interrupt left.
-        self._lock, self._holders = Lock(), set[int]()
-
 
 single_threaded = _SingleThreaded()
-os.register_at_fork(after_in_child=single_threaded.after_fork)

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 
 from delegate_nnpi_like import blas
-from delegate_nnpi_like.lock import Lock
+from delegate_sdk.hooks import Lock
 
 _CLOSE_WAIT_SECONDS = 1.0
 _Inbox = queue.SimpleQueue[Callable[[], None] | None]
@@ -44,19 +44,19 @@ def _stop(inboxes: list[_Inbox]) -> None:
 
 
 class Pool:
-    """Hold `lock` to submit. A forked child starts threads of its own."""
+    """Hold `lock`, and `settle`, to submit. A forked child starts threads of its own."""
 
     def __init__(self) -> None:
         self._inboxes: list[_Inbox] = []
-        self.forget_threads()
-        _pools.add(self)
+        self.lock = Lock("nnpi_like")
+        self._forget_threads()
         weakref.finalize(self, _stop, self._inboxes)
 
-    def forget_threads(self) -> None:
-        self.lock = Lock()
+    def _forget_threads(self) -> None:
         self._threads: list[threading.Thread] = []
         self._inboxes.clear()
         self.abandon: Callable[[], None] | None = None  # set while the threads may be working on a call
+        self._process = os.getpid()
 
     def submit(self, worker: int, job: Callable[[], None]) -> None:
         while len(self._inboxes) <= worker:
@@ -69,6 +69,8 @@ class Pool:
 
     def settle(self) -> None:
         """Ends the threads of a call that was cut short, which would otherwise write over the next call's values."""
+        if self._process != os.getpid():
+            self._forget_threads()
         if self.abandon:
             self.abandon()
             self._end_threads()
@@ -86,14 +88,3 @@ class Pool:
             self.settle()
             # The collector may close a session while its thread holds the lock that an ending thread needs.
             self._end_threads(_CLOSE_WAIT_SECONDS)
-
-
-_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for pool in _pools:
-        pool.forget_threads()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -1,26 +1,23 @@
 """From what the user says to a GPU and a stream. A process opens each GPU once, and keeps it."""
 
 import logging
-import os
 import re
 from typing import Any
 
 from delegate_cuda_dq.gpu.driver import CudaError
-from delegate_cuda_dq.gpu.lock import Lock
 from delegate_cuda_dq.gpu.pipeline import Gpu
 from delegate_sdk import InputError
+from delegate_sdk.hooks import Lock
 
 
 class _Devices:
     def __init__(self) -> None:
         self.opened: dict[int, Gpu] = {}
         self.auto_is_cpu = False
-        self.lock = Lock()
+        self.lock = Lock("cuda_dq")
 
 
 _devices = _Devices()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_devices, "lock", Lock()))
 
 
 def find_gpu(device: Any) -> Gpu | None:

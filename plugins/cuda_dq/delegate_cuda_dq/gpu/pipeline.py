@@ -10,8 +10,8 @@ import numpy as np
 
 from delegate_cuda_dq.gpu.compiler import compile_kernel
 from delegate_cuda_dq.gpu.driver import EVENT_DISABLE_TIMING, STREAM_NON_BLOCKING, Driver
-from delegate_cuda_dq.gpu.lock import Lock
 from delegate_cuda_dq.gpu.slabs import THREADS, Job, Slab, slabs
+from delegate_sdk.hooks import Lock
 
 SLAB_BYTES = 8 << 20
 _STAGES = 3
@@ -41,7 +41,7 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.driver = driver = Driver(ordinal)
         self._stages: deque[Stage] = deque()  # the least recently used first
-        self._turns = Lock()
+        self._turns = Lock("cuda_dq")
         with contextlib.ExitStack() as owned:
             owned.callback(driver.close)
             image = compile_kernel(driver.architecture)
@@ -56,7 +56,6 @@ class Gpu:
     def dequantize(self, jobs: Sequence[Job], stream: int) -> None:
         """Queues the jobs on `stream`. Their sources have been read when this returns."""
         call = self.driver.call
-        # The context first: a forked child is refused there, before it can wait for a lock that nobody will free.
         with self.driver.current(), self._turns:
             for job in jobs:
                 call("cuStreamWaitEvent", stream, job.target._ready, 0)  # its memory
