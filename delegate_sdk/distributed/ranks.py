@@ -14,8 +14,8 @@ from delegate_sdk.errors import DelegateError, FormatError
 from delegate_sdk.format.program import Program
 from delegate_sdk.format.reader import read_program
 from delegate_sdk.ir import TensorType
-from delegate_sdk.ir.dtypes import BFLOAT16
 from delegate_sdk.ir.signature import Tree
+from delegate_sdk.ir.torch_tensors import to_torch
 from delegate_sdk.runtime.session import open_program
 
 _PROTOCOL = 1
@@ -144,9 +144,7 @@ def as_tensor(result: Any) -> Any:
     import torch
 
     if isinstance(result, np.ndarray):
-        if result.dtype == BFLOAT16:  # which numpy's DLPack refuses
-            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(result)
+        return to_torch(result)
     if not hasattr(result, "__dlpack__"):
         raise DelegateError(f"as_tensor takes one array, and got {type(result).__name__}")
     return torch.from_dlpack(result)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from delegate_sdk.ir import Array, Dim, DType, TensorType
-from delegate_sdk.ir.dtypes import BFLOAT16, DTYPES
+from delegate_sdk.ir import Array, Dim, DType, TensorType, from_torch
+from delegate_sdk.ir.dtypes import DTYPES
 
 FLOAT8 = {getattr(torch, name) for name in dir(torch) if name.startswith("float8_")}
 # The graph holds these as others; see encodings.py.
@@ -26,13 +26,12 @@ def to_dtype(dtype: Any) -> DType:
 
 def to_array(tensor: Any) -> Array:
     """Shares the tensor's memory if it is on the CPU."""
-    dtype = to_dtype(_HELD_AS.get(tensor.dtype, tensor.dtype))
+    to_dtype(_HELD_AS.get(tensor.dtype, tensor.dtype))  # refuses those that we lack
     if tensor.is_meta or tensor.layout != torch.strided:
         raise Refusal("the tensor is sparse, or has no data; export the model with dense, loaded weights")
     plain = tensor.detach().cpu().resolve_neg().resolve_conj()
     plain = torch.view_as_real(plain) if plain.is_complex() else plain.view(_HELD_AS.get(plain.dtype, plain.dtype))
-    array: Array = plain.view(torch.int16).numpy().view(BFLOAT16) if dtype == BFLOAT16 else plain.numpy()
-    return array
+    return from_torch(plain)
 
 
 def type_of(tensor: Any, dim: Callable[[Any], Dim]) -> TensorType:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from delegate_sdk.errors import InputError
-from delegate_sdk.ir import Array, TensorType
+from delegate_sdk.ir import Array, TensorType, from_torch
 from delegate_sdk.ir.objects import CONTEXT, context_text, is_object, split
 from delegate_sdk.ir.signature import Signature, Tree
 
@@ -136,13 +136,8 @@ def complex_type(pairs: TensorType) -> TensorType:
 def _to_numpy(value: Any, name: str, expected: TensorType) -> Array:
     torch = sys.modules.get("torch")  # a caller who has a tensor has imported it
     if torch and isinstance(value, torch.Tensor):
-        from delegate_sdk.ir.dtypes import BFLOAT16
-
         try:
-            tensor = value.detach().resolve_neg().resolve_conj()
-            array = np.asarray(
-                tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-            )
+            array = from_torch(value)
         except (TypeError, RuntimeError) as error:
             raise InputError(f"the input {name} must be a dense tensor on the CPU: {error}") from None
         if value.is_neg() or value.is_conj():  # a copy, so a model's change to it would be lost

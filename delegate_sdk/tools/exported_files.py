@@ -17,11 +17,11 @@ from delegate_sdk.errors import FormatError, InputError
 from delegate_sdk.frontend.quantization.registration import register_ops
 from delegate_sdk.frontend.tensors import Refusal, to_dtype
 from delegate_sdk.ir import TensorType, symbol
+from delegate_sdk.ir.torch_tensors import to_torch
 from delegate_sdk.ir.types import INT64
 from delegate_sdk.runtime.arguments import complex_type
 from delegate_sdk.tools.files import serialized_graphs
 from delegate_sdk.tools.tensor_files import Note, Slot, read_samples
-from delegate_sdk.tools.torch_tensors import to_tensor
 
 
 def read_exported(path: str) -> Any:
@@ -81,7 +81,7 @@ def read_calibration(exported: Any, paths: Sequence[str], note: Note) -> Iterato
                     )
             leaves = [getattr(arg, "value", None) for _, arg in inputs]
             for index, array in zip(tensors, sample, strict=True):
-                leaves[index] = to_tensor(array) if isinstance(inputs[index][1], TensorArgument) else array.item()
+                leaves[index] = to_torch(array) if isinstance(inputs[index][1], TensorArgument) else array.item()
             args, kwargs = pytree.tree_unflatten(leaves, structure)
             yield (args, kwargs) if kwargs else args
 

@@ -12,11 +12,11 @@ import torch
 import delegate_sdk
 from delegate_sdk.errors import DelegateError, InputError, UnsupportedError
 from delegate_sdk.ir.signature import GENERATOR
+from delegate_sdk.ir.torch_tensors import to_torch
 from delegate_sdk.lowering.pipeline import find_targets
 from delegate_sdk.runtime.session import open_program
 from delegate_sdk.tools.torch_compile.views import Split
 from delegate_sdk.tools.torch_compile.weights import Frozen, can_freeze
-from delegate_sdk.tools.torch_tensors import to_tensor
 
 _MAX_LOWERINGS = 8  # for one graph and set of weights; the oldest goes
 _RESTLESS = 3  # a weight that changed before this many calls in a row is really an input
@@ -179,7 +179,7 @@ class _Lowering:
                 results = session.run(*tensors)
         else:
             results = self._session.run(*tensors)
-        return [to_tensor(y) if isinstance(y, np.ndarray) else y for y in results]
+        return [to_torch(y) if isinstance(y, np.ndarray) else y for y in results]
 
 
 def _blank(tensor: Any, device: str) -> Any:

@@ -4,7 +4,6 @@ import functools
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from delegate_cuda_dq import cpu
@@ -13,7 +12,7 @@ from delegate_cuda_dq.gpu.array import DeviceArray
 from delegate_cuda_dq.gpu.choice import find_gpu, stream_handle
 from delegate_cuda_dq.gpu.slabs import Job
 from delegate_sdk import GraphError, InputError
-from delegate_sdk.ir import Array, DType
+from delegate_sdk.ir import Array, DType, from_torch
 from delegate_sdk.ops import rowwise
 
 _INTEGERS = (int, np.integer)
@@ -70,9 +69,7 @@ def _rows(value: Any, name: str) -> Array:
         if not torch or not isinstance(value, torch.Tensor):
             raise InputError(f"{name} must be a numpy array or a CPU tensor, and is {type(value).__name__}")
         try:
-            tensor = value.detach().resolve_neg()
-            is_bfloat16 = tensor.dtype == torch.bfloat16
-            value = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat16 else tensor.numpy()
+            value = from_torch(value)
         except (TypeError, RuntimeError) as error:
             raise InputError(f"{name} must be a dense tensor on the CPU: {error}") from None
     if value.ndim == 0:
