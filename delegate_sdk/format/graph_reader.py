@@ -12,7 +12,7 @@ from delegate_sdk.hooks.options import conforms
 from delegate_sdk.ir import Dim, Expr, Graph, Node, Op, Quantization, Source, TensorType, Value, dims
 from delegate_sdk.ir.types import FLOAT16, FLOAT32, INT32, NUMPY_DTYPES, DType, require
 from delegate_sdk.ops import Fused
-from delegate_sdk.ops.registry import find_op
+from delegate_sdk.ops.registry import find_op, upgraded
 
 _SIZES = frozenset((int, Expr))
 
@@ -101,8 +101,9 @@ class GraphReader:
         return self._ops[key]
 
     def _new_op(self, table: Any, values: Sequence[Any]) -> Op:
-        definition, attributes = find_op(table.name), named(table.attribute_names, values)
-        if definition is None or table.version != definition.version or attributes.keys() - definition.fields:
+        definition = find_op(table.name)
+        version, attributes = upgraded(table.name, table.version, named(table.attribute_names, values))
+        if definition is None or version != definition.version or attributes.keys() - definition.fields:
             raise FormatError(
                 f"the file uses {table.name!r:.80} version {table.version} with attributes {list(attributes)!r:.200}, "
                 "which this delegate_sdk does not know; upgrade it"

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from delegate_sdk.errors import GraphError
 from delegate_sdk.ir.op import Op
@@ -16,6 +16,9 @@ _MODULES = (
 )
 OPS: dict[str, type[Op]] = {}  # those imported so far; `delegate_sdk.ops.OPS` has them all
 ROWS: dict[str, Callable[[], type[Op]]] = {}  # rows of a table, whose classes are made when first needed
+# By name and version: from that version's attributes to the next one's. Whoever raises an op's `version` adds a rule
+# beside the op. Operands cannot change, since stored payloads rely on them; that takes a new op.
+UPGRADES: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 _Definition = TypeVar("_Definition", bound=type[Op])
 
 
@@ -36,6 +39,13 @@ def find_op(name: str) -> type[Op] | None:
     if found:  # waits for another thread that is still importing it, and so has yet to define the op's helpers
         importlib.import_module(found.__module__)
     return found
+
+
+def upgraded(name: str, version: int, attributes: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The latest version that the rules reach, and its attributes. Call `find_op` first, which imports the rules."""
+    while rule := UPGRADES.get((name, version)):
+        version, attributes = version + 1, rule(attributes)
+    return version, attributes
 
 
 def every_op() -> dict[str, type[Op]]:
