@@ -1,6 +1,16 @@
-"""Prints docs/api.md from the public modules' `__all__`, signatures and docstrings. Run by `make api-docs`."""
+"""Prints docs/api.md from the public modules' `__all__`, signatures and docstrings. Run by `make api-docs`.
+
+A comment on the first line of a definition can overrule what its name says:
+
+- `# private`, on a member that the core's packages share, and that any release may change.
+- `# private constructor`, on a class that users receive and never construct.
+- `# public`, on what an op offers beyond `Op`. Its other members are machinery.
+
+After a colon, the comment may go on with a remark.
+"""
 
 import ast
+import copy
 import importlib
 import inspect
 import re
@@ -25,19 +35,6 @@ CORE = (
 )
 PLUGINS = ("cuda_dq", "nnpi_like", "xnnpack_like")
 MODULES = (*(f"delegate_sdk{suffix}" for suffix in CORE), *(f"delegate_{name}" for name in PLUGINS))
-# Users receive these and never construct them.
-MADE_BY_US = {"DeviceArray", "Expr", "Node", "Program", "Reply", "Rule", "Session", "Value", "Verdict"}
-# Members that the core's packages share, and that any release may change.
-INTERNAL = {
-    "Expr": "terms",
-    "Graph": "deriving insert is_needed remove",
-    "Node": "position",
-    "Op": "defines fields infer result_types sees_quantization substitute symbols update",
-    "Program": "attachments is_mapped methods release_pages state version",
-    "Quantization": "reciprocal same_values",
-    "TensorType": "check",
-    "Verdict": "static_shapes support",
-}
 PREFACE = """\
 # API reference
 
@@ -46,8 +43,6 @@ A name is public if it is on this page; any other may change, with or without a 
 An op's attributes are its constructor's arguments, and its operands are those that `graph.add(op, ...)` takes.
 """
 PROTOCOLS = {"__call__", "__enter__", "__iter__", "__len__", "__getitem__", "__dlpack__", "__dlpack_device__"}
-# What particular ops offer beyond `Op`, for backends that must match them bit for bit.
-OP_HELPERS = {"divisors", "index", "is_integer", "layout", "multipliers", "samples"}
 
 
 def definition(value: Any) -> tuple[Any, list[str]]:
@@ -55,49 +50,63 @@ def definition(value: Any) -> tuple[Any, list[str]]:
     return ast.parse("\n".join(lines)).body[0], lines
 
 
+def comment(node: ast.stmt | ast.expr, lines: list[str]) -> tuple[str, str]:
+    """The mark on the node's first line, and the rest of that comment."""
+    text = lines[node.lineno - 1].partition("  # ")[2]
+    mark, _, remark = text.partition(": ")
+    return (mark, remark) if mark in ("public", "private", "private constructor") else ("", text)
+
+
+def has_public_constructor(kind: type) -> bool:
+    return comment(*definition(kind))[0] != "private constructor"
+
+
 def signature(function: ast.FunctionDef) -> str:
+    shown = copy.copy(function.args)
+    keywords = [pair for pair in zip(shown.kwonlyargs, shown.kw_defaults, strict=True) if pair[0].arg[0] != "_"]
+    shown.kwonlyargs, shown.kw_defaults = [name for name, _ in keywords], [default for _, default in keywords]
     result = f" -> {ast.unparse(function.returns)}" if function.returns else ""
-    arguments = re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(function.args))
+    arguments = re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(shown))
     is_property = any(ast.unparse(mark).endswith("property") for mark in function.decorator_list)
     return f"{function.name}{'' if is_property else f'({arguments})'}{result}"
 
 
-def is_public(kind: type, method: ast.FunctionDef) -> bool:
-    if method.name == "__init__":
-        return kind.__name__ not in MADE_BY_US
-    if method.name.startswith("_"):
-        return method.name in PROTOCOLS
-    is_machinery = issubclass(kind, Op) and kind is not Op and method.name not in OP_HELPERS
-    return not (is_machinery or any("setter" in ast.unparse(mark) for mark in method.decorator_list))
+def is_public(kind: type, member: ast.stmt, mark: str) -> bool:
+    if mark:
+        return mark == "public"
+    is_op = issubclass(kind, Op) and kind is not Op
+    if not isinstance(member, ast.FunctionDef):
+        return not is_op and not ast.unparse(member).startswith("_")
+    if member.name == "__init__":
+        return has_public_constructor(kind)
+    if member.name.startswith("_"):
+        return member.name in PROTOCOLS
+    return not is_op and not any("setter" in ast.unparse(decorator) for decorator in member.decorator_list)
 
 
-def attributes(tree: ast.ClassDef) -> list[str]:
+def attributes(tree: ast.ClassDef, lines: list[str]) -> list[str]:
     """Public attributes that only the constructor names."""
     declared = {item.name for item in tree.body if isinstance(item, ast.FunctionDef)}
     declared |= {ast.unparse(item.target) for item in tree.body if isinstance(item, ast.AnnAssign)}
     nodes = (node for item in tree.body if getattr(item, "name", "") == "__init__" for node in ast.walk(item))
-    stored = (ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
-    return sorted({found[1] for text in stored if (found := re.fullmatch(r"self\.([a-z]\w*)", text))} - declared)
+    stored = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    own = [node for node in stored if re.fullmatch(r"self\.[a-z]\w*", ast.unparse(node))]
+    private = {node.attr for node in own if comment(node, lines)[0] == "private"}
+    return sorted({node.attr for node in own} - declared - private)
 
 
 def members(kind: type) -> Iterator[tuple[str, str]]:
     """The declaration of each public method and field, and what the source says of it."""
-    hidden = INTERNAL.get(kind.__name__, "").split()
-    return (member for member in declarations(kind) if re.split(r"\W", member[0])[0] not in hidden)
-
-
-def declarations(kind: type) -> Iterator[tuple[str, str]]:
     tree, lines = definition(kind)
-    is_op = issubclass(kind, Op) and kind is not Op
-    yield from ((name, "") for name in attributes(tree))
+    yield from ((name, "") for name in attributes(tree, lines))
     for_checkers = (part for part in tree.body if isinstance(part, ast.If) and isinstance(part.test, ast.Name))
     for item in (*tree.body, *(inner for part in for_checkers for inner in part.body)):
-        if isinstance(item, ast.FunctionDef) and is_public(kind, item):
+        mark, remark = comment(item, lines)
+        if isinstance(item, ast.FunctionDef) and is_public(kind, item, mark):
             yield signature(item), " ".join((ast.get_docstring(item) or "").split())
-        elif isinstance(item, ast.Assign | ast.AnnAssign) and not is_op and not ast.unparse(item).startswith("_"):
-            text = re.sub(r"field\(default=(.*), kw_only=True\)", r"\1", ast.unparse(item))
-            text = re.sub(r"field\(default_factory=(\w+).*", r"\1()", text)
-            yield text, lines[item.lineno - 1].partition("  # ")[2]
+        elif isinstance(item, ast.Assign | ast.AnnAssign) and is_public(kind, item, mark):
+            text = re.sub(r"field\(default=(.*?), kw_only=True.*", r"\1", ast.unparse(item))
+            yield re.sub(r"field\(default_factory=(\w+).*", r"\1()", text), remark
 
 
 def op_summary(kind: type[Op]) -> str:

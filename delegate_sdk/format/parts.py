@@ -101,8 +101,8 @@ class Method:
 class Parts:
     """As much of a `Program` as it takes to write or describe one."""
 
-    methods: Mapping[str, Method]
-    state: Mapping[str, Array]  # initial values
+    methods: Mapping[str, Method]  # private
+    state: Mapping[str, Array]  # private: initial values
 
 
 def interface(inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:

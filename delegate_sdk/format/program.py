@@ -16,14 +16,14 @@ from delegate_sdk.ir import Graph
 
 
 @dataclass(frozen=True)
-class Program(Parts):
+class Program(Parts):  # private constructor
     """What `lower` returns."""
 
     # Lets the system take back the pages of a mapped file; they are read again if they are needed.
-    release_pages: Callable[[], None] = field(default=lambda: None, compare=False)
-    is_mapped: Callable[[], bool] = field(default=lambda: False, compare=False)  # it keeps nothing alive
-    attachments: Mapping[str, bytes] = field(default_factory=dict)
-    version: int = field(default=FORMAT_VERSION, compare=False)  # of the file that it was read from
+    release_pages: Callable[[], None] = field(default=lambda: None, compare=False)  # private
+    is_mapped: Callable[[], bool] = field(default=lambda: False, compare=False)  # private: it keeps nothing alive
+    attachments: Mapping[str, bytes] = field(default_factory=dict)  # private
+    version: int = field(default=FORMAT_VERSION, compare=False)  # private: of the file that it was read from
 
     def save(self, path: str | os.PathLike[str], *, attachments: Mapping[str, bytes] | None = None) -> None:
         """Writes a .dlg file. If that fails, what was at `path` stays whole.

@@ -42,7 +42,7 @@ class Call(NamedTuple):
 Monomial: TypeAlias = tuple[Symbol | Call, ...]
 
 
-class Expr:
+class Expr:  # private constructor
     """A size known only at run time. Supports + - * // % with integers and other expressions."""
 
     __slots__ = ("_text", "terms")
@@ -50,7 +50,7 @@ class Expr:
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         spelled = {"*".join(map(str, atoms)): (atoms, factor) for atoms, factor in terms.items()}
         order = sorted(spelled, key=lambda text: (not text, text))
-        self.terms = dict(spelled[text] for text in order)
+        self.terms = dict(spelled[text] for text in order)  # private
         parts = (f"{spelled[t][1]}*{t}".removeprefix("1*") if t else str(spelled[t][1]) for t in order)
         self._text = " + ".join(parts).replace("+ -", "- ")
         if len(self._text) > MAX_TEXT:

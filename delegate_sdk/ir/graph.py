@@ -22,7 +22,7 @@ class Source(NamedTuple):
     line: str = ""
 
 
-class Value:
+class Value:  # private constructor
     """A tensor: a graph input, a constant, or a result of `producer`.
 
     `storage` holds a constant's elements, or a function that unpacks them. Copies of a graph share it,
@@ -67,14 +67,14 @@ class Value:
         return f"{self.name}: {self.type}"
 
 
-class Node:
+class Node:  # private constructor
     __slots__ = ("inputs", "op", "outputs", "position", "sources")
 
     def __init__(
         self, op: Op, inputs: Sequence[Value], outputs: Sequence[Value], sources: tuple[Source, ...], position: int
     ) -> None:
         self.op, self.inputs, self.outputs, self.sources = op, tuple(inputs), tuple(outputs), sources
-        self.position = position  # a preference for the running order, which dependencies override
+        self.position = position  # private: a preference for the running order, which dependencies override
 
     @property
     def name(self) -> str:
@@ -139,7 +139,7 @@ class Graph:
     def is_output(self, value: Value) -> bool:
         return value in self._output_slots
 
-    def is_needed(self, node: Node) -> bool:
+    def is_needed(self, node: Node) -> bool:  # private
         return bool(node.op.defines) or any(value.users or self.is_output(value) for value in node.outputs)
 
     def sole_user(self, value: Value) -> Node | None:
@@ -172,7 +172,7 @@ class Graph:
         outputs = [Value(f"{name}_{i}" if i else name, type_) for i, type_ in enumerate(types)]
         return self.insert(Node(op, inputs, outputs, sources, position))
 
-    def insert(self, node: Node) -> Node:
+    def insert(self, node: Node) -> Node:  # private
         """Puts `node` into the graph, as the producer of its outputs."""
         self._nodes[node], self._order = None, None
         for value in node.inputs:
@@ -183,7 +183,7 @@ class Graph:
             self._added.append(node)
         return node
 
-    def remove(self, node: Node) -> None:
+    def remove(self, node: Node) -> None:  # private
         """Takes `node` out. Its results must be unused, or be given another producer."""
         del self._nodes[node]
         self._order = None
@@ -191,7 +191,9 @@ class Graph:
             value.users.pop(node, None)
 
     @contextmanager
-    def deriving(self, name: str, sources: Iterable[Source], position: int | None = None) -> Iterator[list[Node]]:
+    def deriving(  # private
+        self, name: str, sources: Iterable[Source], position: int | None = None
+    ) -> Iterator[list[Node]]:
         """Nodes added in this block get this name, sources and position, and are listed in what it yields."""
         outer = self._origin, self._added
         added: list[Node] = []

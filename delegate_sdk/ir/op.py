@@ -28,7 +28,7 @@ class Op:
 
     name: ClassVar[str]
     version: ClassVar[int] = 1
-    fields: ClassVar[tuple[str, ...]] = ()
+    fields: ClassVar[tuple[str, ...]] = ()  # private
     # Each result element depends on the operands' elements at the same (broadcast) index.
     elementwise: ClassVar[bool] = False
     # Only selects or rearranges operand 0: `evaluate` sees stored dtypes, and codes where they need no change.
@@ -36,12 +36,12 @@ class Op:
     # The result is operand 0 with some elements changed, which `update` can do in place.
     updates: ClassVar[bool] = False
     # `infer` sees quantized types as they are, and the op overrides `kernel`.
-    sees_quantization: ClassVar[bool] = False
+    sees_quantization: ClassVar[bool] = False  # private
 
     if TYPE_CHECKING:
-        infer: ClassVar[Callable[..., Any]]
+        infer: ClassVar[Callable[..., Any]]  # private
         evaluate: ClassVar[Callable[..., Any]]  # on real numbers; an op with only a `kernel` lacks it
-        update: ClassVar[Callable[..., None]]
+        update: ClassVar[Callable[..., None]]  # private
 
     def __init_subclass__(cls) -> None:
         own = [name for name, kind in cls.__annotations__.items() if "ClassVar" not in str(kind)]
@@ -72,19 +72,19 @@ class Op:
         return not holds(tuple(self.attributes.values()), Expr)
 
     @property
-    def symbols(self) -> set[Symbol]:
+    def symbols(self) -> set[Symbol]:  # private
         """The named dimensions that it needs for its attributes."""
         return set(_symbols(tuple(self.attributes.values())))
 
     @property
-    def defines(self) -> tuple[Symbol, ...]:
+    def defines(self) -> tuple[Symbol, ...]:  # private
         """The named dimensions to which running it gives a value."""
         return ()
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{**self.attributes, **changes})
 
-    def substitute(self, sizes: Mapping[str, Dim]) -> Self:
+    def substitute(self, sizes: Mapping[str, Dim]) -> Self:  # private
         """The op with named dimensions in its attributes replaced."""
 
         def fill(value: Any) -> Any:
@@ -95,7 +95,7 @@ class Op:
         changes = {name: new for name, old in self.attributes.items() if (new := fill(old)) != old}
         return self.replace(**changes) if changes else self
 
-    def result_types(self, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:
+    def result_types(self, inputs: Sequence[TensorType]) -> tuple[TensorType, ...]:  # private
         result = self.infer(*(inputs if self.sees_quantization else [t.real for t in inputs]))
         return (result,) if isinstance(result, TensorType) else tuple(result)
 

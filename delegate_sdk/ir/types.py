@@ -52,7 +52,7 @@ class Quantization:
         if shape and math.prod(shape) == 1:
             given, zeros, shape = given.reshape(()), zeros.reshape(()), ()
         # PyTorch inverts a Python-float scale before rounding it to float32, which decides codes near ties.
-        self.reciprocal: float | None = None
+        self.reciprocal: float | None = None  # private
         if not shape and 1e-38 < (only := float(given)) < 1e38:  # nothing can overflow, and errstate is slow
             scales, self.reciprocal = given.astype(FLOAT32), float(np.float32(1 / only))
         else:
@@ -115,7 +115,7 @@ class Quantization:
         result *= self.spread(self.scale, codes.shape)
         return result
 
-    def same_values(self, other: Quantization) -> bool:
+    def same_values(self, other: Quantization) -> bool:  # private
         """Whether equal codes mean equal real numbers."""
         return self is other or (
             np.array_equal(self.scale, other.scale) and np.array_equal(self.zero_point, other.zero_point)
@@ -200,7 +200,7 @@ class TensorType:
     def substitute(self, sizes: Mapping[str, Dim]) -> TensorType:
         return self if self.is_static else self.with_shape([dims.substitute(dim, sizes) for dim in self.shape])
 
-    def check(self) -> None:
+    def check(self) -> None:  # private
         for dim in self.shape:
             if isinstance(dim, int) and dim < 0:
                 raise GraphError(f"{self} has a negative size")

@@ -77,7 +77,7 @@ class ConvTranspose(_Convolution):
     """The weight is [inputs, outputs / groups, ...]. `before` and `after` are cut off; a negative `after` adds."""
 
     name = "conv_transpose"
-    weight_axis = 1
+    weight_axis = 1  # public
 
     def infer(self, x: TensorType, weight: TensorType, bias: TensorType) -> TensorType:
         channels = weight.shape[1] * self.groups

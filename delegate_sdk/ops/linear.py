@@ -33,7 +33,7 @@ class Weighted(Op):
     With x and the weight quantized, the sums are exact integers, and `finish` rounds them once.
     """
 
-    weight_axis: ClassVar[int] = 0  # the weight's axis of output channels
+    weight_axis: ClassVar[int] = 0  # public: the weight's axis of output channels
 
     def products(self, x: Array, weight: Array) -> Array:
         raise NotImplementedError
@@ -51,7 +51,7 @@ class Weighted(Op):
     def evaluate(self, x: Array, weight: Array, bias: Array) -> Any:
         return self.products(x, weight) + self.by_channel(bias, x.ndim)
 
-    def is_integer(self, node: Node) -> bool:
+    def is_integer(self, node: Node) -> bool:  # public
         """Whether the node has one scale for each output channel's sum."""
         x, weight = node.inputs[:2]
         return bool(
@@ -62,7 +62,7 @@ class Weighted(Op):
             and (node.output.quant is None or node.output.quant.per_tensor)
         )
 
-    def multipliers(self, node: Node, bias: Array) -> tuple[Array, Array]:
+    def multipliers(self, node: Node, bias: Array) -> tuple[Array, Array]:  # public
         """(m, b) per channel, such that fma(float32(sum), m, b) is the result, divided by its scale if it has one."""
         x, result = node.inputs[0].quant, node.output.quant
         assert x is not None

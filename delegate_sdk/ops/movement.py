@@ -82,7 +82,7 @@ class _Window(Op):
         return resized(x.shape, self.axis, self.size)
 
     @property
-    def index(self) -> tuple[Any, ...]:
+    def index(self) -> tuple[Any, ...]:  # public
         return along(self.axis, slice(self.start, self.start + self.size * self.step, self.step))
 
 

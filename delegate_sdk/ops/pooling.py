@@ -56,7 +56,7 @@ class AvgPool(Pool):
     count_padding: bool = True
     divisor: int | None = None
 
-    def divisors(self, sizes: tuple[int, ...]) -> Array:
+    def divisors(self, sizes: tuple[int, ...]) -> Array:  # public
         """What each output position's sum is divided by."""
         counts: Any = self.counts(sizes)
         lengths = []
@@ -115,7 +115,7 @@ class Resize(Op):
         dtype = common_dtype(x, kinds="biuf" if self.mode.startswith("nearest") else "f")
         return TensorType(dtype, (*x.shape[:2], *self.sizes))
 
-    def samples(self, axis: int, n: int, dtype: DType = FLOAT32) -> tuple[Array, Array]:
+    def samples(self, axis: int, n: int, dtype: DType = FLOAT32) -> tuple[Array, Array]:  # public
         """Indices and weights, each [taps, outputs], for spatial `axis` with `n` inputs, in `dtype` arithmetic."""
         size: Any = self.sizes[axis]
         real, out = dtype.type, np.arange(size, dtype=dtype)

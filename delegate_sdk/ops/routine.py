@@ -52,7 +52,7 @@ class Routine(Op):
     def labels(self) -> list[str]:
         return [self.function]
 
-    def filled(self, operands: Iterable[object]) -> tuple[Any, ...]:
+    def filled(self, operands: Iterable[object]) -> tuple[Any, ...]:  # public
         """The function's arguments, with these in the operands' places."""
         return tuple(_filled(self.arguments, iter(operands)))
 

@@ -70,7 +70,7 @@ class _Rowwise(Op):
     trailer: str | None = None  # None: float32 for 8 bits, else float16
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> Layout:  # public
         return Layout.of(self.bits, self.trailer)
 
 

@@ -16,7 +16,7 @@ Effect: TypeAlias = Literal["exact", "reorders", "precision"]
 
 
 @dataclass(frozen=True)
-class Rule:
+class Rule:  # private constructor
     """`apply(graph, node)` adds nodes and returns the values that replace `node`'s results, or declines.
 
     It changes nothing that exists, so other users of what it reads are safe. What it leaves unused is removed.

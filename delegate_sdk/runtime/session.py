@@ -21,7 +21,7 @@ from delegate_sdk.runtime.turns import Turns
 _loads = Turns()  # a fork waits for them: an import that it cut short would stay locked in the child
 
 
-class Session:
+class Session:  # private constructor
     """A loaded program.
 
     `run(*args, **kwargs)` takes what the model's forward took, as numpy arrays or CPU tensors, and returns new

@@ -32,7 +32,7 @@ def verify(
     models: Iterable[tuple[Graph, Sequence[Array]]] = (),
     target: str | Sequence[str] | None = None,
     jobs: int = 0,
-    on_failure: Callable[[Failure], object] | None = None,
+    _on_failure: Callable[[Failure], object] | None = None,  # so that the command prints each as it is found
 ) -> Verdict:
     """Checks a backend, given by name or as an object, against the reference on generated cases that it claims.
 
@@ -42,7 +42,7 @@ def verify(
 
     `models` are static graphs, each with its inputs, from which more cases are cut. `target` is a command that starts
     `delegate-run` where the cases are to run. With `jobs`, that many forked processes do the work, and a kernel that
-    crashes or hangs is a failure like any other. `on_failure` gets each failure as soon as it is found.
+    crashes or hangs is a failure like any other.
     """
     for name, number, least in (("cases", cases, 1), ("jobs", jobs, 0)):
         if isinstance(number, bool) or not isinstance(number, int) or number < least:
@@ -60,8 +60,8 @@ def verify(
             found[index] = outcome
             if (failure := outcome.failure) and all(_row(failure) != _row(known) for known in verdict.failures):
                 verdict.failures.append(failure)
-                if on_failure:
-                    on_failure(failure)
+                if _on_failure:
+                    _on_failure(failure)
     rows = {_row(found[index].support): found[index].support for index in sorted(found)}
     for failure in verdict.failures:
         rows.setdefault(_row(failure), Support(failure.op, failure.scheme)).failed = True

@@ -39,15 +39,15 @@ class Failure:
 
 
 @dataclass
-class Verdict:
+class Verdict:  # private constructor
     """The result of `verify`. It has `passed` if the backend took some case and got none wrong."""
 
     backend: str
     tolerance: Tolerance
-    static_shapes: bool
-    support: list[Support] = field(default_factory=list)
+    static_shapes: bool  # private
+    support: list[Support] = field(default_factory=list)  # private
     failures: list[Failure] = field(default_factory=list)  # each has `op`, `scheme`, `problem` and `script`
-    rounding: str | None = None
+    rounding: str | None = None  # private
 
     @property
     def ran(self) -> int:

@@ -14,15 +14,15 @@ from delegate_sdk.text.reading import reader_of
 from delegate_sdk.text.sampling import sampler
 
 
-class Reply:
+class Reply:  # private constructor
     """Iterating generates the reply, and yields its text piece by piece. The fields describe it so far."""
 
     text: str
     tokens: list[int]  # without the stop token
     stopped: bool  # whether the model ended it with a stop token
-    seconds: float  # that generating took, after the prompt
-    prompt_tokens: int  # that were read first; those that the cache held do not count
-    prompt_seconds: float
+    seconds: float  # private: that generating took, after the prompt
+    prompt_tokens: int  # private: that were read first; those that the cache held do not count
+    prompt_seconds: float  # private
 
     def __init__(self, generate: Callable[[Reply], Iterator[str]]) -> None:
         self.text, self.tokens, self.stopped = "", [], False

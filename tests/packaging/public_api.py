@@ -1,6 +1,7 @@
 """All that programs may rely on, one fact a line. Run by `make api-snapshot`, it writes them to public_api.txt."""
 
 import argparse
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -19,7 +20,11 @@ from delegate_sdk.ops.routines import FUNCTIONS
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_suffix(".txt")
+DISTRIBUTIONS = [
+    path.parent for path in sorted(ROOT.glob("*/*/pyproject.toml")) if path.parts[-3] in ("plugins", "bridges")
+]
 reference = SimpleNamespace(**runpy.run_path(str(ROOT / "docs/api_reference.py")))
+OPTION_CLASSES = {"Options": "options", "LoadOptions": "load_options"}
 
 
 def declared(function):
@@ -38,7 +43,7 @@ def class_facts(path, kind, public):
     yield f"class {path}({', '.join(base.__name__ for base in named)})"
     if issubclass(kind, Op) and hasattr(kind, "name"):
         yield f"{path}: {reference.op_summary(kind)}".replace("`", "")
-    elif (dataclasses.is_dataclass(kind) or tuple in bases) and kind.__name__ not in reference.MADE_BY_US:
+    elif (dataclasses.is_dataclass(kind) or tuple in bases) and reference.has_public_constructor(kind):
         yield f"{path}{parameters(kind)}"
     for owner in (kind, *bases):  # what a private base gives is public here
         if owner not in named and owner.__module__.startswith("delegate_"):
@@ -82,6 +87,31 @@ def options():
             yield from (f"{kind} {name}.{text}" for text, _ in members if text.split()[0].endswith(":"))
 
 
+def from_source():
+    """Of the distributions that have environments of their own, and so cannot be imported here."""
+    for folder in (folder for folder in DISTRIBUTIONS if folder.name not in reference.PLUGINS):
+        package = f"delegate_{folder.name}"
+        for item in ast.parse((folder / package / "__init__.py").read_bytes()).body:
+            if isinstance(item, ast.ClassDef) and (kind := OPTION_CLASSES.get(item.name)):
+                fields = (each for each in item.body if isinstance(each, ast.AnnAssign))
+                yield from (f"{kind} {folder.name}.{ast.unparse(field)}" for field in fields)
+            elif isinstance(item, ast.Assign | ast.AnnAssign) and ast.unparse(item).startswith("__all__"):
+                for name in ast.literal_eval(item.value):
+                    yield from exported_from_source(folder / package, name)
+
+
+def exported_from_source(package, name):
+    """A function, or a class of which users call only the constructor."""
+    items = (item for path in package.glob("*.py") for item in ast.parse(path.read_bytes()).body)
+    (found,) = (item for item in items if getattr(item, "name", "") == name)
+    if isinstance(found, ast.FunctionDef):
+        yield f"def {package.name}.{reference.signature(found)}"
+    else:
+        (constructor,) = (item for item in found.body if getattr(item, "name", "") == "__init__")
+        yield f"class {package.name}.{name}({', '.join(map(ast.unparse, found.bases))})"
+        yield f"{package.name}.{name}.{reference.signature(constructor)}"
+
+
 def commands():
     top, subcommands = cli._parsers()
     for command, parser in {"delegate": top, **{f"delegate {k}": v for k, v in subcommands.items()}}.items():
@@ -96,7 +126,7 @@ def commands():
 
 
 def packages():
-    for path in (ROOT, *(ROOT / "plugins" / name for name in reference.PLUGINS)):
+    for path in (ROOT, *DISTRIBUTIONS):
         project = tomllib.loads((path / "pyproject.toml").read_text())["project"]
         groups = {"extra": project.get("optional-dependencies", {}), "script": project.get("scripts", {})}
         for group, entries in (groups | project.get("entry-points", {})).items():
@@ -104,7 +134,7 @@ def packages():
 
 
 def facts():
-    return sorted({line for part in (names, hooks, ops, options, commands, packages) for line in part()})
+    return sorted({line for part in (names, hooks, ops, options, from_source, commands, packages) for line in part()})
 
 
 if __name__ == "__main__":

@@ -186,7 +186,7 @@ def test_a_kernel_that_crashes_or_hangs_is_one_failure(message, monkeypatch):
 
     monkeypatch.setattr(workers, "PATIENCE_SECONDS", 3 if "seconds" in message else 120)
     found = []
-    verdict = verify(chip(fault), ["relu", "add"], cases=2, jobs=2, on_failure=found.append)
+    verdict = verify(chip(fault), ["relu", "add"], cases=2, jobs=2, _on_failure=found.append)
     assert found == verdict.failures
     assert [(failure.op, failure.scheme) for failure in found] == [("relu", "static int16")]
     assert found[0].problem == message.replace("\\", "") and "check(backend" in found[0].script
@@ -205,7 +205,7 @@ def test_failures_are_reported_before_the_run_ends():
         raise KeyboardInterrupt(failure.scheme)
 
     with pytest.raises(KeyboardInterrupt, match="static int16"):
-        verify(chip(wide_loads_give_zero), jobs=1, on_failure=stop)
+        verify(chip(wide_loads_give_zero), jobs=1, _on_failure=stop)
 
 
 def test_cases_are_cut_from_a_model():

@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> Report:
         models=(sample for path in arguments.model for sample in step_samples(path)),
         target=arguments.target,
         jobs=usual_jobs if arguments.jobs is None else arguments.jobs,
-        on_failure=found,
+        _on_failure=found,
     )
     if arguments.table:
         _write(arguments.table, verdict.table(), verdict)

@@ -16,7 +16,7 @@ _LEGACY_STREAM = 1  # DLPack's numbers for the two default streams are also CUDA
 _NO_STREAM = -1
 
 
-class DeviceArray:
+class DeviceArray:  # private constructor
     """A C-contiguous array on a GPU. `torch.from_dlpack(array)` shares its memory, and `numpy()` copies it.
 
     The memory is freed when the array and all tensors made from it are gone, and the GPU has done the work
