@@ -207,7 +207,7 @@ class Graph:
                 self._added += added
 
     def derived_from(self, *nodes: Node) -> Any:
-        """`deriving`, for nodes that stand in for `nodes`; the first gives them its name."""
+        """Nodes added in this `with` block stand in for `nodes`: they get their sources, and the name of the first."""
         sources = dict.fromkeys(source for node in nodes for source in node.sources)
         return self.deriving(nodes[0].name, sources, max(node.position for node in nodes))
 
