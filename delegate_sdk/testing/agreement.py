@@ -101,7 +101,8 @@ class Expectation:
             # What no way of rounding explains must lean one way by more than chance.
             rest = errors(np.clip(got, shifted(-_NEAR_A_TIE), shifted(_NEAR_A_TIE))) * signs
             if np.sign(mean) * rest.sum() > _CHANCE * np.linalg.norm(rest):
-                return f"output {index} is off by {mean:+.2f} steps on average, counting {name}; does it truncate?"
+                bias = f"{mean:+.2f} quantization steps on average"
+                return f"output {index} is off by {bias}, counting {name}; does it truncate?"
         return None
 
     def _wrong(self, index: int, got: Array, further: Any) -> Array:
