@@ -5,10 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from delegate_sdk import ops
+from delegate_sdk import lower, ops
 from delegate_sdk.ir import TensorType
 
 from .layers import F32, I8, U8, assert_near, assert_right, chained, codes, conv, layer, noise, quantized, random
+from .running import trace
 
 DOT_PRODUCTS = ("zen", "avx512", "avxvnni", "neon", "i8mm")
 
@@ -221,3 +222,18 @@ def test_codes_between_two_layers_keep_their_meaning_and_an_output_its_type(isa,
         graph.outputs = [*graph.outputs, *between[:shared]]
         for got, want in zip(*isa.compare(graph, x)[:2], strict=True):
             np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_long_signal_s_windows_take_little_scratch(best_isa, batch):
+    x, op = codes(I8, batch, 16, 60000 // batch), ops.Conv((1,), (2,), (2,), (1,), 1)
+    program = lower(layer(op, x, codes(I8, 16, 16, 5), result=I8), ["xnnpack_like"], strict=True)
+    assert trace(program, [x], threads=4).workspace_bytes < 2.5 * x.nbytes  # channels-last copies of both ends are 2
+
+
+@pytest.mark.parametrize(("window", "padding", "growth"), [(4, 1, 9), (5, 2, 5.76), (6, 2, 4)])
+def test_a_large_weight_s_transform_is_at_most_four_times_its_size(best_isa, window, padding, growth, monkeypatch):
+    monkeypatch.setattr("delegate_xnnpack_like.lowerings.convolutions._tiles", lambda *_: [4])
+    x = noise(1, 64, 8, 8)
+    program = lower(layer(conv(2, padding), x, noise(256, 64, window, window)), ["xnnpack_like"], strict=True)
+    assert ("f32_winograd" in trace(program, [x]).kernels) == (growth <= 4)

@@ -4,11 +4,25 @@
  * bytes. The weights' runs are `depth / window_height` long, with zeros at the end, and may be doubled, as in
  * narrow_tiles.h. */
 
-/* Where each row's window starts; then the padded lines, and what the last run reads past them. */
+/* From a window's first byte to its end. */
+INLINE i64 window_reach(const gemm_args *g) {
+    return (g->window_height - 1) * padded_line_bytes(&g->geometry, g->channels) + g->window_width * g->channels;
+}
+
+/* How often a task's rows may pass from one line or image, of so many rows, to the next. */
+INLINE i64 most_crossings(const gemm_args *g, i64 rows) {
+    return min(blocks(most_rows(g) - 1, rows), g->rows / rows - 1);
+}
+
+/* Where each row's window starts; then the padded bytes, and what the last run reads past them. Those are not counted
+ * in whole lines, since one may be a long signal. */
 INLINE i64 qs8_windows_scratch(const gemm_args *g) {
-    const i64 rows = most_rows(g), images = blocks(rows - 1, g->out_height * g->out_width) + 1;
-    const i64 lines = blocks(rows - 1, g->out_width) * g->stride_y + images * g->window_height;
-    return round_up(8 * rows, 64) + lines * padded_line_bytes(&g->geometry, g->channels) + 8;
+    const i64 rows = most_rows(g), line = padded_line_bytes(&g->geometry, g->channels),
+              step = g->stride_x * g->channels;
+    const i64 between_lines = most_crossings(g, g->out_width) * (g->stride_y * line - g->out_width * step);
+    const i64 between_images =
+        most_crossings(g, g->out_height * g->out_width) * (g->window_height - g->stride_y) * line;
+    return round_up(8 * rows, 64) + (rows - 1) * step + between_lines + between_images + window_reach(g) + 8;
 }
 
 #if PAIRED || INTERLEAVED
@@ -61,9 +75,8 @@ static void qs8_windows(const gemm_args *g, i64 task, const Worker *worker) {
     s.a = lines, s.a_stride_bytes = padded_line_bytes(&g->geometry, g->channels), s.starts = starts,
     s.run_bytes = g->depth / g->window_height;
     const i64 first = find_starts(g, block, starts);
-    const i64 reach = (g->window_height - 1) * s.a_stride_bytes + g->window_width * g->channels;
     pad_lines(g->x, g->x_type, g->x_zero, &g->geometry, g->channels,
-              (Part){first, first + starts[block.rows - 1] + reach}, lines);
+              (Part){first, first + starts[block.rows - 1] + window_reach(g)}, lines);
     for (i64 column = block.column; column < block.end; column += PANEL) {
         aim(&s, g, block, column, PANEL * s.depth);
         (s.doubled ? narrow_window_strip : window_strip)(&s);

@@ -120,21 +120,21 @@ static __attribute__((noinline)) void transform_tile(const winograd_args *w, Cor
 static vf convolve_directly(const winograd_args *w, i64 image, i64 oy, i64 ox, i64 column) {
     const i64 stride = w->stride_y, channels = w->channels / (stride * stride),
               taps = w->window_height * w->window_width;
-    vf sums = {0};
-    for (int lane = 0; lane < min(LANES, w->columns - column); lane++) {
-        float sum = 0;
-        for (i64 tap = 0; tap < taps; tap++) {
-            const i64 y = tap / w->window_width + w->skew_y, x = tap % w->window_width + w->skew_x;
-            const i64 iy = oy + y / stride - w->top, ix = ox + x / stride - w->left;
-            if (iy < 0 || iy >= w->in_height || ix < 0 || ix >= w->in_width) continue;
-            const float *pixel = (const float *)w->x + ((image * w->in_height + iy) * w->in_width + ix) * w->channels;
-            const float *inputs = pixel + (y % stride * stride + x % stride) * channels;
+    float sums[LANES] = {0};
+    for (i64 tap = 0; tap < taps; tap++) {
+        const i64 y = tap / w->window_width + w->skew_y, x = tap % w->window_width + w->skew_x;
+        const i64 iy = oy + y / stride - w->top, ix = ox + x / stride - w->left;
+        if (iy < 0 || iy >= w->in_height || ix < 0 || ix >= w->in_width) continue;
+        const float *pixel = (const float *)w->x + ((image * w->in_height + iy) * w->in_width + ix) * w->channels;
+        const float *inputs = pixel + (y % stride * stride + x % stride) * channels;
+        for (int lane = 0; lane < min(LANES, w->columns - column); lane++) {
             const float *weight = (const float *)w->original + (column + lane) * channels * taps + tap;
+            float sum = sums[lane];
             for (i64 c = 0; c < channels && sum == sum; c++) sum += inputs[c] * weight[taps * c];
+            sums[lane] = sum;
         }
-        sums[lane] = sum;
     }
-    return sums;
+    return load(sums);
 }
 
 /* A tile's results for one vector of columns, from `first` on, of which some may lie outside the image. */

@@ -26,6 +26,8 @@ static const Rates ZEN_RATES = {4, 2.5, 6};
 
 enum {
     TRANSFORM_COST = 5, /* vector steps for one point of one vector of channels, going in or coming out */
+    MOST_GROWTH = 4, /* of a weight by its transform, unless that has under SMALL_FLOATS */
+    SMALL_FLOATS = 2 << 20,
     BLOCK_BYTES = 256 << 10 /* of transformed inputs, which are read once for each panel, and their products */
 };
 
@@ -59,7 +61,9 @@ static unsigned possible_methods(Builder *b, const Conv *conv, dlg_vector allowe
     for (int i = DIRECT + 1; i < METHOD_COUNT; i++) {
         const Method *m = METHODS + i;
         const int fits = !m->in_registers || (plain && !layer->multipliers && channels % lanes == 0);
-        methods |= (unsigned)(fits && sides >> m->side & 1 && m->side - m->tile + 1 == width) << i;
+        const i64 floats = m->side * m->side * channels; /* for each column */
+        const int lean = floats <= max(MOST_GROWTH * row_length(&layer->weight), SMALL_FLOATS / layer->columns);
+        methods |= (unsigned)(fits && lean && sides >> m->side & 1 && m->side - m->tile + 1 == width) << i;
     }
     return sides >> 2 & 1 || methods == 1u << DIRECT ? methods : methods & ~(1u << DIRECT);
 }
