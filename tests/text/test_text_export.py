@@ -45,6 +45,25 @@ def test_a_model_gives_pytorchs_logits_and_starts_afresh_at_position_0(kind):
     assert_follows(session, model, OTHERS, [(0, 1), (1, 2), (2, 9), (0, CONTEXT)])
 
 
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32}),
+        (
+            "phi3",
+            {"rope_parameters": LONG_ROPE, "max_position_embeddings": 128, "original_max_position_embeddings": 64},
+        ),
+    ],
+)
+def test_a_model_that_computes_with_its_positions_needs_no_host(kind, changes):
+    model = tiny(kind, **changes)
+    program = delegate_sdk.lower(text.export(model, CONTEXT), ["xnnpack_like"], strict=True)
+    assert_follows(reload(program), model, IDS, SPANS)
+
+
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_a_call_at_an_earlier_position_forgets_what_followed(kind):
     model, program = lowered(kind)
