@@ -36,7 +36,7 @@ class Limits(Frozen):
 
 
 class Tolerance(Frozen):
-    """How far results may be from the reference runtime's: floats by rtol and atol, quantized values in steps."""
+    """How far results may be from the reference: floats by rtol and atol, quantized values in quantization steps."""
 
     _: KW_ONLY
     rtol: float = 1e-4
@@ -60,6 +60,9 @@ class QuantizationNeeds(Frozen):
     shared_scales: frozenset[str] = frozenset()  # core ops whose operands and result need one scale and zero point
     power_of_two_scales: bool = False  # of activations and of 8-bit weights
     float_kernels: bool = False  # whether it also runs float ops well, and integer layers that give floats
+
+    def __setstate__(self, state: dict[str, object]) -> None:  # private
+        vars(self).update({"output_ranges": {}} | state)  # 0.1's pickles lack it, and the class holds no default
 
 
 class Backend(Frozen):

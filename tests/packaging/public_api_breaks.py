@@ -49,7 +49,8 @@ def parse(signature):
     }, function.returns
 
 
-def call_fits(old, new, may_omit=lambda name: False):
+def call_fits(old, new, may_omit=lambda name: False, users_return=False):
+    """A result may widen only where users return it. One that they receive may only narrow."""
     (before, result), (after, new_result) = parse(old), parse(new)
     for name, (kind, annotation, default) in before.items():
         if name not in after or after[name][0] != kind or not is_wider(annotation, after[name][1]):
@@ -60,7 +61,7 @@ def call_fits(old, new, may_omit=lambda name: False):
             return False
     added = [(name, kind, default) for name, (kind, _, default) in after.items() if name not in before]
     optional = all(default or kind in VARIADIC or may_omit(name) for name, kind, default in added)
-    return optional and is_wider(result, new_result)
+    return optional and (is_wider(result, new_result) if users_return else is_wider(new_result, result))
 
 
 def field_fits(old, new):
@@ -88,12 +89,15 @@ def rules(current):
 
     return {
         r"(class [\w.]+)(\(.*)": lambda _, old, new: items(old) <= items(new),
-        r"(hook \w+)(\(.*)": lambda _, old, new: call_fits(old, new, lambda name: True),  # a plugin names what it needs
+        # A plugin names only the arguments that it needs.
+        r"(hook \w+)(\(.*)": lambda _, old, new: call_fits(old, new, lambda name: True, users_return=True),
+        r"(delegate_sdk.ir.Op.expand)(\(.*)": lambda _, old, new: call_fits(old, new, users_return=True),
         r"((?:def )?[\w.]+)(\(.* -> .*)": lambda _, old, new: call_fits(old, new),
         r"([\w.]+)(\(.*\))": constructor_fits,
         r"([\w.]+: the tuple )(.*)": lambda _, old, new: items(old) <= items(new),
         r"((?:\w*options )?[\w.]+)(: (?!an? |the |.* is the op ).*)": lambda _, old, new: field_fits(old, new),
         r"(argument .* [A-Z]\w+Action)(.*)": lambda _, old, new: choices_fit(old, new),
+        r"([\w.]+: \w+)(\(.*\) is the op .*)": lambda _, old, new: op_class_fits(old, new),
         r"(op \w+ version )(\d+ .*)": lambda _, old, new: version_fits(old, new),
     }
 
@@ -101,7 +105,12 @@ def rules(current):
 def version_fits(old, new):
     """Another test demands a rule for each old version."""
     (version, attributes), (new_version, new_attributes) = old.split(" ", 1), new.split(" ", 1)
-    return attributes == new_attributes and int(version) <= int(new_version)
+    return int(version) < int(new_version) and call_fits(attributes, new_attributes)
+
+
+def op_class_fits(old, new):
+    (attributes, operands), (new_attributes, new_operands) = old.split(" is the op "), new.split(" is the op ")
+    return operands == new_operands and call_fits(attributes, new_attributes)
 
 
 def still_holds(line, current):

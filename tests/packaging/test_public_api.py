@@ -1,5 +1,6 @@
 """A program written against a release must work in every later one, so no change to the API goes unseen."""
 
+import pickle
 import runpy
 from pathlib import Path
 
@@ -41,6 +42,14 @@ def test_moved_classes_keep_their_import_paths():
         assert getattr(answers, name) is getattr(hooks, name)
 
 
+@pytest.mark.parametrize("name", ["Backend", "Decline", "Limits", "Payload", "QuantizationNeeds", "Tolerance"])
+def test_a_pickle_from_0_1_gets_the_defaults_of_newer_fields(name):
+    made, old = (getattr(hooks, name)(*["a"] * (name in ("Backend", "Decline"))) for _ in range(2))
+    for field in [field for field in vars(old) if f"delegate_sdk.hooks.{name}.{field}: " not in RELEASED]:
+        del vars(old)[field]
+    assert pickle.loads(pickle.dumps(old)) == made
+
+
 def breaks_after(old, new):
     """The lines of 0.1 that break when one of them is edited."""
     assert old in RELEASED
@@ -64,6 +73,8 @@ CLAIM = "delegate_sdk.hooks.Claim(nodes, kind)"
         (SYMBOL, "symbol(name: str, low: int=0, high: int=None) -> Expr"),
         (SYMBOL, "symbol(name: str, low: int=0, high: int | None=None, *, step: int) -> Expr"),
         (SYMBOL, "symbol(name: str, low: int=0, high: int | None=None) -> str"),
+        (SYMBOL, "symbol(name: str, low: int=0, high: int | None=None) -> Expr | None"),
+        (SYMBOL, "symbol(name: str, low: int=0, high: int | None=None) -> Any"),
         ("Graph.add(op: Op, *inputs", "Graph.add(op: Op, name: str='', *inputs"),
         ("Graph.add(op: Op, *inputs: Value,", "Graph.add(op: Op, *,"),
         ("Graph.nodes ->", "Graph.nodes() ->"),
@@ -77,6 +88,8 @@ CLAIM = "delegate_sdk.hooks.Claim(nodes, kind)"
         ("'dynamic', '8da4w'", "'dynamic'"),
         ("command delegate new name", "command delegate new name folder"),
         ("op relu version 1 ()", "op relu version 1 (slope=0)"),
+        ("op relu version 1 ()", "op relu version 2 (slope)"),
+        ("Softmax(axis)", "Softmax(dim)"),
         ("routine det(a)", "routine det(a, b)"),
         ("the tuple drop_identity, ", "the tuple "),
     ],
@@ -99,6 +112,8 @@ def test_a_planted_break_is_found(old, new):
         ("hook delegate_qdq(node: Node, options: Any)", "hook delegate_qdq(node: Node, options: Any, graph: Graph)"),
         ("'dynamic', '8da4w'", "'dynamic', 'other', '8da4w'"),
         ("op relu version 1 ()", "op relu version 2 ()"),
+        ("op relu version 1 ()", "op relu version 2 (slope=0)"),
+        ("Softmax(axis)", "Softmax(axis, base=None)"),
         ("the tuple drop_identity, ", "the tuple another, drop_identity, "),
     ],
 )
