@@ -2,11 +2,11 @@
 
 # Each wheel is built from its sdist, which shows that the sdist is whole.
 BUILD_DIST = $(BIN)/pyproject-build --quiet --no-isolation --outdir dist
-# auditwheel gives each compiled wheel the oldest manylinux tag that its symbols allow.
-REPAIR_DIST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/auditwheel repair --wheel-dir dist dist/*-linux_*.whl && rm dist/*-linux_*.whl
+# auditwheel gives each compiled wheel the oldest manylinux tag that its symbols allow. We link only to the C
+# library, so there is nothing to bundle, and with no patcher a new dependency stops the build.
+REPAIR_DIST = $(BIN)/auditwheel repair --patcher none --wheel-dir dist dist/*-linux_*.whl && rm dist/*-linux_*.whl
 
-dist: $(VENV)/.tools ## Build the sdists and manylinux wheels, in dist/ (needs patchelf)
-	@PATH="$(abspath $(BIN)):$$PATH" command -v patchelf >/dev/null || { echo "auditwheel needs patchelf: apt-get install patchelf"; exit 1; }
+dist: $(VENV)/.tools ## Build the sdists and manylinux wheels, in dist/
 	rm -rf dist
 	$(foreach source,. $(ALL_PLUGINS) bridges/executorch,$(BUILD_DIST) $(source) &&) $(REPAIR_DIST)
 	@ls dist
