@@ -7,7 +7,7 @@ from delegate_sdk.ir import Graph, TensorType, dims, symbol
 from delegate_sdk.ir.formulas import Derived
 from delegate_sdk.ir.signature import GENERATOR, Tree
 from delegate_sdk.ir.types import INT64
-from delegate_sdk.lowering.pipeline import positional_signature
+from delegate_sdk.lowering.pipeline import find_targets, lower_graphs, positional_signature
 from delegate_sdk.ops.control import Control
 from delegate_sdk.ops.routine import OPERAND
 from support.format_samples import N
@@ -89,3 +89,27 @@ def selecting(graph, rng):
 
 
 METHODS = {build.__name__: build for build in (branching, looping, scanning, selecting)}
+ATTACHMENTS = {"labels.txt": "caf\u00e9\ntea\n".encode(), "every byte": bytes(range(256))}
+
+
+def decoding(graph, rng):
+    """Writes one token's key and value into their caches, and attends to the tokens so far."""
+    x, cache = graph.input("x", floats(1, 4)), floats(6, 4)
+    names = ("position", "keys", "values")
+    signature = positional_signature(graph)._replace(reads=names, writes=names)
+    position = graph.input("position", COUNT.with_shape([1]))
+    caches = [graph.add(ops.Put(), graph.input(name, cache), position, linear(graph, rng, x, 4)) for name in names[1:]]
+    seen = apply(graph, "le", graph.constant(np.arange(6).reshape(1, 6), INT64), position)
+    graph.outputs = [graph.add(ops.Attention(0.5), x, *caches, seen), apply(graph, "add", position, 1), *caches]
+    return signature._replace(result=Tree("tuple", (Tree("tensor"),)))
+
+
+def golden(backends):
+    methods = {}
+    for build in (*METHODS.values(), decoding):
+        graph = Graph()
+        signature = build(graph, np.random.default_rng(0))
+        methods[build.__name__] = graph, signature or positional_signature(graph)
+    state = {name: np.zeros((6, 4), F32) for name in ("keys", "values")}
+    state |= STATE | {"position": np.zeros(1, INT64), "cache": np.zeros((4, 4), F32)}
+    return lower_graphs(methods, state, find_targets(backends, None), bool(backends))
