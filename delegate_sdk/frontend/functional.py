@@ -2,10 +2,12 @@
 
 import copy
 import warnings
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from delegate_sdk.errors import UnsupportedError
 from delegate_sdk.frontend.aliases import Aliases, body_operands, is_region, modules_of, op_name, written_by
@@ -66,13 +68,40 @@ def _retargeted(module: Any, targets: Mapping[Any, Any], written: Collection[Any
     return edited
 
 
+def _returned_views(module: Any, aliases: Aliases) -> list[int]:
+    """The positions of the results of dynamic size that view the same memory as another result.
+
+    Retracing in torch 2.16 compares such a view's sizes with its base's, and fixes those that the example made equal,
+    as for `return y, y.t()` with a square y. It leaves a copy alone.
+    """
+    results = enumerate(module.graph.output_node().args[0])
+    chains = {i: aliases.chain(x) for i, x in results if isinstance(x, torch.fx.Node) and _is_tensor(x)}
+    owners = Counter(chain[-1] for chain in chains.values())
+    shared = {i: chain for i, chain in chains.items() if len(chain) > 1 and owners[chain[-1]] > 1}
+    return [i for i, chain in shared.items() if any(free_symbols(x.meta["val"]) for x in chain if _is_tensor(x))]
+
+
+def _copy_results(module: Any, positions: Collection[int]) -> None:
+    output = module.graph.output_node()
+    results = list(output.args[0])
+    with module.graph.inserting_before(output):
+        for position in positions:
+            view = results[position]
+            results[position] = module.graph.call_function(torch.ops.aten.clone.default, (view,))
+            results[position].meta.update(view.meta)
+    output.args = (tuple(results),)
+    module.recompile()
+
+
 def _with_views_declared(exported: Any, aliases: Aliases) -> Any:
     targets = aliases.declared_targets()
     redirect_writes(aliases, targets)
     written = {node for _, chain in aliases.writes for node in chain[:-1] if node.op == "placeholder"}
-    if targets or (written and any(map(body_operands, aliases.nodes))):
+    views = _returned_views(exported.graph_module, aliases)
+    if targets or views or (written and any(map(body_operands, aliases.nodes))):
         exported = copy.copy(exported)
         exported._graph_module = _retargeted(exported.graph_module, targets, written)
+        _copy_results(exported.graph_module, views)
     return exported
 
 
