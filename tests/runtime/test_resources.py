@@ -148,8 +148,9 @@ def test_memory_is_flat_over_many_calls(runner):
     call(500)
     # `make soak` gives every runner 100,000. The least that malloc gives, leaked on each of them, is 3 MiB.
     calls = int(os.environ.get("SOAK_CALLS", 100_000 if runner == "xnnpack_like" else 3000))
-    resident, objects = growth(lambda: call(calls))
-    assert resident < 1 << 20 and objects < 1000
+    # A leak grows in both rounds. The kernel may at any moment turn a few pages into a huge one, which adds 2 MiB once.
+    resident, objects = zip(*(growth(lambda: call(calls)) for _ in range(2)), strict=True)
+    assert min(resident) < 1 << 20 and max(objects) < 1000
 
 
 @on_linux
