@@ -31,6 +31,7 @@ static int is_compact(const Window *w) {
 static int create_windows(Builder *b, Conv *conv) {
     const Layer *layer = &conv->layer;
     const Weight *w = &layer->weight;
+    /* A doubled run is padded to 8 bytes, which would cost a short one more than doubling saves. */
     const i64 bytes = w->size[3] * w->size[1],
               doubled = bytes % 8 && bytes % 8 <= 4 && bytes < 24 ? 0 : doubled_vectors(b->isa, layer);
     const i64 run = round_up(bytes, doubled ? 8 : 4);

@@ -44,20 +44,22 @@ static unsigned possible_methods(Builder *b, const Conv *conv, dlg_vector allowe
     const Layer *layer = &conv->layer;
     const Window *w = &conv->window;
     const i64 lanes = b->isa->lanes, width = joined_window(w, 0), stride = w->stride[0];
-    unsigned sides = 0, methods = 1u << DIRECT;
+    const unsigned direct = 1u << DIRECT;
+    unsigned sides = 0, methods = 0;
     require(b, allowed.count <= 3, "it has too many tiles");
     for (size_t i = 0; i < allowed.count; i++) {
         const i64 tile = dlg_item_int(allowed, i);
         require(b, tile == 0 || tile == 2 || tile == 4, "a tile is unknown");
-        sides |= 1u << (tile + 2);
+        if (tile) sides |= 1u << (tile + 2); /* the payload names a side by its tile for a 3x3 window */
+        else methods |= direct;
     }
     const int square = stride <= 2 && w->stride[1] == stride && joined_window(w, 1) == width;
-    if (!square || w->dilation[0] != 1 || w->dilation[1] != 1 || layer->groups != 1) return methods;
+    if (!square || w->dilation[0] != 1 || w->dilation[1] != 1 || layer->groups != 1) return direct;
     const i64 channels = joined_channels(conv);
     const int plain = stride == 1 && width == 3;
     if (layer->multipliers ? !plain || channels < 2 * lanes || channels % 4
                            : 2 * channels <= lanes || layer->weight.type != TYPE_float32)
-        return methods;
+        return direct;
     for (int i = DIRECT + 1; i < METHOD_COUNT; i++) {
         const Method *m = METHODS + i;
         const int fits = !m->in_registers || (plain && !layer->multipliers && channels % lanes == 0);
@@ -65,7 +67,7 @@ static unsigned possible_methods(Builder *b, const Conv *conv, dlg_vector allowe
         const int lean = floats <= max(MOST_GROWTH * row_length(&layer->weight), SMALL_FLOATS / layer->columns);
         methods |= (unsigned)(fits && lean && sides >> m->side & 1 && m->side - m->tile + 1 == width) << i;
     }
-    return sides >> 2 & 1 || methods == 1u << DIRECT ? methods : methods & ~(1u << DIRECT);
+    return methods ? methods : direct;
 }
 
 static i64 group_of_tiles(const Isa *isa) { return isa->panel / isa->lanes; }
